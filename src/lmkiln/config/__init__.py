@@ -1,0 +1,1 @@
+"""One typed configuration: flags, TOML files and Python arguments all end here."""

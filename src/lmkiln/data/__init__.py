@@ -1,0 +1,1 @@
+"""Read, clean, tokenize, store and order text. Nothing here imports torch."""

@@ -1,0 +1,43 @@
+"""The errors that lmkiln raises on purpose. Each maps to an exit status."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class LmkilnError(Exception):
+    """A failure that lmkiln can explain. The message holds the cause and what to do."""
+
+    status = 1
+
+
+class InputError(LmkilnError):
+    """The data or the options are wrong."""
+
+    status = 2
+
+
+class Stopped(LmkilnError):
+    """A signal stopped the work, after whatever could be saved was saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.status = 128 + signal_number
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest right spelling, with a leading space, or nothing."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional library, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs {module}, which could not be imported ({error}).\n"
+            f'Install it with: pip install "lmkiln[{extra}]"'
+        ) from error

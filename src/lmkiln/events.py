@@ -1,0 +1,36 @@
+"""How work says what it is doing. Events are plain dicts, so they can cross a pipe as JSON."""
+
+from collections.abc import Callable
+from typing import Any
+
+Event = dict[str, Any]
+
+
+class Reporter:
+    """Sends events to a sink: the display, a supervisor's pipe, or by default nowhere."""
+
+    def __init__(self, sink: Callable[[Event], None] | None = None) -> None:
+        self._sink = sink
+        self._noticed: set[str] = set()
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        if self._sink:
+            self._sink({"kind": kind, **fields})
+
+    def phase(self, name: str, *, opaque: bool = False, trying: str | None = None) -> None:
+        """Start a named phase.
+
+        An opaque phase is one long call that can't report, so CPU or I/O activity counts as its progress.
+        `trying` names an automatic choice to give up if the worker fails in this phase.
+        """
+        self.emit("phase", name=name, opaque=opaque, trying=trying)
+
+    def progress(self, fraction: float | None = None) -> None:
+        """Say that the phase has moved on, and how far if that is known."""
+        self.emit("progress", fraction=fraction)
+
+    def notice(self, text: str) -> None:
+        """Tell the user something, once however often the data is read."""
+        if text not in self._noticed:
+            self._noticed.add(text)
+            self.emit("notice", text=text)
