@@ -1,0 +1,181 @@
+"""Rows of CSV and TSV. A cursor is a line's cursor and what is known about the file's quotes."""
+
+import csv
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from itertools import chain, dropwhile
+
+from lmkiln.config.options import ReadOptions
+from lmkiln.data.reading.blocks import DAMAGE, read_blocks
+from lmkiln.data.reading.headers import Layout, find_layout
+from lmkiln.data.reading.lines import Line, whole_lines
+from lmkiln.data.reading.types import BLANKS, MAX_ROW_CHARACTERS, TOO_LONG, Row, SourceFile
+from lmkiln.events import Reporter
+
+_SAMPLE_LINES = 2000
+_SAMPLE_CHARACTERS = 1 << 20
+_QUOTED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]++|"")*+)(?:"(?![^\t\n])|\Z)')
+
+
+class _Quotes(IntEnum):
+    UNSEEN = 0
+    ENCLOSE_CELLS = 1
+    ARE_TEXT = 2
+
+
+class _TooLong(Exception):
+    pass
+
+
+def delimited_rows(
+    file: SourceFile, options: ReadOptions, reporter: Reporter, start: Sequence[int] | None
+) -> Iterator[Row]:
+    # The limit is the whole process's, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
+    lines = whole_lines(read_blocks(file, options, reporter, None))
+    head = _sample(lines)
+    layout = find_layout([text or "" for text, _, _ in head], file.format, options.column)
+    if layout is None:
+        layout = Layout(",", ["1"], [], 0, 1, False)
+    else:
+        _explain(layout, file.name, reporter)
+    if start:
+        lines = whole_lines(read_blocks(file, options, reporter, start), start)
+        return _Parser(lines, layout, _Quotes(start[-1])).rows()
+    body_line = layout.body_line
+    quoted_header = any('"' in (text or "") for text, _, _ in head[layout.title_lines : body_line - 1])
+    undecided = layout.delimiter == "\t" and file.format == "tsv" and not quoted_header
+    body = dropwhile(lambda line: line[1] < body_line, chain(head, lines))
+    return _Parser(body, layout, _Quotes.UNSEEN if undecided else _Quotes.ENCLOSE_CELLS).rows()
+
+
+def _sample(lines: Iterator[Line]) -> list[Line]:
+    sample, size = [], 0
+    for line in lines:
+        sample.append(line)
+        size += MAX_ROW_CHARACTERS if line[0] is None else len(line[0])
+        if len(sample) >= _SAMPLE_LINES or size >= _SAMPLE_CHARACTERS:
+            break
+    return sample
+
+
+def _explain(layout: Layout, name: str, reporter: Reporter) -> None:
+    if layout.title_lines:
+        reporter.notice(
+            f"{name}: the header is on line {layout.title_lines + 1}; what is above it is not read."
+        )
+    if not layout.header:
+        reporter.notice(
+            f"{name} seems to have no header, so its first row is read as data. "
+            "If it has one, name the text column with --data.column."
+        )
+    elif layout.doubtful:
+        reporter.notice(
+            f"{name}: line {layout.body_line - 1} is taken as the header. "
+            "If it is data, give the text column's number with --data.column."
+        )
+
+
+class _Parser:
+    def __init__(self, lines: Iterator[Line], layout: Layout, quotes: _Quotes) -> None:
+        self._lines, self._layout, self._quotes = lines, layout, quotes
+        self._given_back: deque[Line] = deque()
+        self._spaced = layout.spaced
+
+    def rows(self) -> Iterator[Row]:
+        names, header = self._layout.names, self._layout.header
+        for line in self._unread():
+            text, number, cursor = line
+            damage = None
+            if text is None:
+                cells, damage = [], TOO_LONG
+            elif '"' in text and self._quotes_enclose(line):
+                cells, (_, _, cursor), damage = self._read_quoted(line)
+            else:
+                cells = text.rstrip("\r").split(self._layout.delimiter)
+                if self._spaced:
+                    cells = [cell.lstrip(" ") for cell in cells]
+            cursor = (*cursor, int(self._quotes))
+            joined = "".join(cells)
+            if damage or DAMAGE in joined:
+                yield Row({}, number, cursor, damage or "a byte is damaged")
+            elif not joined.strip(BLANKS):
+                yield Row({}, number, cursor)
+            elif len(cells) != len(names) and (damage := self._misfit(cells)):
+                yield Row({}, number, cursor, damage)
+            # Exports that were joined end to end repeat their header.
+            elif cells != header or len(header) == 1:
+                yield Row(dict(zip(names, cells, strict=False)), number, cursor)
+
+    def _unread(self) -> Iterator[Line]:
+        while line := self._given_back.popleft() if self._given_back else next(self._lines, None):
+            yield line
+
+    def _misfit(self, cells: list[str]) -> str | None:
+        """Why a row of another width is damaged, unless the difference is only delimiters at the end."""
+        names, header = self._layout.names, self._layout.header
+        missing_are_unnamed = bool(header) and not "".join(header[len(cells) :]).strip()
+        if missing_are_unnamed if len(cells) < len(names) else not "".join(cells[len(names) :]).strip():
+            return None
+        advice = "a cell that holds a delimiter or a line break needs quotes"
+        if self._quotes == _Quotes.ARE_TEXT:
+            advice = "quotes were taken as plain text; with --data.format csv they enclose cells"
+        return f"the row has {len(cells)} cell{'s' * (len(cells) != 1)} instead of {len(names)} ({advice})"
+
+    def _read_quoted(self, first: Line) -> tuple[list[str], Line, str | None]:
+        """The cells of a row that may span lines, its last line, and any damage."""
+        taken: list[Line] = []
+
+        def texts() -> Iterator[str]:
+            size = 0
+            for line in chain([first], self._unread()):
+                taken.append(line)
+                size += len(line[0] or "") + 1
+                if line[0] is None or size > MAX_ROW_CHARACTERS:
+                    raise _TooLong
+                yield line[0] + "\n"
+
+        reader = csv.reader(
+            texts(), delimiter=self._layout.delimiter, skipinitialspace=self._spaced, strict=True
+        )
+        try:
+            return next(reader), taken[-1], None
+        except _TooLong:
+            damage = f"a quote is not closed, or {TOO_LONG}"
+        except csv.Error as error:
+            damage = "a quote is not closed, or text follows the closing quote"
+            if "new-line" in str(error):
+                damage = "a carriage return stands outside quotes"
+        # The lines that an open quote swallowed may be good rows.
+        self._given_back.extendleft(reversed(taken[1:]))
+        return [], first, damage
+
+    def _quotes_enclose(self, line: Line) -> bool:
+        if self._quotes == _Quotes.UNSEEN:
+            ahead = _sample(self._unread())
+            self._given_back.extendleft(reversed(ahead))
+            texts = [text or "" for text, _, _ in (line, *ahead)]
+            written = _is_from_csv_writer(texts, len(self._layout.names))
+            self._quotes = _Quotes.ENCLOSE_CELLS if written else _Quotes.ARE_TEXT
+        return self._quotes == _Quotes.ENCLOSE_CELLS
+
+
+def _is_from_csv_writer(lines: list[str], width: int) -> bool:
+    """Such a writer leaves no quote outside a quoted cell, and has a reason to quote."""
+    text = "\n".join(lines)
+    if '"' in _QUOTED_CELL.sub("", text):
+        return False
+    closed = [match[1] for match in _QUOTED_CELL.finditer(text) if match.end(1) < match.end()]
+    if any('""' in cell or not cell for cell in closed):
+        return True
+    if width > 1 and any(line.count("\t") + 1 != width for line in lines if line.strip()):
+        return any("\n" in cell or "\t" in cell for cell in closed)
+    # Excel also quotes cells that hold a comma.
+    return (
+        bool(closed)
+        and all(("\n" in cell and width == 1) or "," in cell for cell in closed)
+        and (width == 1 or not any("\n" in cell for cell in closed))
+        and "," not in _QUOTED_CELL.sub("", text)
+    )

@@ -1,0 +1,113 @@
+"""Local copies of remote sources.
+
+Each source has a folder. A copy is named by its URL, size and version, and appears by rename once it is
+whole, so jobs that race publish the same bytes. An index lets a later run work offline.
+"""
+
+import hashlib
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from lmkiln.config.options import ReadOptions
+from lmkiln.data.reading import hub
+from lmkiln.data.reading.remote import list_remote, remote_chunks
+from lmkiln.data.reading.types import Found, Remote
+from lmkiln.errors import InputError, LmkilnError
+from lmkiln.events import Reporter
+
+_INDEX = "index.json"
+_ABANDONED_SECONDS = 24 * 3600
+
+
+def download(url: str, options: ReadOptions, reporter: Reporter, downloads: Path) -> list[Found]:
+    choice = [options.config, options.split or "train"] if hub.is_data_set(url) else []
+    folder = downloads.absolute() / _digest(url, *choice)
+    copies = _read_index(folder)
+    try:
+        listed = list_remote(url, options, reporter, retry=not copies)
+    except InputError as error:
+        if not copies:
+            raise
+        reporter.notice(f"{str(error).splitlines()[0]} Using the copy downloaded earlier.")
+        return copies
+    index = []
+    for name, relative, remote in listed:
+        assert isinstance(remote, Remote)
+        # A Hub URL changes with every commit to the data set, but its version only with the file.
+        path = folder / _digest(name, remote.size, remote.version)
+        if not Found(name, relative, path).hidden and not _is_whole(path, remote.size):
+            _publish(path, _with_progress(remote, reporter))
+        index.append([name, relative, path.name])
+    current = [Found(name, relative, folder / stored) for name, relative, stored in index]
+    if current != copies:
+        _publish(folder / _INDEX, [json.dumps(index).encode()])
+        _remove_unused(folder, {_INDEX, *(stored for _, _, stored in index)})
+    return current
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+
+def _is_whole(path: Path, size: int | None) -> bool:
+    return path.is_file() and size in (None, path.stat().st_size)
+
+
+def _read_index(folder: Path) -> list[Found]:
+    """The source's files, if all of them are here."""
+    try:
+        index = json.loads((folder / _INDEX).read_bytes())
+        copies = [Found(name, relative, folder / stored) for name, relative, stored in index]
+    except (OSError, ValueError, TypeError):
+        return []
+    whole = all(
+        copy.hidden or (isinstance(copy.location, Path) and copy.location.is_file()) for copy in copies
+    )
+    return copies if whole else []
+
+
+def _with_progress(remote: Remote, reporter: Reporter) -> Iterator[bytes]:
+    received, reported_at = 0, 0.0
+    for chunk in remote_chunks(remote, 0, reporter):
+        received += len(chunk)
+        if time.monotonic() - reported_at > 0.1:
+            reported_at = time.monotonic()
+            reporter.progress(received / remote.size if remote.size else None)
+        yield chunk
+
+
+def _publish(path: Path, chunks: Iterable[bytes]) -> None:
+    staged = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with staged.open("wb") as stream:
+            stream.writelines(chunks)
+            stream.flush()
+            os.fsync(stream.fileno())
+        try:
+            staged.replace(path)
+        except PermissionError:
+            # Windows can't replace a file that the job which won the race has open.
+            if not path.is_file():
+                raise
+    except OSError as error:
+        raise LmkilnError(
+            f"A download could not be saved in {path.parent}: {error.strerror or error}.\n"
+            "Make room there, or set LMKILN_CACHE to another folder."
+        ) from None
+    finally:
+        with suppress(OSError):
+            staged.unlink()
+
+
+def _remove_unused(folder: Path, used: set[str]) -> None:
+    """Older versions, and what killed jobs left. Recent files may belong to a job that is still running."""
+    for path in folder.iterdir():
+        with suppress(OSError):
+            if path.name not in used and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()

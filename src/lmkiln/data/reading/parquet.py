@@ -1,0 +1,72 @@
+"""Rows of Parquet, a batch at a time. A cursor is the number of rows read."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+from lmkiln.data.reading.remote import SeekableRemote
+from lmkiln.data.reading.types import Remote, Row, SourceFile
+from lmkiln.errors import InputError, import_extra
+from lmkiln.events import Reporter
+
+_BATCH_BYTES = 1 << 22
+_MOST_BATCH_ROWS = 256
+_BUFFER_BYTES = 1 << 20
+
+
+def parquet_rows(
+    file: SourceFile, reporter: Reporter, start: Sequence[int] | None, columns: list[str] | None
+) -> Iterator[Row]:
+    arrow = import_extra("pyarrow", "parquet", f"Reading {file.name}")
+    parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {file.name}")
+    done = start[0] if start else 0
+    try:
+        with closing(_open(file, reporter)) as stream:
+            # Without a buffer size, a whole column of a row group is read at once.
+            table = parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            end = 0
+            for group in range(table.num_row_groups):
+                first, end = end, end + table.metadata.row_group(group).num_rows
+                try:
+                    for row in (
+                        _group_rows(table, group, first, done, columns, reporter) if end > done else ()
+                    ):
+                        done = row.line
+                        yield row
+                except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+                    cause = f"the Parquet data is corrupt ({_first_line(error)})"
+                    yield from (Row({}, number, (number,), cause) for number in range(done + 1, end + 1))
+                    done = end
+    except (arrow.ArrowException, OSError) as error:
+        raise InputError(
+            f"{file.name} can't be read as Parquet: {_first_line(error)}\n"
+            "Copy or download it again, decompress it if it is compressed, or set --data.format."
+        ) from None
+
+
+def _open(file: SourceFile, reporter: Reporter) -> Any:
+    if not isinstance(file.location, Remote):
+        return file.location.open("rb")
+    if file.location.size is None:
+        raise InputError(f"{file.name}: Parquet can't be streamed from a server that gives no length.")
+    return SeekableRemote(file.location, file.location.size, reporter)
+
+
+def _group_rows(
+    table: Any, group: int, number: int, done: int, columns: list[str] | None, reporter: Reporter
+) -> Iterator[Row]:
+    metadata = table.metadata.row_group(group)
+    batch_rows = _BATCH_BYTES * metadata.num_rows // max(1, metadata.total_byte_size)
+    batch_rows = max(1, min(batch_rows, _MOST_BATCH_ROWS))
+    for batch in table.iter_batches(batch_rows, row_groups=[group], columns=columns, use_threads=False):
+        skipped = min(batch.num_rows, max(0, done - number))
+        if skipped:
+            reporter.progress()
+        number += skipped
+        for fields in batch.slice(skipped).to_pylist():
+            number += 1
+            yield Row(fields, number, (number,))
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -1,0 +1,46 @@
+"""Text records from a file of any format, and lines from a stream."""
+
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+from lmkiln.config.options import ReadOptions
+from lmkiln.data.reading.blocks import BlockDecoder, Mark
+from lmkiln.data.reading.compression import MAGIC_BYTES
+from lmkiln.data.reading.content import decompressed
+from lmkiln.data.reading.plain import text_pieces
+from lmkiln.data.reading.tables import table_pieces
+from lmkiln.data.reading.transport import CHUNK_BYTES
+from lmkiln.data.reading.types import Piece, SourceFile
+from lmkiln.errors import InputError
+from lmkiln.events import Reporter
+
+
+def read_pieces(
+    file: SourceFile, options: ReadOptions, reporter: Reporter, start: Sequence[int] | None = None
+) -> Iterator[Piece]:
+    """The file's records, long ones in several pieces. `start` is the cursor of a piece read earlier."""
+    if file.holds_tokens:
+        raise InputError(f"{file.name} holds token ids, not text.")
+    read = text_pieces if file.format == "text" else table_pieces
+    return read(file, options, reporter, start)
+
+
+def read_lines(stream: BinaryIO, name: str, reporter: Reporter) -> Iterator[str]:
+    """Every line, without its terminator. A line comes as soon as a pipe or terminal delivers it."""
+    read = getattr(stream, "read1", stream.read)
+    chunks = iter(lambda: read(CHUNK_BYTES), b"")
+    head = b""
+    while len(head) < MAGIC_BYTES and not head.endswith(b"\n") and (chunk := next(chunks, b"")):
+        head += chunk
+    decoder = BlockDecoder(name, ReadOptions(), reporter, Mark())
+    parts: list[str] = []
+    try:
+        for block in decoder.decode(decompressed(head, chunks), eager=True):
+            *lines, unfinished = block.text.split("\n")
+            if lines:
+                lines[0], parts = "".join([*parts, lines[0]]), []
+            parts.append(unfinished)
+            yield from lines
+    except InputError as error:
+        # The advice that follows the cause names --data options, which don't apply to a stream.
+        raise InputError(f"{str(error).splitlines()[0]}\nSave the text as UTF-8, and try again.") from None

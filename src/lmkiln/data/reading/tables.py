@@ -1,0 +1,115 @@
+"""Rows of any table, and the records in their text column.
+
+A piece's cursor is how much of a row's text has been read, then the cursor of the row before that one.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lmkiln.config.options import ReadOptions
+from lmkiln.data.reading.columns import TEXT_NAMES, choose_column, matching
+from lmkiln.data.reading.delimited import delimited_rows
+from lmkiln.data.reading.json_rows import json_rows
+from lmkiln.data.reading.parquet import parquet_rows
+from lmkiln.data.reading.types import BLANKS, PIECE_CHARACTERS, Cursor, Piece, Row, SourceFile, damage_error
+from lmkiln.errors import InputError
+from lmkiln.events import Reporter
+
+_SAMPLE_ROWS = 200
+_SAMPLE_CHARACTERS = 1 << 22
+
+
+class _Unusable(Exception):
+    """Why a row's text can't be used."""
+
+
+def read_rows(
+    file: SourceFile,
+    options: ReadOptions,
+    reporter: Reporter,
+    start: Sequence[int] | None = None,
+    columns: list[str] | None = None,
+) -> Iterator[Row]:
+    """Every row, damaged ones included. `columns` lets a format that can do so leave the others unread."""
+    if file.format == "parquet":
+        return parquet_rows(file, reporter, start, columns)
+    if file.format in ("csv", "tsv"):
+        return delimited_rows(file, options, reporter, start)
+    return json_rows(file, options, reporter, start)
+
+
+def table_pieces(
+    file: SourceFile, options: ReadOptions, reporter: Reporter, start: Sequence[int] | None
+) -> Iterator[Piece]:
+    column = _text_column(file, options, reporter)
+    done, previous = (start[0], tuple(start[1:])) if start else (0, ())
+    for row in read_rows(file, options, reporter, previous, [column]):
+        try:
+            text = _text_of(row, column)
+        except _Unusable as error:
+            if not options.skip_damaged:
+                raise _refusal(file, row, str(error)) from None
+            yield Piece("", True, (0, *row.cursor), "damaged")
+        else:
+            if not text.strip(BLANKS):
+                yield Piece("", True, (0, *row.cursor), "empty")
+            elif len(text) <= PIECE_CHARACTERS:
+                yield Piece(text, True, (0, *row.cursor))
+            else:
+                yield from _cut(text, done, previous, row.cursor)
+        done, previous = 0, row.cursor
+
+
+def _refusal(file: SourceFile, row: Row, cause: str) -> InputError:
+    return damage_error(f"{file.name}, {'row' if file.format == 'parquet' else 'line'} {row.line}", cause)
+
+
+def _text_column(file: SourceFile, options: ReadOptions, reporter: Reporter) -> str:
+    """Always chosen from the first rows, so that it doesn't depend on where reading starts."""
+    wanted = options.column or TEXT_NAMES[0]
+    sample: list[Row] = []
+    size = 0
+    for row in read_rows(file, options, reporter):
+        if row.damage and not options.skip_damaged:
+            raise _refusal(file, row, row.damage)
+        if row.fields:
+            sample.append(row)
+            if wanted in row.fields:
+                return wanted
+            size += len(str(row.fields))
+            if len(sample) >= _SAMPLE_ROWS or size >= _SAMPLE_CHARACTERS:
+                break
+    return choose_column(file.name, sample, options.column, reporter) if sample else wanted
+
+
+def _text_of(row: Row, column: str) -> str:
+    if row.damage:
+        raise _Unusable(row.damage)
+    value: Any = row.fields.get(column)
+    if value is None and row.fields and column not in row.fields:
+        alike = matching(column, row.fields)
+        if len(alike) != 1:
+            raise _Unusable(f"the record has no field {column!r} (--data.column chooses another)")
+        value = row.fields[alike[0]]
+    try:
+        if isinstance(value, str):
+            if not value.isascii():
+                value.encode()  # JSON can spell half a surrogate pair, which no tokenizer accepts
+            return value
+        if isinstance(value, bytes):
+            return value.decode()
+    except UnicodeError:
+        raise _Unusable(f"{column!r} is not valid Unicode") from None
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    raise _Unusable(f"{column!r} holds {str(value)[:40]}, which is not text (--data.column chooses another)")
+
+
+def _cut(text: str, done: int, before: Cursor, after: Cursor) -> Iterator[Piece]:
+    while len(text) - done > PIECE_CHARACTERS:
+        limit = done + PIECE_CHARACTERS
+        end = text.rfind("\n", done, limit) + 1 or max(0, text.rfind(" ", done + 1, limit)) or limit
+        yield Piece(text[done:end], False, (end, *before))
+        done = end
+    yield Piece(text[done:], True, (0, *after))

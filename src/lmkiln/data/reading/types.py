@@ -1,0 +1,85 @@
+"""What the reader's layers hand to each other, and the limits that they share."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lmkiln.errors import InputError
+
+PIECE_CHARACTERS = 1 << 20
+MAX_ROW_CHARACTERS = 64_000_000
+MAX_NESTING = 200
+TOKEN_FORMATS = ("llmc", "uint16", "int32")
+
+# Narrower than str.strip's white space, because form feeds and Unicode separators are text.
+BLANKS = " \t\r\n"
+TOO_LONG = f"the record is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
+
+Cursor = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Remote:
+    url: str = field(repr=False)  # may hold credentials
+    size: int | None
+    version: str  # an ETag or a time of change; empty if the server gives neither
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    name: str  # for messages
+    size: int  # bytes as stored, or 0 if unknown
+    source: int  # index of the source that it came from
+    holds_tokens: bool
+    format: str  # a value of --data.format other than "auto"
+    location: Path | Remote
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: list[SourceFile]
+    skipped: dict[str, int]  # files of folders and globs that are not read, by reason
+
+
+class Found(NamedTuple):
+    """A file that a source expands to, before its content is looked at."""
+
+    name: str
+    relative: str  # its POSIX path below the folder or glob; empty if the source named the file itself
+    location: Path | Remote
+
+    @property
+    def hidden(self) -> bool:
+        return any(map(is_hidden, self.relative.split("/")))
+
+
+class Piece(NamedTuple):
+    text: str  # a record, or a part of a long one
+    last: bool  # this piece ends its record
+    cursor: Cursor  # pass as `start` to continue right after this piece
+    dropped: str | None = None  # "empty" or "damaged": a whole record that isn't usable
+
+
+class Row(NamedTuple):
+    """A row of a table or a JSON object. An empty row has no fields."""
+
+    fields: dict[str, Any]
+    line: int  # where it starts; in Parquet, its number
+    cursor: Cursor
+    damage: str | None = None  # why it could not be read
+
+
+def is_hidden(name: str) -> bool:
+    """Dot files, Office's lock files, and what file managers and Python leave in folders."""
+    return name.startswith((".", "~$")) or name.lower() in (
+        "__macosx",
+        "__pycache__",
+        "desktop.ini",
+        "thumbs.db",
+    )
+
+
+def damage_error(place: str, cause: str) -> InputError:
+    return InputError(
+        f"{place}: {cause}.\nRepair the file, or pass --data.skip-damaged to skip and count damaged records."
+    )
