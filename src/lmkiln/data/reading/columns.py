@@ -39,7 +39,7 @@ def choose_column(name: str, sample: Sequence[Row], asked: str | None, reporter:
             return found[0]
         prose = [column for column in names if _is_prose([row.fields.get(column) for row in sample])]
         found = [column for other in TEXT_NAMES[1:] for column in matching(other, prose)] or prose or names
-        if len(found) == 1 and any(isinstance(row.fields.get(found[0]), str) for row in sample):
+        if len(found) == 1 and any(_has_words(row.fields.get(found[0])) for row in sample):
             reporter.notice(f"The text is read from the column {found[0]!r}. --data.column chooses another.")
             return found[0]
         problem = "several columns hold text." if len(prose) > 1 else "no column plainly holds the text."
@@ -52,6 +52,10 @@ def choose_column(name: str, sample: Sequence[Row], asked: str | None, reporter:
 
 def _is_one_column(spellings: list[str], sample: Sequence[Row]) -> bool:
     return bool(spellings) and all(sum(name in row.fields for name in spellings) <= 1 for row in sample)
+
+
+def _has_words(value: Any) -> bool:
+    return isinstance(value, str) and any(map(str.isalpha, value))
 
 
 def _is_prose(values: list[Any]) -> bool:

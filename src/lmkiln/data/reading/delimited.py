@@ -88,9 +88,10 @@ class _Parser:
         names, header = self._layout.names, self._layout.header
         for line in self._unread():
             text, number, cursor = line
+            cells: list[str] = []
             damage = None
             if text is None:
-                cells, damage = [], TOO_LONG
+                damage = TOO_LONG
             elif '"' in text and self._quotes_enclose(line):
                 cells, (_, _, cursor), damage = self._read_quoted(line)
             else:
@@ -165,17 +166,14 @@ class _Parser:
 def _is_from_csv_writer(lines: list[str], width: int) -> bool:
     """Such a writer leaves no quote outside a quoted cell, and has a reason to quote."""
     text = "\n".join(lines)
-    if '"' in _QUOTED_CELL.sub("", text):
+    outside = _QUOTED_CELL.sub("", text)
+    quoted = [match[1] for match in _QUOTED_CELL.finditer(text) if match.end(1) < match.end()]
+    if '"' in outside or not quoted:
         return False
-    closed = [match[1] for match in _QUOTED_CELL.finditer(text) if match.end(1) < match.end()]
-    if any('""' in cell or not cell for cell in closed):
+    if any('""' in cell or not cell for cell in quoted):
         return True
-    if width > 1 and any(line.count("\t") + 1 != width for line in lines if line.strip()):
-        return any("\n" in cell or "\t" in cell for cell in closed)
-    # Excel also quotes cells that hold a comma.
-    return (
-        bool(closed)
-        and all(("\n" in cell and width == 1) or "," in cell for cell in closed)
-        and (width == 1 or not any("\n" in cell for cell in closed))
-        and "," not in _QUOTED_CELL.sub("", text)
-    )
+    if any("\n" in cell or "\t" in cell for cell in quoted):
+        # If each line is a whole row anyway, two unrelated quotes have met by chance.
+        return width == 1 or any(line.count("\t") + 1 != width for line in lines if line.strip())
+    # Excel also quotes the cells that hold a comma.
+    return all("," in cell for cell in quoted) and "," not in outside

@@ -60,7 +60,7 @@ def guess_encoding(data: bytes) -> str | None:
     as_utf8 = data.decode("utf-8", errors="replace")
     invalid = as_utf8.count("\ufffd")
     valid = len(as_utf8) - len(as_utf8.encode("ascii", errors="ignore")) - invalid
-    if valid >= invalid:
+    if valid > invalid:
         return "utf-8"
     if not SURELY_UTF8.search(data):
         western = data.decode("cp1252", errors="replace")

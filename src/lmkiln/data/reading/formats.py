@@ -23,6 +23,7 @@ UNREADABLE = {
     "pdf_or_word": "is a PDF or Word file, which lmkiln doesn't read. Save it as plain text.",
     "archive": "is a zip or tar archive, or a spreadsheet. Unpack it, or save it as CSV.",
     "lfs_pointer": "is a Git LFS pointer, not the data. Fetch the data with: git lfs pull",
+    "web_page": "is a web page, not the data. Use the address of the raw file, or pass --data.format text.",
     "binary": (
         "is a binary file, not text.\nIf it holds token ids, pass --data.format uint16 or int32. "
         "If it is text, name its encoding with --data.encoding."
@@ -43,6 +44,7 @@ _FORMAT_BY_SUFFIX = {
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2)$")
 _BINARY_MAGIC = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|\x7fELF|\x93NUMPY|SQLite format|ARROW1|GGUF")
 _CONTROL_CHARACTERS = re.compile("[\0-\x06\x0e-\x19\x1c-\x1f]")
+_WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
 _JSON_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
@@ -72,6 +74,9 @@ def identify(entry: Found, options: ReadOptions, reporter: Reporter) -> str:
             return expected or "text"
     if not head:
         return "empty"
+    # Sites answer with a viewer or a sign-in page at addresses that look like a file's.
+    if "://" in entry.name and options.format == "auto" and expected and _WEB_PAGE.match(head):
+        return "web_page"
     if options.format in TOKEN_FORMATS:
         is_text = not _is_binary(head.decode("latin-1"))
         return "not_tokens" if entry.relative and is_text and suffix != ".bin" else options.format

@@ -42,10 +42,16 @@ def find_layout(lines: Sequence[str], format: str, column: str | None) -> Layout
         for quoted in (False, True) if delimiter == "\t" else (True,):
             if rows := _parse(lines, delimiter, quoted):
                 candidates.append(_candidate(rows, delimiter, wanted, by_number=(column or "").isdecimal()))
-    if format == "tsv" and not any(score[0] for score, _ in candidates):
-        # In a TSV file of one column, commas are only punctuation.
-        candidates = [candidate for candidate in candidates if candidate[1].delimiter == "\t"]
+    if format == "tsv":
+        candidates = [(score, layout) for score, layout in candidates if _can_be_named_tsv(layout)]
     return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+
+def _can_be_named_tsv(layout: Layout) -> bool:
+    """In a TSV file of one column, commas are only punctuation. So another delimiter needs a clear header."""
+    return layout.delimiter == "\t" or (
+        len(layout.header) > 1 and not (layout.doubtful and " " in "".join(layout.header))
+    )
 
 
 def _parse(lines: Sequence[str], delimiter: str, quoted: bool) -> list[_Sample]:
@@ -70,6 +76,8 @@ def _candidate(
 ) -> tuple[tuple[bool, bool, float, int], Layout]:
     named = None if by_number else _named_header(rows, wanted)
     top = _first_full_row(rows) if named is None else named
+    if named is None and _groups_columns([row.cells for row in rows[top:]]):
+        top += 1
     cells, below = rows[top].cells, [row.cells for row in rows[top + 1 :]]
     certain = named is not None or _heads_numbers(cells, below) or _has_text_name(cells, set(TEXT_NAMES))
     doubtful = not certain and not by_number and _looks_like_labels(cells, below)
@@ -112,6 +120,16 @@ def _first_full_row(rows: list[_Sample]) -> int:
         if len(cells) == width and (width == 1 or _filled(cells[1:])) and not cells[0].endswith(":"):
             return index
     return 0
+
+
+def _groups_columns(rows: list[list[str]]) -> bool:
+    """Whether the first row is only a caption over a second, which is the real header."""
+    return (
+        len(rows) > 2
+        and len(rows[0]) == len(rows[1])
+        and all(_looks_like_labels(row, rows[2:]) for row in rows[:2])
+        and _heads_numbers(rows[1], rows[2:])
+    )
 
 
 def _is_number(cell: str) -> bool:

@@ -2,6 +2,7 @@
 
 import glob
 import re
+from pathlib import Path
 
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.transport import list_once, object_store_errors
@@ -19,16 +20,16 @@ def is_data_set(url: str) -> bool:
 def list_split(url: str, options: ReadOptions) -> list[Found]:
     datasets = import_extra("datasets", "datasets", f"Reading {url}")
     name, revision = _DATA_SET.findall(url)[0]
+    if Path(name).is_dir():
+        raise InputError(f"The local folder {name} would be read in place of {url}. Run from another folder.")
     with object_store_errors(url):
         try:
             builder = datasets.load_dataset_builder(name, options.config, revision=revision or None)
         except (ValueError, RuntimeError) as error:
-            advice = (
-                "Choose a configuration with --data.config, or name the files"
-                if ("config" in str(error).lower())
-                else "Name its files instead"
-            )
-            raise InputError(f"{url}: {error}\n{advice}, as in {url.rstrip('/')}/data/*.parquet.") from None
+            raise InputError(
+                f"{url}: {error}\n"
+                f"Choose a configuration with --data.config, or name files: {url.rstrip('/')}/*.parquet"
+            ) from None
     splits = {str(split): files for split, files in (builder.config.data_files or {}).items()}
     split = options.split or "train"
     if split not in splits:

@@ -56,7 +56,7 @@ def _is_json_lines(head: str, format: str) -> bool:
     first, _, rest = head.lstrip(BLANKS).partition("\n")
     second = rest.lstrip(BLANKS).partition("\n")[0]
     if first.startswith("["):
-        return False
+        return first.rstrip().endswith("]") and second.startswith("[")
     if _OBJECT_ON_A_LINE.match(first) or _OBJECT_ON_A_LINE.match(second):
         return True
     return format == "jsonl" and first.strip() != "{"
@@ -158,10 +158,12 @@ class _ValueStream:
                     raise self._lost(self._line_at(error.pos), _cause(error)) from None
                 if len(self._text) - self._index > MAX_ROW_CHARACTERS:
                     raise self._lost(self._line, TOO_LONG) from None
+                error_line = self._line_at(error.pos)
                 if self._extend():
                     continue
-                if self._text.rstrip(BLANKS).endswith("]") and self._text[error.pos :].strip(BLANKS):
-                    raise self._lost(self._line_at(error.pos), _cause(error)) from None
+                # An error just before an array's closing bracket isn't a cut.
+                if error.doc[error.pos :].rstrip(BLANKS).endswith("]"):
+                    raise self._lost(error_line, _cause(error)) from None
                 return self._cut_short(self._line)
             except (ValueError, RecursionError) as error:
                 raise self._lost(self._line, _cause(error)) from None

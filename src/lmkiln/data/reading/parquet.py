@@ -33,7 +33,7 @@ def parquet_rows(
                     ):
                         done = row.line
                         yield row
-                except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+                except (arrow.ArrowException, OSError, ValueError) as error:
                     cause = f"the Parquet data is corrupt ({_first_line(error)})"
                     yield from (Row({}, number, (number,), cause) for number in range(done + 1, end + 1))
                     done = end
@@ -63,9 +63,19 @@ def _group_rows(
         if skipped:
             reporter.progress()
         number += skipped
-        for fields in batch.slice(skipped).to_pylist():
+        for fields in _with_times_as_text(batch.slice(skipped)).to_pylist():
             number += 1
             yield Row(fields, number, (number,))
+
+
+def _with_times_as_text(batch: Any) -> Any:
+    """Python's datetime can't hold every Parquet time."""
+    import pyarrow
+
+    for index, field in enumerate(batch.schema):
+        if pyarrow.types.is_temporal(field.type):
+            batch = batch.set_column(index, field.name, batch.column(index).cast("string"))
+    return batch
 
 
 def _first_line(error: Exception) -> str:

@@ -71,20 +71,14 @@ def _select(
         kinds.append((entry, "hidden" if entry.hidden else identify(entry, options, reporter)))
         if number % 100 == 0 or isinstance(entry.location, Remote):
             reporter.progress()
-    # Among text files, a .bin file with no header is more likely a stray than a corpus.
-    among_text = any(kind not in UNREADABLE and kind not in TOKEN_FORMATS for _, kind in kinds)
-    kinds = [
-        (entry, "binary" if among_text and kind in ("uint16", "int32") else kind) for entry, kind in kinds
-    ]
+    if any(kind not in UNREADABLE and kind not in TOKEN_FORMATS for _, kind in kinds):
+        kinds = [(entry, "binary" if _is_stray(entry, kind) else kind) for entry, kind in kinds]
 
     files = []
     for entry, kind in kinds:
         if kind not in UNREADABLE:
-            size = (
-                entry.location.size if isinstance(entry.location, Remote) else entry.location.stat().st_size
-            )
             files.append(
-                SourceFile(entry.name, size or 0, source, kind in TOKEN_FORMATS, kind, entry.location)
+                SourceFile(entry.name, _size(entry), source, kind in TOKEN_FORMATS, kind, entry.location)
             )
         elif not entry.relative:
             raise InputError(f"{entry.name} {UNREADABLE[kind]}")
@@ -94,6 +88,16 @@ def _select(
             f"PDF and Word files were not read: {', '.join(documents[:3])}{others}. Save them as plain text."
         )
     return files, Counter(kind for _, kind in kinds if kind in UNREADABLE)
+
+
+def _size(entry: Found) -> int:
+    return (entry.location.size or 0) if isinstance(entry.location, Remote) else entry.location.stat().st_size
+
+
+def _is_stray(entry: Found, kind: str) -> bool:
+    """Almost any bytes pass for ids. Among text files, only a corpus's size or name makes that credible."""
+    named_like_data = re.search(r"(train|val|token)[^/]*$", entry.relative.lower())
+    return kind in ("uint16", "int32") and _size(entry) < 1_000_000 and not named_like_data
 
 
 def _check_together(files: list[SourceFile]) -> None:

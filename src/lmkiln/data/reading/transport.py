@@ -146,11 +146,14 @@ def _http_headers(url: str) -> "HTTPResponse":
     from urllib.error import HTTPError
 
     try:
-        return _request(url, "HEAD")
+        response = _request(url, "HEAD")
+        if response.headers.get("Content-Length") != "0":
+            return response
+        response.close()
     except HTTPError as error:
-        # Signed URLs and simple servers allow only GET.
         error.close()
-        return _request(url, "GET")
+    # Signed URLs allow only GET, and some servers answer every HEAD with a length of 0.
+    return _request(url, "GET")
 
 
 def _describe(url: str, response: "HTTPResponse") -> Remote:
@@ -182,7 +185,7 @@ def _http_errors(url: str) -> Iterator[None]:
 def _object_store(url: str) -> tuple[Any, str]:
     from fsspec.core import url_to_fs
 
-    settings = {
+    settings: dict[str, dict[str, Any]] = {
         "s3": {"config_kwargs": {"connect_timeout": TIMEOUT_SECONDS, "read_timeout": TIMEOUT_SECONDS}},
         "gs": {"requests_timeout": TIMEOUT_SECONDS},
     }
