@@ -1,0 +1,204 @@
+import gzip
+import io
+import json
+import os
+import subprocess
+import sys
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import fsspec
+import pyarrow
+import pyarrow.parquet
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from lmkiln.config.options import ReadOptions
+from lmkiln.data.reading import fingerprint, read_pieces, transport
+from lmkiln.errors import InputError
+
+TEXT = "".join(f"line {number}\n" for number in range(20_000))
+
+
+@pytest.fixture(params=["download", "stream"])
+def downloads(request, tmp_path):
+    return tmp_path / "downloads" if request.param == "download" else None
+
+
+@pytest.mark.parametrize(("ranges", "chunked"), [(True, False), (False, False), (False, True)])
+def test_dropped_connections_lose_nothing(reader, server, downloads, ranges, chunked):
+    server.ranges, server.chunked = ranges, chunked
+    server.drops = [0, 100, 70_000, 80_000, 90_001, 150_000]
+    assert reader.records(server.serve("/my café.txt", TEXT.encode()), downloads=downloads) == [TEXT]
+    assert any(server.gets), "no range was asked for"
+
+
+def test_retries_are_bounded_and_leave_no_copy(reader, server, downloads):
+    server.drops = [100] + [0] * 50
+    message = reader.refusal(server.serve("/a.txt", TEXT.encode()), downloads=downloads)
+    assert "could not be fetched: the connection was dropped" in message
+    assert len(server.gets) == 4
+    assert not [path for path in reader.folder.rglob("*") if path.is_file()]
+
+
+def test_busy_servers_and_those_without_head(reader, server, downloads):
+    server.allows_head, server.errors = False, [503, 429, 500]
+    assert reader.records(server.serve("/a.txt", gzip.compress(b"text")), downloads=downloads) == ["text\n"]
+
+
+def test_a_silent_server_times_out(reader, server, monkeypatch):
+    monkeypatch.setattr(transport, "TIMEOUT_SECONDS", 0.05)
+    server.stalled = True
+    assert "timed out" in reader.refusal(server.serve("/a.txt", b"text"))
+
+
+def test_credentials_are_sent_but_not_shown_or_stored(reader, server):
+    url = server.serve("/a.txt", b"text").replace("//", "//ann:secret@") + "?key=secret"
+    assert reader.find(url, downloads=reader.folder).files[0].name == server.address + "/a.txt"
+    assert server.requests[-1][1] == "/a.txt?key=secret"
+    assert server.requests[-1][2]["Authorization"] == "Basic YW5uOnNlY3JldA=="
+    assert not any(b"secret" in path.read_bytes() for path in reader.folder.glob("*/*"))
+    message = reader.refusal(url.replace("a.txt", "b.txt"))
+    assert "404" in message
+    assert "secret" not in message
+
+
+def test_a_copy_is_reused_until_the_file_changes(reader, server):
+    url = server.serve("/a.txt", b"one")
+    assert reader.records(url, downloads=reader.folder) == reader.records(url, downloads=reader.folder)
+    assert len(server.gets) == 1
+    assert any(event.get("fraction") == 1 for event in reader.events)
+    server.serve("/a.txt", b"two")
+    assert reader.records(url, downloads=reader.folder) == ["two\n"]
+    server.errors = [503] * 10
+    assert reader.records(url, downloads=reader.folder) == ["two\n"]
+    assert "Using the copy" in reader.notices
+
+
+def test_racing_jobs_share_one_copy(reader, server):
+    url = server.serve("/a.txt", TEXT.encode())
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: reader.records(url, downloads=reader.folder), range(4)))
+    assert results == [[TEXT]] * 4
+    assert len(list(reader.folder.glob("*/*"))) == 2
+
+
+def test_a_stream_notices_a_changed_file(reader, server):
+    url = server.serve("/a.txt", b"one")
+    files = reader.find(url).files
+    server.serve("/a.txt", b"two")
+    assert fingerprint(files, reader.reporter) != fingerprint(reader.find(url).files, reader.reporter)
+    with pytest.raises(InputError, match="changed while it was being read"):
+        list(read_pieces(files[0], ReadOptions(), reader.reporter))
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_stream_resumes(reader, server, small_blocks, ranges):
+    server.ranges = ranges
+    reader.assert_resumes(server.serve("/a.txt", TEXT[:200].encode()))
+    assert "bytes=56-" in server.gets
+
+
+def test_remote_parquet(reader, server, downloads):
+    stream, lines = io.BytesIO(), TEXT.split("\n")[:-1]
+    pyarrow.parquet.write_table(pyarrow.table({"text": lines}), stream, row_group_size=8000)
+    server.drops = [100, 30_000]
+    url = server.serve("/a.parquet", stream.getvalue())
+    assert reader.records(url, downloads=downloads) == lines
+
+
+def test_a_web_page_in_place_of_data_is_refused(reader, server, downloads):
+    url = server.serve("/a.txt", b"\n<!DOCTYPE html>\n<html>Sign in</html>")
+    assert "is a web page" in reader.refusal(url, downloads=downloads)
+
+
+def test_bad_urls(reader):
+    assert "ftp:// is not" in reader.refusal("ftp://127.0.0.1/a.txt")
+    assert "no valid host" in reader.refusal("http:///a.txt")
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """An in-memory file system in the place of s3fs."""
+
+    class Bucket(MemoryFileSystem):
+        protocol = "s3"
+        cachable = False
+        store, pseudo_dirs = {}, [""]
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("s3://"))
+
+    monkeypatch.setitem(sys.modules, "s3fs", types.ModuleType("s3fs"))
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "s3", Bucket)
+    return fsspec.filesystem("s3")
+
+
+def test_object_stores(reader, bucket, downloads):
+    bucket.pipe({"b/in/2.txt": b"two", "b/in/1/a.csv": b"text\none", "b/in/.keep": b"x", "b/in/3.txt": b""})
+    assert reader.records("s3://b/in", downloads=downloads) == ["one", "two\n"]
+    assert reader.find("s3://b/in/", downloads=downloads).skipped == {"hidden": 1, "empty": 1}
+    assert reader.records("s3://b/*/2.*", downloads=downloads) == ["two\n"]
+    assert reader.records("s3://b/in/2.txt", downloads=downloads) == ["two\n"]
+    assert "does not exist" in reader.refusal("s3://b/out", downloads=downloads)
+
+
+CARD = b"""---
+configs:
+- {config_name: en, data_files: [{split: train, path: en-train*}, {split: test, path: en-test*}]}
+- {config_name: fr, data_files: [{split: train, path: fr-train*}]}
+---
+"""
+READ_FROM_HUB = """
+import json, pathlib, sys
+import datasets.config
+from lmkiln.config.options import ReadOptions
+from lmkiln.data.reading import find_files, read_pieces
+from lmkiln.errors import InputError
+from lmkiln.events import Reporter
+
+datasets.config.USE_PARQUET_EXPORT = False  # it would ask a second host
+for source, settings, folder in json.loads(sys.argv[1]):
+    options = ReadOptions(**settings)
+    try:
+        files = find_files([source], options, Reporter(), downloads=folder and pathlib.Path(folder)).files
+        print(json.dumps([piece.text for file in files for piece in read_pieces(file, options, Reporter())]))
+    except InputError as error:
+        print(json.dumps(str(error)))
+"""
+
+
+def test_hub_data_sets(server, tmp_path):
+    """The real client libraries against a mock Hub, in a process of their own as they read settings once."""
+    files = {
+        f"{name}.jsonl": json.dumps({"text": name}).encode() for name in ("en-train", "en-test", "fr-train")
+    }
+    files["README.md"] = CARD
+    tree = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in files.items()]
+    api, info = "/api/datasets/ann/set", json.dumps({"id": "ann/set", "sha": server.commit}).encode()
+    server.serve(api, info)
+    for revision in ("main", server.commit):
+        server.serve(f"{api}/revision/{revision}", info)
+        server.serve(f"{api}/tree/{revision}", json.dumps(tree).encode())
+        for name, data in files.items():
+            server.serve(f"/datasets/ann/set/resolve/{revision}/{name}", data)
+    source, downloads = "hf://datasets/ann/set", str(tmp_path / "downloads")
+    cases = [
+        (source, {"config": "fr"}, downloads),
+        (source, {"config": "en", "split": "test"}, None),
+        (f"{source}/*-train.jsonl", {}, downloads),
+        (source, {}, None),
+        (source, {"config": "fr", "split": "test"}, None),
+    ]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
+        "HF_ENDPOINT": server.address,
+        "HF_HOME": str(tmp_path / "home"),
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    command = [sys.executable, "-c", READ_FROM_HUB, json.dumps(cases)]
+    results = list(map(json.loads, subprocess.check_output(command, env=environment).splitlines()))
+    assert results[:3] == [["fr-train"], ["en-test"], ["en-train", "fr-train"]]
+    assert "--data.config" in results[3]
+    assert "--data.split: train" in results[4]
