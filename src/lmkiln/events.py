@@ -17,13 +17,14 @@ class Reporter:
         if self._sink:
             self._sink({"kind": kind, **fields})
 
-    def phase(self, name: str, *, opaque: bool = False, trying: str | None = None) -> None:
+    def phase(self, name: str, *, opaque: bool = False, trying: str | None = None, unsaved: bool = False) -> None:
         """Start a named phase.
 
         An opaque phase is one long call that can't report, so CPU or I/O activity counts as its progress.
         `trying` names an automatic choice to give up if the worker fails in this phase.
+        With `unsaved` work, a stop waits for the worker to save; otherwise it ends the worker at once.
         """
-        self.emit("phase", name=name, opaque=opaque, trying=trying)
+        self.emit("phase", name=name, opaque=opaque, trying=trying, unsaved=unsaved)
 
     def progress(self, fraction: float | None = None) -> None:
         """Say that the phase has moved on, and how far if that is known."""
@@ -34,3 +35,7 @@ class Reporter:
         if text not in self._noticed:
             self._noticed.add(text)
             self.emit("notice", text=text)
+
+    def say(self, text: str) -> None:
+        """Ordinary information, where a notice asks for attention."""
+        self.emit("say", text=text)

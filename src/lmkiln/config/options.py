@@ -148,8 +148,8 @@ class OptimizerOptions(Options):
     embedding_lr: Positive | None = option(None, "Peak rate of the embedding.")
     output_lr: Positive | None = option(None, "Peak rate of the output layer.")
     lr: Positive | None = option(None, "Plain AdamW's one peak rate. Selects AdamW.")
-    betas: Annotated[list[Share], BeforeValidator(_numbers), Field(min_length=2, max_length=2)] | None = (
-        option(None, "AdamW's two betas.")
+    betas: Annotated[list[Share], BeforeValidator(_numbers), Field(min_length=2, max_length=2)] | None = option(
+        None, "AdamW's two betas."
     )
     weight_decay: Annotated[float, Field(ge=0)] | None = option(None, "Decoupled weight decay of matrices.")
     clip: Annotated[float, Field(ge=0)] | None = option(None, "Largest gradient norm; 0 turns clipping off.")
@@ -169,6 +169,7 @@ class TrainOptions(Options):
     budget: Amount = option("10min", "90s, 10min, 24h, 2000steps, 500M-tokens or 3epochs.")
     out: Location | None = option(None, "The run folder. By default a new one under runs/.")
     valid: Locations = option([], "Validation data. Without it a share of the data is held out.")
+    base: Location | None = option(None, "Start from this run folder, model folder or Hub model.")
     tokenizer: Location | None = option(None, "`bytes`, or a published tokenizer's name or path.")
     vocab_size: Count | None = option(None, "The size of a new tokenizer's vocabulary.")
     batch_tokens: Count | None = option(None, "Tokens in one step.")
@@ -177,9 +178,7 @@ class TrainOptions(Options):
     precision: Literal["auto", "fp32", "bf16"] = option("auto", "The precision of matrix products.")
     compile: bool | None = option(None, "Use torch.compile. By default, when the budget repays it.")
     seed: Seed = option(0, "Seeds the weights, the data order and dropout.")
-    stall_timeout: Annotated[str, BeforeValidator(_timeout)] = option(
-        "5min", "How long a run may go without progress."
-    )
+    stall_timeout: Annotated[str, BeforeValidator(_timeout)] = option("5min", "How long a run may go without progress.")
     checkpoint_every: Amount | None = option(None, "Interval between checkpoints, in any budget unit.")
     keep_checkpoints: Count = option(2, "How many checkpoints to keep.")
     evaluate_every: Amount | None = option(None, "Interval between validations, in any budget unit.")
@@ -195,9 +194,13 @@ class ResumeOptions(Options):
     budget: Amount | None = option(None, "A new total, which extends the run.")
 
 
+class DemoOptions(Options):
+    budget: Amount = option("45s", "How long to train.")
+    out: Location | None = option(None, "The run folder. By default runs/demo, or the next free name.")
+
+
 class GenerateOptions(Options):
-    prompt: str | None = option(None, "The text to continue.")
-    input: Location | None = option(None, "A file with one prompt a line.")
+    input: Location | None = option(None, "A file with one prompt a line; - is standard input.")
     output: Location | None = option(None, "A file to write, with one line for each prompt.")
     max_new_tokens: Count = option(100, "The most tokens to add.")
     greedy: bool = option(False, "Always take the likeliest token. The same as a temperature of 0.")
@@ -220,7 +223,3 @@ class RecordsOptions(Options):
 
 class BatchesOptions(Options):
     steps: str = option(":", "START:END; 0:10 is the first ten steps.")
-
-
-class CacheOptions(Options):
-    clear: bool = option(False, "Delete the named entries, or all of them.")

@@ -171,9 +171,7 @@ for source, settings, folder in json.loads(sys.argv[1]):
 
 def test_hub_data_sets(server, tmp_path):
     """The real client libraries against a mock Hub, in a process of their own as they read settings once."""
-    files = {
-        f"{name}.jsonl": json.dumps({"text": name}).encode() for name in ("en-train", "en-test", "fr-train")
-    }
+    files = {f"{name}.jsonl": json.dumps({"text": name}).encode() for name in ("en-train", "en-test", "fr-train")}
     files["README.md"] = CARD
     tree = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in files.items()]
     api, info = "/api/datasets/ann/set", json.dumps({"id": "ann/set", "sha": server.commit}).encode()

@@ -149,8 +149,7 @@ class BlockDecoder:
                     "is not.\nPass --data.encoding utf-8 to find it, and --data.skip-damaged to skip it."
                 )
             self._reporter.notice(
-                f"{self._name} is not UTF-8, and is read as Windows-1252 (Latin-1). "
-                "--data.encoding changes that."
+                f"{self._name} is not UTF-8, and is read as Windows-1252 (Latin-1). --data.encoding changes that."
             )
 
     def _normalise_line_ends(self, text: str) -> str:

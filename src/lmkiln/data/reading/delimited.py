@@ -63,9 +63,7 @@ def _sample(lines: Iterator[Line]) -> list[Line]:
 
 def _explain(layout: Layout, name: str, reporter: Reporter) -> None:
     if layout.title_lines:
-        reporter.notice(
-            f"{name}: the header is on line {layout.title_lines + 1}; what is above it is not read."
-        )
+        reporter.notice(f"{name}: the header is on line {layout.title_lines + 1}; what is above it is not read.")
     if not layout.header:
         reporter.notice(
             f"{name} seems to have no header, so its first row is read as data. "
@@ -138,9 +136,7 @@ class _Parser:
                     raise _TooLong
                 yield line[0] + "\n"
 
-        reader = csv.reader(
-            texts(), delimiter=self._layout.delimiter, skipinitialspace=self._spaced, strict=True
-        )
+        reader = csv.reader(texts(), delimiter=self._layout.delimiter, skipinitialspace=self._spaced, strict=True)
         try:
             return next(reader), taken[-1], None
         except _TooLong:

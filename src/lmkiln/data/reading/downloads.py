@@ -65,9 +65,7 @@ def _read_index(folder: Path) -> list[Found]:
         copies = [Found(name, relative, folder / stored) for name, relative, stored in index]
     except (OSError, ValueError, TypeError):
         return []
-    whole = all(
-        copy.hidden or (isinstance(copy.location, Path) and copy.location.is_file()) for copy in copies
-    )
+    whole = all(copy.hidden or (isinstance(copy.location, Path) and copy.location.is_file()) for copy in copies)
     return copies if whole else []
 
 

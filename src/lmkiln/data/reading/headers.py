@@ -142,9 +142,7 @@ def _column(rows: list[list[str]], index: int) -> list[str]:
 
 def _heads_numbers(cells: list[str], below: list[list[str]]) -> bool:
     """Whether a word stands above a column of numbers, in a row that has no numbers or sentences."""
-    if any(map(_is_number, cells)) or any(
-        cell.strip().endswith((".", "!")) and " " in cell for cell in cells
-    ):
+    if any(map(_is_number, cells)) or any(cell.strip().endswith((".", "!")) and " " in cell for cell in cells):
         return False
     return any(
         cell.strip().upper() not in ("", "NA", "N/A", "NAN", "NULL")

@@ -27,8 +27,7 @@ def list_split(url: str, options: ReadOptions) -> list[Found]:
             builder = datasets.load_dataset_builder(name, options.config, revision=revision or None)
         except (ValueError, RuntimeError) as error:
             raise InputError(
-                f"{url}: {error}\n"
-                f"Choose a configuration with --data.config, or name files: {url.rstrip('/')}/*.parquet"
+                f"{url}: {error}\nChoose a configuration with --data.config, or name files: {url.rstrip('/')}/*.parquet"
             ) from None
     splits = {str(split): files for split, files in (builder.config.data_files or {}).items()}
     split = options.split or "train"

@@ -38,9 +38,7 @@ class _Place(IntEnum):
     ABANDONED = 3
 
 
-def json_rows(
-    file: SourceFile, options: ReadOptions, reporter: Reporter, start: Sequence[int] | None
-) -> Iterator[Row]:
+def json_rows(file: SourceFile, options: ReadOptions, reporter: Reporter, start: Sequence[int] | None) -> Iterator[Row]:
     blocks = read_blocks(file, options, reporter, start)
     if start:
         by_line = len(start) == MARK_LENGTH + 1

@@ -21,9 +21,7 @@ def list_local(source: str) -> list[Found]:
         if glob.has_magic(source):
             return _expand(source, path)
     except OSError as error:
-        raise InputError(
-            f"{error.filename or source} could not be read: {error.strerror or error}."
-        ) from None
+        raise InputError(f"{error.filename or source} could not be read: {error.strerror or error}.") from None
     raise InputError(f"{source} does not exist.{_nearest_spelling(path)}")
 
 

@@ -28,9 +28,7 @@ def parquet_rows(
             for group in range(table.num_row_groups):
                 first, end = end, end + table.metadata.row_group(group).num_rows
                 try:
-                    for row in (
-                        _group_rows(table, group, first, done, columns, reporter) if end > done else ()
-                    ):
+                    for row in _group_rows(table, group, first, done, columns, reporter) if end > done else ():
                         done = row.line
                         yield row
                 except (arrow.ArrowException, OSError, ValueError) as error:

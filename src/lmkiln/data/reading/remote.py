@@ -51,8 +51,7 @@ def remote_chunks(remote: Remote, offset: int, reporter: Reporter) -> Generator[
 def _pause(pauses: list[float], url: str, error: Unreachable, reporter: Reporter) -> None:
     if not pauses:
         raise InputError(
-            f"{public_name(url)} could not be fetched: {error}.\n"
-            "Check the address and the network, and try again."
+            f"{public_name(url)} could not be fetched: {error}.\nCheck the address and the network, and try again."
         ) from None
     reporter.progress()
     time.sleep(pauses.pop(0))

@@ -18,9 +18,7 @@ from lmkiln.errors import InputError, import_extra
 from lmkiln.events import Reporter
 
 
-def find_files(
-    sources: Sequence[str], options: ReadOptions, reporter: Reporter, *, downloads: Path | None
-) -> Listing:
+def find_files(sources: Sequence[str], options: ReadOptions, reporter: Reporter, *, downloads: Path | None) -> Listing:
     """Expand the sources. Remote files are copied to `downloads`, or read in place if that is None."""
     # Whatever can be refused at once is refused before the first download.
     local = {source: _list_path(source) for source in sources if not _is_url(source)}
@@ -77,9 +75,7 @@ def _select(
     files = []
     for entry, kind in kinds:
         if kind not in UNREADABLE:
-            files.append(
-                SourceFile(entry.name, _size(entry), source, kind in TOKEN_FORMATS, kind, entry.location)
-            )
+            files.append(SourceFile(entry.name, _size(entry), source, kind in TOKEN_FORMATS, kind, entry.location))
         elif not entry.relative:
             raise InputError(f"{entry.name} {UNREADABLE[kind]}")
     if documents := [entry.name for entry, kind in kinds if kind == "pdf_or_word"]:

@@ -75,9 +75,7 @@ def _layout(name: str, format: str, head: bytes) -> tuple[np.dtype, int | None]:
     """The type of an id, and how many the header promises if there is a header."""
     if format != "llmc":
         if has_llmc_header(head):
-            raise InputError(
-                f"{name} has an llm.c header, so it is not plain {format}. Pass --data.format llmc."
-            )
+            raise InputError(f"{name} has an llm.c header, so it is not plain {format}. Pass --data.format llmc.")
         return np.dtype(_HEADERLESS[format]), None
     if not has_llmc_header(head):
         raise InputError(f"{name} has no llm.c header. Pass --data.format uint16 or int32.")
@@ -86,9 +84,7 @@ def _layout(name: str, format: str, head: bytes) -> tuple[np.dtype, int | None]:
     magic, version, count = struct.unpack_from("<3i", head)
     known_version, dtype = _LLMC_SHARDS[magic]
     if version != known_version:
-        raise InputError(
-            f"{name} is an llm.c shard of version {version}; lmkiln reads version {known_version}."
-        )
+        raise InputError(f"{name} is an llm.c shard of version {version}; lmkiln reads version {known_version}.")
     return np.dtype(dtype), count
 
 

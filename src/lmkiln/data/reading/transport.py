@@ -50,9 +50,7 @@ def check_supported(url: str) -> None:
     if scheme in _LIBRARIES:
         import_extra(*_LIBRARIES[scheme], purpose=f"Reading {url}")
     elif not is_http(url):
-        raise InputError(
-            f"{scheme}:// is not a kind of URL that lmkiln reads: use http, https, s3, gs or hf."
-        )
+        raise InputError(f"{scheme}:// is not a kind of URL that lmkiln reads: use http, https, s3, gs or hf.")
     else:
         try:
             valid = bool(urlsplit(url).hostname) and urlsplit(url).port != 0
@@ -112,9 +110,7 @@ def read_once(remote: Remote, offset: int, reporter: Reporter) -> Generator[byte
         if first_byte > offset:
             raise Unreachable("the server sent the wrong part of the file")
         if remote.size is None and response.length is None and not response.chunked:
-            reporter.notice(
-                f"The server gives no length for {public_name(remote.url)}, so a cut would go unnoticed."
-            )
+            reporter.notice(f"The server gives no length for {public_name(remote.url)}, so a cut would go unnoticed.")
         yield from discard(iter(lambda: response.read1(CHUNK_BYTES), b""), offset - first_byte, reporter)
         if response.length:
             raise Unreachable("the connection was dropped")

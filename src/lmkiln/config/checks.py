@@ -1,0 +1,82 @@
+"""Combinations of training options that can't work, refused before any work starts."""
+
+from lmkiln.config.options import TrainOptions
+from lmkiln.errors import InputError
+
+SMALLEST_VOCABULARY = 257  # Every byte, and the end of a document.
+
+
+def check_train_options(options: TrainOptions) -> None:
+    for check in (_check_data, _check_tokenizer, _check_shape, _check_batch, _check_optimizer):
+        if problem := check(options):
+            raise InputError(problem)
+
+
+def _check_data(options: TrainOptions) -> str | None:
+    data, clean = options.data, options.clean
+    if not data.sources:
+        return f"No data was given. Name files or folders: lmkiln train {options.task} books/"
+    if data.weights and len(data.weights) != len(data.sources):
+        return (
+            f"--data.weights has {len(data.weights)} weights for {len(data.sources)} sources. "
+            "Give one for each source, in the same order."
+        )
+    if data.stream and clean.duplicates != "keep":
+        return (
+            "--clean.duplicates has to remember every record, which a stream's bounded disk use rules out. "
+            "Leave out one of it and --data.stream."
+        )
+    if clean.min_length and clean.max_length and clean.min_length > clean.max_length:
+        return f"--clean.min-length {clean.min_length} is above --clean.max-length {clean.max_length}."
+    return None
+
+
+def _check_tokenizer(options: TrainOptions) -> str | None:
+    if options.vocab_size and (options.tokenizer or options.base):
+        other = "--tokenizer" if options.tokenizer else "--base"
+        return f"--vocab-size sizes a new tokenizer, but {other} brings its own. Leave out one of them."
+    if options.vocab_size and not SMALLEST_VOCABULARY <= options.vocab_size <= 2**20:
+        return (
+            f"--vocab-size {options.vocab_size} is out of range. A lossless vocabulary needs at least "
+            f"{SMALLEST_VOCABULARY} tokens (every byte, and an end token), and the most is {2**20}."
+        )
+    if "vocab_size" in options.model.set:
+        return "--model.set vocab_size: the size comes from the tokenizer. Use --vocab-size."
+    return None
+
+
+def _check_shape(options: TrainOptions) -> str | None:
+    model = options.model
+    shape = [name for name in ("arch", "size", "layers", "width", "heads") if getattr(model, name)]
+    if options.base and shape:
+        return f"--model.{shape[0]} can't change the shape of --base {options.base}. Leave out one of them."
+    if model.size and model.layers and model.width:
+        return "--model.size has nothing to choose once --model.layers and --model.width are given. Drop it."
+    if model.width and model.width % (2 * (model.heads or 1)):
+        unit = 2 * (model.heads or 1)
+        return (
+            f"--model.width {model.width} doesn't split into {model.heads or 'any number of'} heads of an even "
+            f"size. The nearest width that does is {max(unit, round(model.width / unit) * unit)}; "
+            "or change --model.heads."
+        )
+    return None
+
+
+def _check_batch(options: TrainOptions) -> str | None:
+    length, batch, context = options.data.length, options.batch_tokens, options.model.context
+    if min(length or 2, context or 2, batch or 2) < 2:
+        return "A row needs at least 2 tokens. Raise --data.length, --model.context or --batch-tokens."
+    if length and context and length > context:
+        return f"--data.length {length} is longer than --model.context {context}. Lower one or raise the other."
+    if length and batch and batch % length:
+        return (
+            f"--batch-tokens {batch} is not a whole number of rows of --data.length {length}. "
+            f"The nearest that is: {max(1, round(batch / length)) * length}."
+        )
+    return None
+
+
+def _check_optimizer(options: TrainOptions) -> str | None:
+    if options.optimizer.lr and options.optimizer.name == "muon":
+        return "--optimizer.lr is plain AdamW's rate. For Muon, give --optimizer.matrix-lr."
+    return None

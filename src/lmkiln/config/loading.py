@@ -1,0 +1,109 @@
+"""Defaults, then a TOML file, then flags or Python arguments: merged, checked and explained."""
+
+import codecs
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from lmkiln.config.options import Options
+from lmkiln.errors import InputError, did_you_mean
+
+T = TypeVar("T", bound=Options)
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def fields_of(kind: type[Options], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every option under its dotted key."""
+    for name, field in kind.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Options):
+            yield from fields_of(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def flatten(kind: type[Options], values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables and dotted keys, with dashes or underscores, as one dict of dotted keys."""
+    known = dict(fields_of(kind))
+    flat: dict[str, Any] = {}
+    for name, value in values.items():
+        key = prefix + str(name).strip().replace("-", "_")
+        if value is None and key in known:
+            continue
+        if key in known:
+            flat[key] = value
+        elif isinstance(value, Mapping):
+            flat |= flatten(kind, value, key + ".")
+        elif key == "data" and "data.sources" in known:
+            flat["data.sources"] = value
+        else:
+            raise InputError(f"There is no option {key}.{nearest_option(key, list(known))}")
+    return flat
+
+
+def nearest_option(key: str, known: list[str]) -> str:
+    """Suggests by spelling, or the group that a bare name such as `layers` belongs to."""
+    in_group = [name for name in known if name.endswith("." + key.lstrip("-").rpartition(".")[2])]
+    return f" Did you mean {' or '.join(in_group)}?" if in_group else did_you_mean(key, known)
+
+
+def build(kind: type[T], *layers: Mapping[str, Any]) -> T:
+    """Later layers win."""
+    nested: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in flatten(kind, layer).items():
+            *groups, name = key.split(".")
+            table = nested
+            for group in groups:
+                table = table.setdefault(group, {})
+            table[name] = value
+    try:
+        return kind.model_validate(nested)
+    except ValidationError as error:
+        known = dict(fields_of(kind))
+        problems = dict.fromkeys(_explain(problem, known) for problem in error.errors())
+        raise InputError("\n".join(problems)) from None
+
+
+def _explain(problem: Mapping[str, Any], known: Mapping[str, FieldInfo]) -> str:
+    path = [str(part) for part in problem["loc"]]
+    key = next(key for key in (".".join(path[:end]) for end in range(len(path), 0, -1)) if key in known)
+    if problem["type"] == "value_error":
+        return f"{flag(key)}: {problem['ctx']['error']}"
+    message = f"{flag(key)}: {problem['input']!r} is not valid. "
+    if problem["type"] == "string_pattern_mismatch":
+        return f"{message}It takes {known[key].description}"
+    if problem["type"] == "literal_error":
+        choices = problem["ctx"]["expected"].split("'")[1::2]
+        return f"{message}It takes {', '.join(choices)}.{did_you_mean(str(problem['input']), choices)}"
+    return f"{message}{problem['msg'].replace('Input should', 'It should')}."
+
+
+def read_config(kind: type[Options], path: str | os.PathLike[str]) -> dict[str, Any]:
+    file = Path(path).expanduser()
+    try:
+        content = file.read_bytes()
+    except OSError as error:
+        hint = did_you_mean(str(file), map(str, file.parent.glob("*.toml")))
+        raise InputError(f"Can't read the config file {file}: {error.strerror}.{hint}") from None
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+        return flatten(kind, tomllib.loads(text if "\n" in text else text.replace("\r", "\n")))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{file}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(
+            f"{file} is not valid TOML: {error}.\n"
+            "Text needs straight quotes (budget = \"10min\"), and a Windows path single ones ('C:\\books')."
+        ) from None
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None

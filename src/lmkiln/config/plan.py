@@ -1,0 +1,126 @@
+"""All that lmkiln derives for a run, with the reasons. Resuming reuses it instead of deriving it again."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from lmkiln.config.units import format_count
+
+FORMAT_VERSION = 1
+
+Precision = Literal["fp32", "bf16"]
+Compiler = Literal["eager", "kernels", "torch.compile"]
+
+
+class Setup(BaseModel):
+    """How the numbers are computed."""
+
+    device: str = "cpu"
+    precision: Precision = "fp32"
+    compiler: Compiler = "eager"
+    threads: int = 1
+    micro_batch_tokens: int = 4096
+    recompute_activations: bool = False
+
+    def shrink(self, row_length: int) -> str | None:
+        """Take the next step towards less memory, and describe it. None when no step is left."""
+        if self.micro_batch_tokens >= 2 * row_length:
+            self.micro_batch_tokens = self.micro_batch_tokens // row_length // 2 * row_length
+            return f"in micro-batches of {self.micro_batch_tokens:,} tokens"
+        if not self.recompute_activations:
+            self.recompute_activations = True
+            return "with activation checkpointing"
+        return None
+
+
+class Shape(BaseModel):
+    arch: str
+    layers: int
+    width: int
+    heads: int
+    mlp: int
+    context: int
+    vocab_size: int
+    parameters: int
+    dropout: float = 0.0
+    initialisation: Literal["tuned", "stock", "base"] = "tuned"
+
+
+class Stage(BaseModel):
+    """From this share of the budget on, a step takes `blocks` blocks and cuts them into rows of `length`."""
+
+    start: float
+    blocks: int
+    length: int
+
+
+class Rates(BaseModel):
+    name: Literal["muon", "adamw"]
+    matrix_lr: float
+    embedding_lr: float
+    output_lr: float
+    vector_lr: float
+    momentum: float
+    betas: tuple[float, float]
+    weight_decay: float
+    clip: float
+
+
+class Schedule(BaseModel):
+    name: Literal["trapezoid", "linear", "cosine", "constant"]
+    warmup: float | str
+    flat: float
+
+
+class Validation(BaseModel):
+    tokens: int
+    times: int
+    keep_best: bool
+
+
+class Plan(BaseModel):
+    format_version: int = FORMAT_VERSION
+    task: str
+    expected_tokens: int
+    model: Shape
+    block_length: int
+    stages: list[Stage]
+    optimizer: Rates
+    schedule: Schedule
+    validation: Validation
+    setup: Setup
+    reasons: dict[str, str]
+
+    @property
+    def batch_tokens(self) -> int:
+        return max(stage.blocks for stage in self.stages) * self.block_length
+
+    def describe(self) -> str:
+        values = self._values()
+        width = max(map(len, values.values()))
+        lines = (f"  {name:<12}{value:<{width}}  {self.reasons.get(name, '')}" for name, value in values.items())
+        return "\n".join(["Plan:", *(line.rstrip() for line in lines)])
+
+    def _values(self) -> dict[str, str]:
+        model, rates, setup, validation = self.model, self.optimizer, self.setup, self.validation
+
+        def ramp(values: list[Any]) -> str:
+            return " > ".join(f"{value:,}" for value in dict.fromkeys(values))
+
+        return {
+            "tokens": f"about {format_count(self.expected_tokens)}",
+            "vocabulary": f"{model.vocab_size:,}",
+            "model": f"{model.arch} {model.layers} x {model.width}, {format_count(model.parameters)}",
+            "context": f"{model.context:,}",
+            "rows": ramp([stage.length for stage in self.stages]),
+            "batch": ramp([stage.blocks * self.block_length for stage in self.stages]) + " tokens",
+            "optimizer": rates.name,
+            "rates": "/".join(f"{lr:.2g}" for lr in (rates.matrix_lr, rates.embedding_lr, rates.output_lr)),
+            "schedule": self.schedule.name,
+            "regularise": f"dropout {model.dropout:.2g}, decay {rates.weight_decay:.2g}",
+            "validation": f"{format_count(validation.tokens)} tokens" + ", keep best" * validation.keep_best,
+            "device": setup.device + (f", {setup.threads} threads" if setup.device == "cpu" else ""),
+            "precision": setup.precision,
+            "compiler": setup.compiler,
+            "micro-batch": f"{setup.micro_batch_tokens:,} tokens" + ", recomputed" * setup.recompute_activations,
+        }

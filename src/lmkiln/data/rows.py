@@ -1,0 +1,93 @@
+"""Fixed-size blocks of a token sequence, and the rows that a step cuts them into."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from lmkiln.data.order import Mixture, shuffled
+
+NO_TARGET = -100
+
+
+class Tokens(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, wanted: slice, /) -> np.ndarray: ...
+
+
+class Blocks(Protocol):
+    """An endless sequence of blocks. Each is `length` targets, after the one token that comes before."""
+
+    def __getitem__(self, position: int, /) -> np.ndarray: ...
+    def per_epoch(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class TokenBlocks:
+    """Every token is a target once an epoch. The last block is padded, so none is left over."""
+
+    tokens: Tokens
+    length: int
+    before: int | None  # What precedes the first token. With None, that token is only an input.
+    key: tuple[int, ...] | None = None  # Shuffles the blocks, anew each epoch.
+
+    def per_epoch(self) -> int:
+        return max(0, math.ceil((len(self.tokens) - (self.before is None)) / self.length))
+
+    def __getitem__(self, position: int) -> np.ndarray:
+        epoch, index = divmod(position, self.per_epoch())
+        if self.key is not None:
+            index = shuffled(index, self.per_epoch(), (*self.key, epoch))
+        start = index * self.length - (self.before is not None)
+        ids = self.tokens[max(start, 0) : start + self.length + 1]
+        block = np.full(self.length + 1, NO_TARGET, np.int64)
+        if start < 0:
+            block[0] = self.before
+        block[start < 0 : (start < 0) + len(ids)] = ids
+        return block
+
+
+class MixedBlocks:
+    """Sources mixed by weight. Each goes through its own epochs; together they count as one of equal size."""
+
+    def __init__(self, sources: Sequence[Blocks], weights: Sequence[float]) -> None:
+        self._sources, self._mixture = sources, Mixture(weights)
+
+    def per_epoch(self) -> int:
+        return sum(source.per_epoch() for source in self._sources)
+
+    def __getitem__(self, position: int) -> np.ndarray:
+        source, index = self._mixture.locate(position)
+        return self._sources[source][index]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Arrays of [rows, length]. A label is the target at its own position: nothing shifts it again."""
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    starts: np.ndarray  # The column at which each token's document starts in its row.
+
+    @property
+    def targets(self) -> int:
+        return int((self.labels != NO_TARGET).sum())
+
+    def split(self, tokens: int) -> list["Batch"]:
+        """Whole rows, in parts of at most this many tokens, or of one row."""
+        rows = max(1, tokens // self.labels.shape[1])
+        parts = (slice(start, start + rows) for start in range(0, len(self.labels), rows))
+        return [Batch(self.input_ids[part], self.labels[part], self.starts[part]) for part in parts]
+
+
+def cut_rows(blocks: Sequence[np.ndarray], length: int, end_id: int | None, start_id: int) -> Batch:
+    """Rows of `length`, which divides the blocks. An `end_id` as an input starts a new document."""
+    stacked = np.stack(blocks)
+    inputs, labels = stacked[:, :-1].reshape(-1, length), stacked[:, 1:].reshape(-1, length)
+    used = labels[:, 0] != NO_TARGET
+    inputs, labels = inputs[used], labels[used]
+    opens = inputs == end_id if end_id is not None else np.zeros(inputs.shape, bool)
+    starts = np.maximum.accumulate(np.where(opens, np.arange(length, dtype=np.int64), 0), axis=1)
+    return Batch(np.where(opens | (inputs == NO_TARGET), start_id, inputs), labels, starts)

@@ -1,0 +1,144 @@
+"""Blocks of a corpus that is tokenized while it is trained on. No tokens are written to disk.
+
+Two shards are in memory: the one in use, whose blocks are shuffled, and the next, which a thread is making.
+An index of where each shard starts lets resuming and replaying seek straight to any position.
+"""
+
+import math
+import queue
+import threading
+from bisect import bisect_right
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+
+from lmkiln.data.ledger import Ledger
+from lmkiln.data.rows import TokenBlocks
+from lmkiln.data.sharding import Place, Recipe, Shard
+from lmkiln.errors import InputError
+
+
+class _Entry(BaseModel):
+    tokens: int
+    after: Place
+
+
+class _ReadAhead:
+    """Makes the next shard in a thread. The thread is a daemon, so a slow source never delays a stop."""
+
+    def __init__(self, shards: Iterator[Shard], number: int) -> None:
+        self.number, self._shards = number, shards
+        self._result: queue.SimpleQueue[Shard | BaseException | None] = queue.SimpleQueue()
+        threading.Thread(target=self._make, daemon=True, name="stream").start()
+
+    def _make(self) -> None:
+        try:
+            self._result.put(next(self._shards, None))
+        except BaseException as error:
+            self._result.put(error)
+
+    def take(self) -> tuple[Shard | None, "_ReadAhead | None"]:
+        result = self._result.get()
+        if isinstance(result, BaseException):
+            raise result
+        return result, _ReadAhead(self._shards, self.number + 1) if result else None
+
+
+class TokenStream:
+    def __init__(self, recipe: Recipe, index_file: Path, *, record: bool = True) -> None:
+        self._recipe, self._index_file, self._record = recipe, index_file, record
+        self.entries = self._read_index()
+        self.complete = False
+        self._current: tuple[int, Shard] | None = None
+        self._ahead: _ReadAhead | None = None
+
+    @property
+    def ledger(self) -> Ledger:
+        """Of what has been read so far."""
+        return self.entries[-1].after.ledger if self.entries else Ledger()
+
+    def place_before(self, number: int) -> Place:
+        return self.entries[number - 1].after if number else Place()
+
+    def first_shard(self) -> Shard | None:
+        """The first that has anything to train on."""
+        number = 0
+        while (shard := self.shard(number)) and not len(shard.tokens):
+            number += 1
+        return shard
+
+    def shard(self, number: int) -> Shard | None:
+        """None after the last. Every earlier shard must be in the index."""
+        if self._current and self._current[0] == number:
+            return self._current[1]
+        if not self._ahead or self._ahead.number != number:
+            self._ahead = _ReadAhead(self._recipe.shards(self.place_before(number)), number)
+        shard, self._ahead = self._ahead.take()
+        if shard is None:
+            self.complete = True
+            return None
+        entry = _Entry(tokens=len(shard.tokens), after=shard.after)
+        if number == len(self.entries):
+            self.entries.append(entry)
+            if self._record:
+                with self._index_file.open("ab") as file:
+                    file.write(entry.model_dump_json().encode() + b"\n")
+        elif entry != self.entries[number]:
+            raise InputError(
+                f"{self._recipe.corpus.files[entry.after.file].name} has changed since this run first read it. "
+                "Put the data back, or start a new run."
+            )
+        self._current = number, shard
+        return shard
+
+    def _read_index(self) -> list[_Entry]:
+        """A kill can cut the last line short; that shard is simply read again."""
+        if not self._index_file.exists():
+            return []
+        entries, size = [], 0
+        with self._index_file.open("r+b" if self._record else "rb") as file:
+            for line in file:
+                try:
+                    entries.append(_Entry.model_validate_json(line if line.endswith(b"\n") else b""))
+                except ValidationError:
+                    break
+                size += len(line)
+            if self._record:
+                file.truncate(size)
+        return entries
+
+
+class StreamBlocks:
+    def __init__(self, stream: TokenStream, length: int, before: int | None, key: tuple[int, ...] | None) -> None:
+        self._stream, self._length, self._before, self._key = stream, length, before, key
+        self._starts = [0]  # The position of each known shard's first block, and of the next one's.
+
+    def per_epoch(self) -> int:
+        """Reads to the end of the stream, if that has not been reached yet."""
+        self._reach(math.inf)
+        return self._starts[-1]
+
+    def __getitem__(self, position: int) -> np.ndarray:
+        self._reach(position)
+        epoch, position = divmod(position, self._starts[-1])
+        number = bisect_right(self._starts, position) - 1
+        shard = self._stream.shard(number)
+        assert shard is not None
+        key = None if self._key is None else (*self._key, number, epoch)
+        blocks = TokenBlocks(shard.tokens, self._length, self._token_before(number), key)
+        return blocks[position - self._starts[number]]
+
+    def _token_before(self, number: int) -> int | None:
+        last = self._stream.place_before(number).last_token
+        return self._before if last is None else last
+
+    def _reach(self, position: float) -> None:
+        stream = self._stream
+        while self._starts[-1] <= position:
+            number = len(self._starts) - 1
+            if number == len(stream.entries) and (stream.complete or stream.shard(number) is None):
+                return
+            targets = stream.entries[number].tokens - (self._token_before(number) is None)
+            self._starts.append(self._starts[-1] + max(0, math.ceil(targets / self._length)))

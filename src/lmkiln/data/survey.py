@@ -1,0 +1,128 @@
+"""One quick read before tokenizing: the amount of text, a sample of it, and its overlap with validation."""
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.corpus import Corpus
+from lmkiln.events import Reporter
+from lmkiln.files import read_json, write_json
+
+_PASSAGE = 2000
+_SAMPLE_CHARACTERS = 16_000_000
+_OVERLAP_CHARACTERS = 8_000_000  # How much of the validation data is looked for.
+_STREAM_CHARACTERS = 16_000_000  # How much of a stream is surveyed.
+_WINDOW = 32
+
+
+@dataclass(frozen=True)
+class Survey:
+    folder: Path
+    about: str
+    name: str  # Of the training text alone, so that other validation data leaves the tokenizer as it is.
+    size: int  # Characters, or of token files tokens. For a long stream, an estimate.
+    overlap: float  # The share of the validation data that is also in the training data.
+
+    def sample(self, characters: int) -> list[str]:
+        """Passages from all over the text, in a fixed random order."""
+        passages: list[str] = read_json(self.folder / "sample.json")
+        random.Random(0).shuffle(passages)
+        return passages[: math.ceil(max(characters, 4_000_000) / _PASSAGE)]
+
+
+def survey(corpus: Corpus, valid: Corpus | None, stream: bool, reporter: Reporter) -> Survey:
+    def make(folder: Path) -> Manifest:
+        reporter.phase("reading")
+        limit = _STREAM_CHARACTERS if stream else math.inf
+        if corpus.holds_tokens:
+            size, overlap = _survey_tokens(corpus, valid, limit, reporter)
+        else:
+            size, overlap, sample = _survey_text(corpus, valid, limit, reporter)
+            write_json(folder / "sample.json", sample)
+        if size >= limit:
+            size = max(size, corpus.stored_bytes // (2 if corpus.holds_tokens else 1))
+        return {"size": size, "overlap": 1.0 if valid and valid.name == corpus.name else overlap}
+
+    key = [corpus.name, valid and valid.name, stream]
+    folder, found = cached("survey", key, corpus.about, make, reporter)
+    return Survey(folder, corpus.about, f"{corpus.name} {stream}", found["size"], found["overlap"])
+
+
+class _Sampler:
+    """Keeps every nth passage, doubling n whenever it holds too many."""
+
+    def __init__(self) -> None:
+        self.passages: list[str] = []
+        self._stride, self._seen, self._pending = 1, 0, ""
+
+    def add(self, text: str) -> None:
+        text = self._pending + text
+        whole = len(text) // _PASSAGE
+        for index in range(-self._seen % self._stride, whole, self._stride):
+            self.passages.append(text[index * _PASSAGE : (index + 1) * _PASSAGE])
+        self._seen += whole
+        self._pending = text[whole * _PASSAGE :]
+        if len(self.passages) * _PASSAGE > _SAMPLE_CHARACTERS:
+            self.passages, self._stride = self.passages[::2], self._stride * 2
+
+    def finish(self) -> list[str]:
+        return [*self.passages, self._pending]
+
+
+def _survey_text(
+    corpus: Corpus, valid: Corpus | None, limit: float, reporter: Reporter
+) -> tuple[int, float, list[str]]:
+    unseen = _distinct_lines(valid) if valid and not valid.holds_tokens else set()
+    total = sum(map(len, unseen))
+    sampler, size, reported = _Sampler(), 0, 0
+    for count, (file, piece) in enumerate(corpus.pieces()):
+        size += len(piece.text)
+        sampler.add(piece.text + "\n" if piece.last and not piece.text.endswith("\n") else piece.text)
+        if unseen:
+            unseen.difference_update(piece.text.split("\n"))
+        if size - reported > 1_000_000 or count % 10_000 == 0:
+            reporter.progress(file / len(corpus.files))
+            reported = size
+        if size >= limit:
+            break
+    return size, 1 - sum(map(len, unseen)) / total if total else 0.0, sampler.finish()
+
+
+def _distinct_lines(valid: Corpus) -> set[str]:
+    lines: set[str] = set()
+    room = _OVERLAP_CHARACTERS
+    for _, piece in valid.pieces():
+        lines.update(filter(str.strip, piece.text.split("\n")))
+        room -= len(piece.text) + 20
+        if room < 0:
+            break
+    return lines
+
+
+def _survey_tokens(corpus: Corpus, valid: Corpus | None, limit: float, reporter: Reporter) -> tuple[int, float]:
+    unseen = np.empty(0, np.uint64)
+    if valid and valid.holds_tokens:
+        unseen = np.unique(next(_window_hashes(valid), (0, unseen))[1])
+    total, size = len(unseen), 0
+    for count, hashes in _window_hashes(corpus, wanted=total > 0):
+        size += count
+        unseen = unseen[~np.isin(unseen, hashes)]
+        reporter.progress()
+        if size >= limit:
+            break
+    return size, 1 - len(unseen) / total if total else 0.0
+
+
+def _window_hashes(corpus: Corpus, wanted: bool = True) -> Iterator[tuple[int, np.ndarray]]:
+    """For each chunk its length, and the hashes of a sample of its windows that doesn't depend on offset."""
+    for _, _, ids in corpus.token_chunks():
+        hashes = (ids if wanted else ids[:0]).astype(np.uint64)
+        for doubling in range(_WINDOW.bit_length() - 1):
+            span = 2**doubling
+            hashes = hashes[:-span] * np.uint64(0x9E3779B97F4A7C15 + 2 * span) + hashes[span:]
+        yield len(ids), hashes[hashes >> np.uint64(60) == 0]

@@ -1,0 +1,100 @@
+"""A tokenizer as the data layer uses it: a folder that transformers can load, and fast encoding."""
+
+import json
+import re
+import shutil
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from lmkiln.data.cache import BOOKKEEPING
+from lmkiln.files import checksum, name_for, read_json
+from lmkiln.machine import thread_count
+
+# Qwen 3.5's split, which llama.cpp also knows. It keeps combining marks, as in Hindi, with their letters.
+SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# No match of SPLIT_PATTERN crosses the edge of one of these words. Python alone counts \x1c-\x1f as space.
+WORD = re.compile(r"[^\S\x1c-\x1f]*+[\S\x1c-\x1f]++(?:[^\S\x1c-\x1f]*[\r\n])?|\s+")
+_MOST_WORDS, _LONGEST_WORD = 500_000, 40
+_MOST_THREADS_FOR_WORDS = 8  # With more, the library's own threads are faster than one Python loop.
+
+
+class TextTokenizer:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self._backend.no_padding()
+        self._backend.no_truncation()
+        self._backend.encode_special_tokens = True  # A special token's spelling in the text stays text.
+        config = read_json(folder / "tokenizer_config.json")
+
+        def special(role: str) -> int | None:
+            token = config.get(f"{role}_token")
+            token = token["content"] if isinstance(token, dict) else token
+            return self._backend.token_to_id(token) if token else None
+
+        end, start, unknown = special("eos"), special("bos"), special("unk")
+        assert end is not None
+        self.end_id: int = end
+        self.start_id: int = end if start is None else start
+        self.unknown_id = None if unknown in (start, end) else unknown
+        self.size: int = max(self._backend.get_vocab().values()) + 1
+        self.dtype = np.dtype("<u2" if self.size <= 2**16 else "<u4")
+        self.name = name_for(checksum(folder / "tokenizer.json"), end, self.start_id)
+        self._by_word = _splits_as_ours(self._backend) and thread_count() <= _MOST_THREADS_FOR_WORDS
+        self._words: dict[str, bytes] = {}
+
+    def copy_to(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in self.folder.glob("[!.]*"):
+            if file.name not in BOOKKEEPING:
+                shutil.copyfile(file, folder / file.name)
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
+
+    def encode(self, texts: Sequence[str]) -> list[bytes]:
+        """Each text's ids, packed as `dtype`, with no special tokens added."""
+        if not self._by_word:
+            return self._encode_whole(texts)
+        # Most words have been seen before, and looking one up is several times faster than encoding it.
+        if len(self._words) > _MOST_WORDS:
+            self._words.clear()
+        split = [WORD.findall(text) for text in texts]
+        new = list(set(chain.from_iterable(split)).difference(self._words))
+        self._words.update(zip(new, self._encode_whole(new), strict=True))
+        encoded = [b"".join(map(self._words.__getitem__, words)) for words in split]
+        for word in new:
+            if len(word) > _LONGEST_WORD:
+                del self._words[word]
+        return encoded
+
+    def _encode_whole(self, texts: Sequence[str]) -> list[bytes]:
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, self.dtype).tobytes() for encoding in encodings]
+
+    def prompt_ids(self, text: str) -> list[int]:
+        """With a start token only if the tokenizer asks for one, or there is nothing else."""
+        plain, marked = (self._backend.encode(text, add_special_tokens=add).ids for add in (False, True))
+        return [self.start_id, *plain] if not plain or plain[0] != marked[0] == self.start_id else list(plain)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=True))
+
+
+def _splits_as_ours(backend: Tokenizer) -> bool:
+    if backend.normalizer or not backend.pre_tokenizer:
+        return False
+    steps = json.loads(backend.pre_tokenizer.__getstate__()).get("pretokenizers", [])
+    return (
+        [step["type"] for step in steps] == ["Split", "ByteLevel"]
+        and steps[0]["pattern"] == {"Regex": SPLIT_PATTERN}
+        and not steps[1]["add_prefix_space"]
+        and all(token.special for token in backend.get_added_tokens_decoder().values())
+    )

@@ -1,0 +1,46 @@
+"""Finds the model or tokenizer that a user named: a run folder, a model folder or a Hub name."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lmkiln.errors import InputError, did_you_mean
+
+
+def locate(name: str, what: str) -> str:
+    """What to hand to `from_pretrained`. Raises at once for what can only be a wrong path."""
+    path = Path(name).expanduser()
+    if (path / "run.toml").exists():
+        if not (path / "model" / "config.json").exists():
+            raise InputError(f"The run in {name} has not saved a model yet. To finish it: lmkiln resume {name}")
+        return str(path / "model")
+    if path.exists():
+        return str(path)
+    in_local_folder = len(path.parts) > 1 and path.parent.is_dir()
+    hint = did_you_mean(name, map(str, path.parent.iterdir())) if path.parent.is_dir() else ""
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or (in_local_folder and (hint or path.parts[0] == "runs")):
+        raise InputError(f"There is no {what} at {name}.{hint}")
+    return name
+
+
+@contextmanager
+def explain_loading(place: str, what: str) -> Iterator[None]:
+    """Turns the libraries' many ways of failing to load into a cause and a fix."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # tokenizers and safetensors raise plain Exception.
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+        if "trust_remote_code" in str(error):
+            fix = "It needs its own code to run, which lmkiln never does. Choose a stock architecture."
+        elif Path(place).exists():
+            fix = "Give a run folder, or a folder that transformers saved."
+        else:
+            spellings = [*map(str, Path().glob("*")), *(["bytes"] if what == "tokenizer" else [])]
+            fix = (
+                "No such folder exists, so it was taken for a Hub name. Check the spelling and the network; "
+                f"for a private one, log in with `hf auth login`.{did_you_mean(place, spellings)}"
+            )
+        raise InputError(f"Can't load the {what} {place}: {cause}\n{fix}") from error
