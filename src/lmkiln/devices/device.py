@@ -1,0 +1,96 @@
+"""One interface to a device's speed, memory and random numbers."""
+
+import errno
+import importlib.util
+import time
+
+import psutil
+import torch
+
+from lmkiln import machine
+from lmkiln.config.plan import Precision
+
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "alloc_failed")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    words = str(error).lower()
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in words for sign in _OUT_OF_MEMORY)
+    )
+
+
+class Device:
+    def __init__(self, name: str) -> None:
+        self.name, self.torch = name, torch.device(name)
+        self.is_cpu, self._is_cuda = self.torch.type == "cpu", self.torch.type == "cuda"
+        # Where a budget is not a time, these stand in for measurements, which would make the plan vary.
+        self.nominal_flops = {"cpu": 1e11, "mps": 1e12}.get(self.torch.type, 5e13)
+        self.compile_repays_after_seconds = 1200 if self.is_cpu else 300
+        self.efficient_batch_tokens = {"cpu": 0, "mps": 8192}.get(self.torch.type, 65536)
+        self.largest_micro_batch_tokens = 4096 if self.is_cpu else 65536
+        if self._is_cuda:
+            torch.cuda.set_device(self.torch)
+
+    def describe(self) -> str:
+        return torch.cuda.get_device_name(self.torch) if self._is_cuda else machine.processor_name()
+
+    def has_native_bf16(self) -> bool:
+        if self._is_cuda:
+            return torch.cuda.get_device_capability(self.torch) >= (8, 0)
+        # The second call asks the system for the matrix unit, which a virtual machine may list and not grant.
+        return self.is_cpu and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+
+    def compile_obstacle(self) -> str | None:
+        """Why torch.compile can't work here."""
+        if self.torch.type == "mps":
+            return "torch.compile is not reliable on Apple's GPU"
+        if self._is_cuda and not importlib.util.find_spec("triton"):
+            return "triton is not installed"
+        return None if machine.find_compiler() else "no C++ compiler was found"
+
+    def matmul_rate(self, precision: Precision) -> float:
+        """FLOP/s, in about 50 ms. Sizes grow only while they are quick: emulated bf16 can be 100 times slower."""
+        rate = 0.0
+        for size in (128, 256, 512) if self.is_cpu else (256, 1024, 4096):
+            matrix = torch.ones(size, size, dtype=DTYPES[precision], device=self.torch)
+            best = min(self._time_product(matrix) for _ in range(4))
+            rate = max(rate, 2 * size**3 / best)
+            if best > 0.003:
+                break
+        return rate
+
+    def _time_product(self, matrix: torch.Tensor) -> float:
+        self.synchronize()
+        started = time.perf_counter()
+        torch.mm(matrix, matrix.T)
+        self.synchronize()
+        return time.perf_counter() - started
+
+    def synchronize(self) -> None:
+        if not self.is_cpu:
+            torch.get_device_module(self.torch).synchronize()
+
+    def seed(self, seed: int) -> None:
+        module = torch.default_generator if self.is_cpu else torch.get_device_module(self.torch)
+        module.manual_seed(seed)
+
+    def memory(self) -> int:
+        """What tensors may take in all. It ignores other programs, so that the same machine gives the same plan."""
+        if self._is_cuda:
+            return int(torch.cuda.get_device_properties(self.torch).total_memory) - 2**30
+        if self.is_cpu:
+            return machine.memory_limit() - 2**29  # Python and the libraries.
+        return torch.mps.recommended_max_memory()
+
+    def memory_in_use(self) -> int:
+        if self._is_cuda:
+            return torch.cuda.max_memory_allocated(self.torch)
+        return psutil.Process().memory_info().rss if self.is_cpu else torch.mps.driver_allocated_memory()
+
+    def release_memory(self) -> None:
+        if not self.is_cpu:
+            torch.get_device_module(self.torch).empty_cache()

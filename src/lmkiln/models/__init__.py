@@ -1,0 +1,1 @@
+"""Stock transformers models, with our own initialisation, forward pass and loss."""

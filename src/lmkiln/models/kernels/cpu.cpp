@@ -1,0 +1,303 @@
+// Fused CPU kernels for the work between a decoder's matrix products. reference.py defines each in torch.
+//
+// The file includes no headers, so that it compiles in seconds. STORED is the type of activations in
+// memory (float or bf16); arithmetic is always fp32. Sums over tokens go through per-task partial rows,
+// so results don't depend on the number of threads.
+
+using i64 = long long;
+struct bf16 { unsigned short bits; };
+using stored = STORED;
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, TILE_ROWS = 8;
+#elif defined(__AVX__)
+constexpr int LANES = 8, TILE_ROWS = 4;
+#else
+constexpr int LANES = 4, TILE_ROWS = 4;
+#endif
+typedef float vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
+constexpr int BLOCK = 32;  // Head sizes are multiples of this, and rows are padded to it.
+
+#define SIMD _Pragma("omp simd")
+#define PRAGMA(text) _Pragma(#text)
+#define SIMD_REDUCE(...) PRAGMA(omp simd reduction(__VA_ARGS__))
+#define PARALLEL _Pragma("omp parallel for schedule(dynamic)")
+#define INLINE static inline __attribute__((always_inline))
+
+INLINE float from_bits(unsigned bits) { return __builtin_bit_cast(float, bits); }
+INLINE unsigned to_bits(float value) { return __builtin_bit_cast(unsigned, value); }
+INLINE float load(const float* at) { return *at; }
+INLINE float load(const bf16* at) { return from_bits(unsigned(at->bits) << 16); }
+INLINE void store(float* at, float value) { *at = value; }
+INLINE void store(bf16* at, float value) { at->bits = (to_bits(value) + 0x8000) >> 16; }
+INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 blocks(i64 count) { return (count + BLOCK - 1) / BLOCK; }
+
+// e^x to 2e-7, in a form that vectorises. The floor keeps denormals, which are slow, out of later products.
+INLINE float exponential(float x) {
+    x = x < -50.f ? -50.f : x;
+    x = x > 80.f ? 80.f : x;
+    const float rounder = 12582912.f;  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+    float shifted = x * 1.44269504f + rounder, whole = shifted - rounder;
+    float r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    float series = 1 + r * (1 + r * (.5f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
+    return series * from_bits((to_bits(shifted) << 23) + 0x3f800000);
+}
+
+template <class T> INLINE float inverse_rms(const T* x, i64 width, float eps) {
+    float squares = 0;
+    SIMD_REDUCE(+ : squares) for (i64 i = 0; i < width; i++) squares += load(x + i) * load(x + i);
+    return 1 / __builtin_sqrtf(squares / width + eps);
+}
+
+// Turns x into exp(x - max), and returns the sum.
+INLINE float exponentiate(float* x, i64 count, float& largest) {
+    float most = -3e38f, total = 0;
+    SIMD_REDUCE(max : most) for (i64 i = 0; i < count; i++) most = x[i] > most ? x[i] : most;
+    SIMD_REDUCE(+ : total) for (i64 i = 0; i < count; i++) total += x[i] = exponential(x[i] - most);
+    largest = most;
+    return total;
+}
+
+struct Scratch {
+    float *start, *next;
+    explicit Scratch(i64 count) : start(new float[count + 16]()), next((float*)((i64(start) + 63) & ~63LL)) {}
+    ~Scratch() { delete[] start; }
+    float* take(i64 count) { return (next += count) - count; }
+};
+
+// C (+)= A B for small matrices that sit in cache. A's two strides let it be read transposed.
+static void multiply(float* c, i64 c_row, const float* a, i64 a_row, i64 a_column, const float* b, i64 b_row,
+                     i64 rows, i64 columns, i64 inner, bool add) {
+    for (i64 column = 0; column < columns; column += 2 * LANES)
+        for (i64 row = 0; row < rows; row += TILE_ROWS) {
+            vec sums[TILE_ROWS][2] = {};
+            for (i64 k = 0; k < inner; k++) {
+                const vec* from = (const vec*)(b + k * b_row + column);
+                PRAGMA(GCC unroll 8) for (int i = 0; i < TILE_ROWS; i++) {
+                    float factor = a[(row + i) * a_row + k * a_column];
+                    sums[i][0] += factor * from[0], sums[i][1] += factor * from[1];
+                }
+            }
+            PRAGMA(GCC unroll 8) for (int i = 0; i < TILE_ROWS; i++) {
+                vec* to = (vec*)(c + (row + i) * c_row + column);
+                to[0] = add ? to[0] + sums[i][0] : sums[i][0];
+                to[1] = add ? to[1] + sums[i][1] : sums[i][1];
+            }
+        }
+}
+
+// One row's attention for one key head and the query heads that share it.
+struct Attention {
+    const stored* qkv;  // [token, query heads + key heads + value heads, size]
+    const float *query_gain, *key_gain, *cos, *sin;
+    const i64* starts;  // For each token, the column at which its document starts.
+    i64 length, heads, key_heads, size;
+    float eps;
+
+    i64 stride() const { return (heads + 2 * key_heads) * size; }
+    i64 padded() const { return blocks(length) * BLOCK; }
+
+    void norm_and_rotate(float* out, const stored* in, const float* gain, float scale) const {
+        const i64 half = size / 2;
+        for (i64 t = 0; t < length; t++, in += stride(), out += size) {
+            const float r = inverse_rms(in, size, eps) * scale, *c = cos + t * half, *s = sin + t * half;
+            SIMD for (i64 i = 0; i < half; i++) {
+                float a = load(in + i) * r * gain[i], b = load(in + half + i) * r * gain[half + i];
+                out[i] = a * c[i] - b * s[i], out[half + i] = b * c[i] + a * s[i];
+            }
+        }
+    }
+
+    void norm_and_rotate_backward(stored* d_in, float* d_gain, float* d, const stored* in, const float* gain,
+                                  float scale) const {
+        const i64 half = size / 2;
+        for (i64 t = 0; t < length; t++, in += stride(), d_in += stride(), d += size) {
+            const float r = inverse_rms(in, size, eps), *c = cos + t * half, *s = sin + t * half;
+            SIMD for (i64 i = 0; i < half; i++) {
+                float a = d[i] * scale, b = d[half + i] * scale;
+                d[i] = a * c[i] + b * s[i], d[half + i] = b * c[i] - a * s[i];
+            }
+            float along = 0;
+            SIMD_REDUCE(+ : along) for (i64 i = 0; i < size; i++) {
+                float product = d[i] * load(in + i) * r;
+                d_gain[i] += product, along += product * gain[i];
+            }
+            along *= r / size;
+            SIMD for (i64 i = 0; i < size; i++) store(d_in + i, r * (d[i] * gain[i] - load(in + i) * along));
+        }
+    }
+
+    void gather(float* out, const stored* in, i64 in_row) const {
+        for (i64 t = 0; t < length; t++)
+            SIMD for (i64 i = 0; i < size; i++) out[t * size + i] = load(in + t * in_row + i);
+    }
+
+    void scatter(stored* out, i64 out_row, const float* in) const {
+        for (i64 t = 0; t < length; t++)
+            SIMD for (i64 i = 0; i < size; i++) store(out + t * out_row + i, in[t * size + i]);
+    }
+
+    // Transposes each block of BLOCK tokens where it stands, which keeps a block's keys together in cache.
+    void transpose(float* out, const float* in) const {
+        for (i64 first = 0; first < padded(); first += BLOCK, out += BLOCK * size, in += BLOCK * size)
+            for (i64 i = 0; i < size; i++)
+                for (i64 t = 0; t < BLOCK; t++) out[i * BLOCK + t] = in[t * size + i];
+    }
+
+    // Products of a block of tokens with the `seen` transposed tokens from column `from` on.
+    void products(float* out, const float* block, const float* transposed, i64 from, i64 seen) const {
+        for (i64 j = 0; j < seen; j += BLOCK)
+            multiply(out + j, seen, block, size, 1, transposed + (from + j) * size, BLOCK, BLOCK, BLOCK, size, false);
+    }
+
+    // Causal softmax within documents, for the block of queries at column `first`.
+    void softmax(float* scores, const i64* row_starts, i64 first, i64 from, i64 seen) const {
+        for (i64 t = first; t < first + BLOCK; t++, scores += seen) {
+            const int low = (t < length ? row_starts[t] : t) - from, high = t - from, count = seen;
+            SIMD for (int j = 0; j < count; j++) scores[j] = (j < low) | (j > high) ? -3e38f : scores[j];
+            float largest, share = 1 / exponentiate(scores, seen, largest);
+            SIMD for (int j = 0; j < count; j++) scores[j] = (j < low) | (j > high) ? 0 : scores[j] * share;
+        }
+    }
+
+    // With d_out, recomputes the weights and finds the gradients; without, finds the output.
+    void run(i64 row, i64 key_head, stored* out, const stored* d_out, stored* d_qkv, float* d_gains) const {
+        const i64 area = padded() * size, base = row * length * stride(), group = heads / key_heads;
+        const i64 key_at = base + (heads + key_head) * size, value_at = key_at + key_heads * size;
+        const i64* row_starts = starts + row * length;
+        const float scale = 1 / __builtin_sqrtf(size);
+        Scratch scratch((d_out ? 9 : 5) * area + 2 * BLOCK * padded());
+        float *q = scratch.take(area), *k = scratch.take(area), *k_t = scratch.take(area), *v = scratch.take(area);
+        float *result = scratch.take(area), *weights = scratch.take(BLOCK * padded());
+        float *d_weights = scratch.take(BLOCK * padded()), *v_t = 0, *d_o = 0, *d_k = 0, *d_v = 0;
+        norm_and_rotate(k, qkv + key_at, key_gain, 1), transpose(k_t, k), gather(v, qkv + value_at, stride());
+        if (d_out) {
+            v_t = scratch.take(area), d_o = scratch.take(area), d_k = scratch.take(area), d_v = scratch.take(area);
+            transpose(v_t, v);
+        }
+        for (i64 head = key_head * group; head < (key_head + 1) * group; head++) {
+            const i64 query_at = base + head * size, out_at = (row * length * heads + head) * size;
+            norm_and_rotate(q, qkv + query_at, query_gain, scale);
+            if (d_out) gather(d_o, d_out + out_at, heads * size);
+            for (i64 first = 0; first < length; first += BLOCK) {
+                const i64 from = row_starts[first] / BLOCK * BLOCK, seen = first + BLOCK - from;
+                const i64 here = first * size, there = from * size;
+                products(weights, q + here, k_t, from, seen);
+                softmax(weights, row_starts, first, from, seen);
+                if (!d_out) {
+                    multiply(result + here, size, weights, seen, 1, v + there, size, BLOCK, size, seen, false);
+                    continue;
+                }
+                products(d_weights, d_o + here, v_t, from, seen);
+                for (i64 t = 0; t < BLOCK; t++) {
+                    float *w = weights + t * seen, *d = d_weights + t * seen, mean = 0;
+                    SIMD_REDUCE(+ : mean) for (i64 j = 0; j < seen; j++) mean += w[j] * d[j];
+                    SIMD for (i64 j = 0; j < seen; j++) d[j] = w[j] * (d[j] - mean);
+                }
+                multiply(d_v + there, size, weights, 1, seen, d_o + here, size, seen, size, BLOCK, true);
+                multiply(d_k + there, size, d_weights, 1, seen, q + here, size, seen, size, BLOCK, true);
+                multiply(result + here, size, d_weights, seen, 1, k + there, size, BLOCK, size, seen, false);
+            }
+            if (d_out) norm_and_rotate_backward(d_qkv + query_at, d_gains, result, qkv + query_at, query_gain, scale);
+            else scatter(out + out_at, heads * size, result);
+        }
+        if (!d_out) return;
+        norm_and_rotate_backward(d_qkv + key_at, d_gains + size, d_k, qkv + key_at, key_gain, 1);
+        scatter(d_qkv + value_at, stride(), d_v);
+    }
+};
+
+// An exception must not leave a parallel loop. Returns 1 if scratch memory ran out.
+template <class Task> static int each(i64 tasks, Task task) {
+    int failed = 0;
+    PARALLEL for (i64 index = 0; index < tasks; index++) {
+        try { task(index); } catch (...) { failed = 1; }
+    }
+    return failed;
+}
+
+template <class Task> static int each_token(i64 tokens, Task task) {
+    return each(blocks(tokens), [=](i64 block) {
+        for (i64 t = block * BLOCK; t < smaller(tokens, (block + 1) * BLOCK); t++) task(t);
+    });
+}
+
+extern "C" {
+
+int attention(stored* out, const stored* d_out, stored* d_qkv, float* d_gains, const stored* qkv,
+              const float* query_gain, const float* key_gain, const float* cos, const float* sin, const i64* starts,
+              i64 rows, i64 length, i64 heads, i64 key_heads, i64 size, double eps) {
+    const Attention layer{qkv, query_gain, key_gain, cos, sin, starts, length, heads, key_heads, size, float(eps)};
+    return each(rows * key_heads, [&](i64 task) {
+        layer.run(task / key_heads, task % key_heads, out, d_out, d_qkv, d_out ? d_gains + task * 2 * size : 0);
+    });
+}
+
+int add_norm(float* sum, stored* normed, const float* stream, const stored* update, const float* gain, i64 tokens,
+             i64 width, double eps) {
+    return each_token(tokens, [=](i64 t) {
+        const i64 at = t * width;
+        if (update) { SIMD for (i64 i = at; i < at + width; i++) sum[i] = stream[i] + load(update + i); }
+        else { SIMD for (i64 i = at; i < at + width; i++) sum[i] = stream[i]; }
+        const float r = inverse_rms(sum + at, width, eps);
+        SIMD for (i64 i = 0; i < width; i++) store(normed + at + i, sum[at + i] * r * gain[i]);
+    });
+}
+
+int add_norm_backward(float* d_stream, stored* d_update, float* d_gains, const float* d_sum, const stored* d_normed,
+                      const float* sum, const float* gain, i64 tokens, i64 width, double eps) {
+    return each_token(tokens, [=](i64 t) {
+        const i64 at = t * width;
+        const float r = inverse_rms(sum + at, width, eps);
+        float along = 0, *d_gain = d_gains + t / BLOCK * width;
+        SIMD_REDUCE(+ : along) for (i64 i = 0; i < width; i++) {
+            float product = load(d_normed + at + i) * sum[at + i] * r;
+            d_gain[i] += product, along += product * gain[i];
+        }
+        along *= r / width;
+        SIMD for (i64 i = 0; i < width; i++) {
+            float d = d_sum[at + i] + r * (load(d_normed + at + i) * gain[i] - sum[at + i] * along);
+            d_stream[at + i] = d, store(d_update + at + i, d);
+        }
+    });
+}
+
+int swiglu(stored* out, const stored* gate_and_up, i64 tokens, i64 width) {
+    return each_token(tokens, [=](i64 t) {
+        const stored* in = gate_and_up + 2 * t * width;
+        SIMD for (i64 i = 0; i < width; i++)
+            store(out + t * width + i, load(in + i) * load(in + width + i) / (1 + exponential(-load(in + i))));
+    });
+}
+
+int swiglu_backward(stored* d_gate_and_up, const stored* d_out, const stored* gate_and_up, i64 tokens, i64 width) {
+    return each_token(tokens, [=](i64 t) {
+        const stored* in = gate_and_up + 2 * t * width;
+        stored* d_in = d_gate_and_up + 2 * t * width;
+        SIMD for (i64 i = 0; i < width; i++) {
+            float gate = load(in + i), sigmoid = 1 / (1 + exponential(-gate)), d = load(d_out + t * width + i) * sigmoid;
+            store(d_in + i, d * load(in + width + i) * (1 + gate * (1 - sigmoid)));
+            store(d_in + width + i, d * gate);
+        }
+    });
+}
+
+// Replaces the logits by their gradient. A negative target counts for nothing.
+int cross_entropy(float* losses, stored* logits, const i64* targets, i64 tokens, i64 vocabulary) {
+    return each(blocks(tokens), [=](i64 block) {
+        Scratch scratch(vocabulary);
+        float* x = scratch.take(vocabulary);
+        for (i64 t = block * BLOCK; t < smaller(tokens, (block + 1) * BLOCK); t++) {
+            stored* row = logits + t * vocabulary;
+            const i64 target = targets[t] < 0 ? 0 : targets[t];
+            SIMD for (i64 i = 0; i < vocabulary; i++) x[i] = load(row + i);
+            float wanted = x[target], largest, total = exponentiate(x, vocabulary, largest);
+            losses[t] = targets[t] < 0 ? 0 : __builtin_logf(total) + largest - wanted;
+            x[target] -= total;
+            const float share = targets[t] < 0 ? 0 : 1 / total;
+            SIMD for (i64 i = 0; i < vocabulary; i++) store(row + i, x[i] * share);
+        }
+    });
+}
+}

@@ -1,0 +1,14 @@
+"""One file a task: from records to batches, a loss and metrics. Importing this package imports no torch."""
+
+from lmkiln.errors import InputError, did_you_mean
+from lmkiln.tasks.causal import Causal
+from lmkiln.tasks.protocol import Task
+
+TASKS: dict[str, type[Task]] = {"causal": Causal}
+
+
+def task_class(name: str) -> type[Task]:
+    if name not in TASKS:
+        problem = f"There is no task {name!r}.{did_you_mean(name, TASKS)}" if name else "No task was given."
+        raise InputError(f"{problem} The tasks are: {', '.join(TASKS)}. For example: lmkiln train causal books/")
+    return TASKS[name]
