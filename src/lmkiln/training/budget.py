@@ -1,0 +1,82 @@
+"""How far through its budget a run is, and the learning rate that goes with that."""
+
+import math
+from collections.abc import Callable
+
+from lmkiln.config.plan import Plan, Schedule
+from lmkiln.config.units import Duration, parse_duration
+from lmkiln.training.state import TrainState
+
+_REWARM_SHARE = 0.05
+
+
+class Budget:
+    def __init__(self, state: TrainState, plan: Plan, blocks_per_epoch: Callable[[], int]) -> None:
+        self._state, self._plan, self._blocks_per_epoch = state, plan, blocks_per_epoch
+        self.total = parse_duration(state.leg.budget)
+        self.reserve_seconds = 0.0  # For the last evaluation and save.
+        self.step_seconds = 0.0
+
+    def progress(self) -> float:
+        """From 0 to 1 over the current leg."""
+        state, end = self._state, self.total.amount - (self.reserve_seconds if self.total.is_time else 0)
+        share = (state.used(self.total.unit) - state.leg.start) / max(end - state.leg.start, 1e-9)
+        return min(1.0, max(state.progress, share))
+
+    def is_spent(self) -> bool:
+        state = self._state
+        if self.total.is_time:
+            end = self.total.amount - self.reserve_seconds
+            return state.step > 0 and state.seconds + self.step_seconds / 2 >= end
+        return state.used(self.total.unit) >= self.total.amount
+
+    def next_shape(self) -> tuple[int, int]:
+        """Blocks and row length. The last step takes only the blocks that the budget has left."""
+        state, stages = self._state, self._plan.stages
+        state.stage = max(state.stage, sum(stage.start <= self.progress() for stage in stages) - 1)
+        stage, left = stages[state.stage], math.inf
+        if self.total.unit == "epochs":
+            left = self.total.amount * self._blocks_per_epoch() - state.position
+        elif self.total.unit == "tokens":
+            left = (self.total.amount - state.tokens) / self._plan.block_length
+        return max(1, math.ceil(min(stage.blocks, left))), stage.length
+
+    def rate_factor(self, blocks: int) -> float:
+        """The next step's rate as a share of its peak."""
+        state, schedule = self._state, self._plan.schedule
+        factor = _decay(schedule, self.progress())
+        if state.leg.start_factor is not None:
+            rewarmed = min(1.0, (self.progress() + self._share_of_one_step(blocks)) / _REWARM_SHARE)
+            return factor * (state.leg.start_factor + (1 - state.leg.start_factor) * rewarmed)
+        if isinstance(schedule.warmup, str):
+            warmup = parse_duration(schedule.warmup)
+            return factor * min(1.0, (state.used(warmup.unit) + self._one_step(warmup, blocks)) / warmup.amount)
+        if schedule.warmup:
+            return factor * min(1.0, (self.progress() + self._share_of_one_step(blocks)) / schedule.warmup)
+        return factor
+
+    def _share_of_one_step(self, blocks: int) -> float:
+        return self._one_step(self.total, blocks) / max(self.total.amount - self._state.leg.start, 1e-9)
+
+    def _one_step(self, measure: Duration, blocks: int) -> float:
+        if measure.unit == "epochs":
+            return blocks / self._blocks_per_epoch()
+        sizes = {
+            "seconds": max(self.step_seconds, 1e-3),
+            "steps": 1,
+            "tokens": blocks * self._plan.block_length,
+        }
+        return sizes[measure.unit]
+
+
+def _decay(schedule: Schedule, progress: float) -> float:
+    if schedule.name == "constant":
+        return 1.0
+    flat = max(schedule.flat, schedule.warmup if isinstance(schedule.warmup, float) else 0)
+    remaining = min(1.0, (1 - progress) / (1 - flat))
+    return (1 - math.cos(math.pi * remaining)) / 2 if schedule.name == "cosine" else remaining
+
+
+def crossed(interval: Duration, before: TrainState, after: TrainState) -> bool:
+    """Whether a multiple of the interval lies in between. It needs no memory, so resuming can't shift it."""
+    return after.used(interval.unit) // interval.amount > before.used(interval.unit) // interval.amount

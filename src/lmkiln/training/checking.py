@@ -1,0 +1,76 @@
+"""Trust no device untried: a short real step, compared with stock transformers in fp32 on the CPU."""
+
+import copy
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from lmkiln.config.plan import Precision, Setup, Shape
+from lmkiln.data.rows import Batch, cut_rows
+from lmkiln.devices.device import Device
+from lmkiln.models.building import Model, new_config, new_model
+from lmkiln.models.decoder_loss import Objective, StockLoss, decoder_loss
+
+_PROBE = Shape(arch="qwen3", layers=1, width=64, heads=2, mlp=96, context=64, vocab_size=128, parameters=0)
+Result = tuple[float, torch.Tensor]  # The loss, and a sample of the gradients.
+
+
+class WrongNumbers(Exception):
+    pass
+
+
+def random_batch(rows: int, length: int, vocab_size: int) -> Batch:
+    """The first row holds two documents, which takes attention's more demanding path."""
+    blocks = np.random.default_rng(0).integers(1, vocab_size, (rows, length + 1))
+    blocks[0, length // 3] = 0
+    return cut_rows(list(blocks), length, 0, 0)
+
+
+class Probe:
+    def __init__(self) -> None:
+        self._model = new_model(new_config(_PROBE, None, {}), tuned=False, seed=0)
+        with torch.no_grad():
+            for parameter in self._model.parameters():  # Large enough for every layer to matter to the loss.
+                parameter.mul_(5 if parameter.ndim == 2 else 1)
+        self._batch = random_batch(2, _PROBE.context, _PROBE.vocab_size)
+        self._expected = self._run(lambda model: StockLoss(model, Setup()))
+
+    def check(self, device: Device, setup: Setup) -> None:
+        actual = self._run(lambda model: decoder_loss(model.to(device.torch), setup))
+        compare(actual, self._expected, setup.precision)
+
+    def _run(self, make_objective: Callable[[Model], Objective]) -> Result:
+        return loss_and_gradients(make_objective(copy.deepcopy(self._model)), self._batch)
+
+
+def loss_and_gradients(objective: Objective, batch: Batch) -> Result:
+    objective.zero_grad()
+    loss = objective(batch) / batch.targets
+    loss.backward()
+    gradients = (p.grad.flatten() for p in objective.parameters() if p.grad is not None)
+    sample = torch.cat([gradient[:: len(gradient) // 16384 + 1] for gradient in gradients]).cpu()
+    objective.zero_grad()
+    return loss.item(), sample
+
+
+def compare(actual: Result, expected: Result, precision: Precision) -> None:
+    tolerance = 0.1 if precision == "bf16" else 0.01
+    if not abs(actual[0] - expected[0]) <= tolerance * (0.1 * expected[0] + 0.01):
+        raise WrongNumbers(f"it computed a loss of {actual[0]:.4f} where {expected[0]:.4f} is right")
+    error = float((actual[1] - expected[1]).norm() / (expected[1].norm() + 1e-6))
+    if not error <= tolerance:
+        raise WrongNumbers(f"its gradients were off by {error:.0%}")
+
+
+def compile_checked(objective: Objective, batch: Batch) -> None:
+    """Compile the real model for batches of this size, and compare it with the eager one that passed before."""
+    objective.train()
+    eager = loss_and_gradients(objective, batch)
+    repeated = loss_and_gradients(objective, batch)
+    objective.compile_for(batch.labels.size)
+    compiled = loss_and_gradients(objective, batch)
+    if abs(eager[0] - repeated[0]) < 1e-6:
+        compare(compiled, eager, objective.setup.precision)
+    else:  # Dropout draws differently once compiled, so only the loss can be compared, and only roughly.
+        compare((compiled[0], eager[1]), eager, "bf16")

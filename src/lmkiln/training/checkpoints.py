@@ -1,0 +1,126 @@
+"""Checkpoints: staged, checksummed and renamed. An old one is deleted only after a new one has verified."""
+
+import errno
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError, safe_open
+
+from lmkiln.config.units import format_bytes
+from lmkiln.errors import LmkilnError
+from lmkiln.events import Reporter
+from lmkiln.files import checksum, discard, name_for, read_json, remove_leftovers, staged, write_json
+from lmkiln.training.state import TrainState
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Groups = Mapping[str, Mapping[str, "Tensor"]]  # A file's name, then its tensors by name.
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: TrainState
+
+    def load_into(self, groups: Groups) -> None:
+        """One tensor at a time, so that resuming needs no more memory than starting did."""
+        for group, tensors in groups.items():
+            with safe_open(self.path / f"{group}.safetensors", framework="pt") as file:
+                for name, tensor in tensors.items():
+                    tensor.detach().copy_(file.get_tensor(name))
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Path
+    reporter: Reporter
+
+    def paths(self) -> list[Path]:
+        """Newest first."""
+        found = (path for path in self.folder.glob("step-*") if path.name[5:].isdigit())
+        return sorted(found, key=lambda path: int(path.name[5:]), reverse=True)
+
+    def save(self, state: TrainState, groups: Groups, keep: int) -> None:
+        from safetensors.torch import save_file
+
+        target = self.folder / f"step-{state.step:08}"
+        self.folder.mkdir(exist_ok=True)
+        if (target / "state.json").exists():  # No step since, so the tensors are the same.
+            _write_state(target, state, read_json(target / "state.json")["checksums"])
+            return
+        with staged(target) as staging:
+            staging.mkdir()
+            for group, tensors in groups.items():
+                save_file({name: x.detach().cpu() for name, x in tensors.items()}, staging / f"{group}.safetensors")
+            _write_state(staging, state, {path.name: checksum(path) for path in staging.iterdir()})
+        if isinstance(problem := _verified(target), str):
+            raise LmkilnError(f"The checkpoint {target} did not verify once written: {problem}. Check the disk.")
+        for path in self.paths()[keep:]:
+            discard(path)
+
+    def whole(self, newest_first: bool = True) -> Iterator[Checkpoint]:
+        for path in self.paths()[:: 1 if newest_first else -1]:
+            if isinstance(found := _verified(path), Checkpoint):
+                yield found
+
+    def recover(self) -> Checkpoint | None:
+        """The newest that verifies. Newer, damaged ones are set aside, where they can still be looked at."""
+        remove_leftovers(self.folder)
+        for path in self.paths():
+            if isinstance(found := _verified(path), Checkpoint):
+                return found
+            aside = path.with_name(f"damaged-{path.name}")
+            discard(aside)
+            path.rename(aside)
+            fallback = "the one before it" if self.paths() else "the start, as there is no earlier one"
+            self.reporter.notice(f"The checkpoint {path.name} is damaged ({found}). Falling back to {fallback}.")
+        return None
+
+    def check_room(self, checkpoint_bytes: int, model_bytes: int, keep: int) -> None:
+        """Looks at the volume that the run is really on."""
+        free = shutil.disk_usage(self.folder.parent).free
+        needed = (keep + 1 - min(keep, len(self.paths()))) * checkpoint_bytes + 2 * model_bytes
+        if free < needed:
+            self.reporter.notice(
+                f"The disk of {self.folder.parent} has {format_bytes(free)} free, and this run will need "
+                f"{format_bytes(needed)}. Free some space, or lower --keep-checkpoints."
+            )
+
+
+def _write_state(folder: Path, state: TrainState, checksums: dict[str, str]) -> None:
+    record = {"state": state.model_dump(mode="json"), "checksums": checksums}
+    write_json(folder / "state.json", record | {"checksum": name_for(record)})
+
+
+def _verified(path: Path) -> Checkpoint | str:
+    """The checkpoint, or what is wrong with it."""
+    try:
+        record = read_json(path / "state.json")
+        if record.pop("checksum") != name_for(record):
+            return "state.json fails its checksum"
+        for name, expected in record["checksums"].items():
+            if checksum(path / name) != expected:
+                return f"{name} fails its checksum"
+        return Checkpoint(path, TrainState(**record["state"]))
+    except OSError as error:
+        return f"{Path(error.filename or path).name}: {error.strerror}"
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return "state.json can't be read"
+
+
+@contextmanager
+def explain_writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            raise
+        raise LmkilnError(
+            f"Can't write to {folder}: {getattr(error, 'strerror', None) or error}. The disk may be full.\n"
+            "Earlier checkpoints are whole. Free some space, then resume the run."
+        ) from error

@@ -1,0 +1,33 @@
+"""Decides which updates are safe to apply."""
+
+import math
+
+from lmkiln.errors import LmkilnError
+from lmkiln.training.state import GuardState
+
+BAD_STEPS_BEFORE_ROLLBACK = 5
+MOST_ROLLBACKS = 2
+
+
+def is_spike(loss: float, guard: GuardState) -> bool:
+    """Far beyond what one hard batch does. Not-a-number counts too."""
+    return guard.usual_loss is not None and not loss <= 1.5 * guard.usual_loss + 2
+
+
+def judge(loss: float, gradient_norm: float, guard: GuardState) -> str | None:
+    """Why the update must be skipped, or None. Keeps the guard's counts."""
+    finite = math.isfinite(loss) and math.isfinite(gradient_norm)
+    if not finite or is_spike(loss, guard):
+        guard.bad_in_a_row += 1
+        guard.skipped += 1
+        return "spike" if finite else "non-finite"
+    guard.bad_in_a_row = 0
+    guard.usual_loss = loss if guard.usual_loss is None else 0.95 * guard.usual_loss + 0.05 * loss
+    return None
+
+
+def diverged(evidence: str) -> LmkilnError:
+    return LmkilnError(
+        f"Training has diverged: {evidence}.\n"
+        "Start a new run with a lower rate (--optimizer.matrix-lr or --optimizer.lr), or with --precision fp32."
+    )

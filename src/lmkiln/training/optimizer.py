@@ -1,0 +1,118 @@
+"""Muon for the matrices inside the layers, and AdamW for the rest. All state is keyed by parameter name."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from lmkiln.config.plan import Rates
+from lmkiln.models.building import Model
+
+# Five rounds of this quintic push every singular value near 1.
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_MOST_STACKED_ELEMENTS = 2**26
+
+
+@dataclass
+class _Group:
+    lr: float
+    weight_decay: float
+    names: list[str] = field(default_factory=list)
+
+
+class Optimizer:
+    def __init__(self, model: Model, rates: Rates, dtype: torch.dtype) -> None:
+        self._rates, self._dtype = rates, dtype
+        self.parameters: dict[str, Tensor] = {
+            name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
+        }
+        self.state: dict[str, Tensor] = {}
+        self._stacks: dict[tuple[int, ...], list[str]] = defaultdict(list)
+        self._groups = {
+            "matrix": _Group(rates.matrix_lr, rates.weight_decay),
+            "output": _Group(rates.output_lr, rates.weight_decay),
+            "embedding": _Group(rates.embedding_lr, 0.0),
+            "vector": _Group(rates.vector_lr, 0.0),
+        }
+        embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+        output = getattr(model.get_output_embeddings(), "weight", None)
+        for name, parameter in self.parameters.items():
+            kind = "matrix" if parameter.ndim >= 2 else "vector"
+            kind = "embedding" if id(parameter) in embeddings else "output" if parameter is output else kind
+            self.state[f"momentum.{name}"] = torch.zeros_like(parameter)
+            if kind == "matrix" and parameter.ndim == 2 and rates.name == "muon":
+                self._stacks[tuple(parameter.shape)].append(name)
+            else:
+                self._groups[kind].names.append(name)
+                self.state[f"variance.{name}"] = torch.zeros_like(parameter)
+
+    def zero_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def gradient_norm(self) -> Tensor:
+        return nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
+
+    @torch.no_grad()
+    def step(self, factor: float, update: int, gradient_norm: float) -> None:
+        """Apply update number `update`, counted from 1, at `factor` times the peak rates."""
+        if 0 < self._rates.clip < gradient_norm:
+            torch._foreach_mul_(self._having_gradients(list(self.parameters))[2], self._rates.clip / gradient_norm)
+        for (rows, columns), names in self._stacks.items():
+            size = max(1, _MOST_STACKED_ELEMENTS // (rows * columns))
+            for start in range(0, len(names), size):
+                self._muon(names[start : start + size], self._rates.matrix_lr * factor)
+        for group in self._groups.values():
+            self._adamw(group, factor, update)
+
+    def _having_gradients(self, names: list[str]) -> tuple[list[str], list[Tensor], list[Tensor]]:
+        gradients = {name: gradient for name in names if (gradient := self.parameters[name].grad) is not None}
+        return list(gradients), [self.parameters[name] for name in gradients], list(gradients.values())
+
+    def _muon(self, names: list[str], lr: float) -> None:
+        names, parameters, gradients = self._having_gradients(names)
+        if not names:
+            return
+        momenta = [self.state[f"momentum.{name}"] for name in names]
+        torch._foreach_lerp_(momenta, gradients, 1 - self._rates.momentum)
+        torch._foreach_lerp_(gradients, momenta, self._rates.momentum)  # Nesterov's look ahead.
+        updates = orthogonalise(torch.stack(gradients), self._dtype)
+        rows, columns = parameters[0].shape
+        if self._rates.weight_decay:
+            torch._foreach_mul_(parameters, 1 - lr * self._rates.weight_decay)
+        torch._foreach_add_(parameters, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
+
+    def _adamw(self, group: _Group, factor: float, update: int) -> None:
+        names, parameters, gradients = self._having_gradients(group.names)
+        if not names:
+            return
+        adamw(
+            parameters,
+            gradients,
+            [self.state[f"momentum.{name}"] for name in names],
+            [self.state[f"variance.{name}"] for name in names],
+            [],
+            list(torch.full((len(names),), update - 1.0, device=parameters[0].device).unbind()),
+            fused=True,
+            amsgrad=False,
+            beta1=self._rates.betas[0],
+            beta2=self._rates.betas[1],
+            lr=group.lr * factor,
+            weight_decay=group.weight_decay,
+            eps=1e-10,
+            maximize=False,
+        )
+
+
+def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """For each of a stack, a matrix with the same singular vectors and singular values near 1."""
+    a, b, c = _NEWTON_SCHULZ
+    x = (matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
+    tall = x.shape[1] > x.shape[2]
+    for _ in range(5):
+        gram = x.mT @ x if tall else x @ x.mT
+        mix = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, mix, beta=a) if tall else torch.baddbmm(x, mix, x, beta=a)
+    return x.float()

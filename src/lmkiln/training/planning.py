@@ -1,0 +1,256 @@
+"""The rules that derive a plan from the budget, the amount of text and the machine's speed.
+
+Everything follows from one number: how many tokens the budget buys. docs/training.md states each rule.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from lmkiln.config.options import TrainOptions
+from lmkiln.config.plan import Plan, Rates, Schedule, Setup, Shape, Stage, Validation
+from lmkiln.config.units import Duration, format_bytes, format_count, parse_duration
+from lmkiln.errors import InputError
+
+_WIDTHS = (64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
+_ANCHOR_TOKENS, _ANCHOR_BATCH, _ANCHOR_WIDTH = 2.5e6, 2048, 128  # Where the rates were tuned.
+_MANY_PASSES = 2.5
+_SHORT_ROWS_SHARE = 0.7
+
+
+def _power_of_two(value: float, lowest: int, highest: int) -> int:
+    return int(min(highest, max(lowest, 2 ** round(math.log2(max(1, value))))))
+
+
+def vocabulary_size(options: TrainOptions, characters: int) -> tuple[int, str]:
+    """From the budget as written and the amount of text alone, so that every machine prepares the same data."""
+    budget = parse_duration(options.budget)
+    tokens_in_unit = {
+        "seconds": 30_000,
+        "steps": options.batch_tokens or _ANCHOR_BATCH,
+        "epochs": characters / 3.5,
+    }
+    tokens = budget.amount * tokens_in_unit.get(budget.unit, 1)
+    by_budget = _power_of_two(2048 * (tokens / _ANCHOR_TOKENS) ** 0.42, 1024, 32768)
+    by_text = _power_of_two(1.2 * characters**0.5, 512, 32768)
+    if by_text < by_budget:
+        return by_text, f"{format_bytes(characters)} of text would leave a larger one's tokens too rare"
+    return by_budget, f"a larger output layer would not repay its cost in {options.budget}"
+
+
+def matrix_parameters(shape: Shape) -> int:
+    """Those that every token is multiplied by."""
+    return shape.layers * shape.width * (4 * shape.width + 3 * shape.mlp) + shape.width * shape.vocab_size
+
+
+def flops_per_token(shape: Shape, length: int) -> float:
+    return 6 * matrix_parameters(shape) + 6 * shape.layers * shape.width * length
+
+
+@dataclass
+class Planner:
+    options: TrainOptions
+    data_tokens: int
+    vocab_size: int
+    settle: Callable[[Shape], Shape]
+    base: Shape | None = None
+    efficient_batch: int = 0  # Below this, the device stands partly idle.
+    reasons: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def budget(self) -> Duration:
+        return parse_duration(self.options.budget)
+
+    def plan(self, setup: Setup, flops: float | None) -> Plan:
+        """`flops` is all that a time budget buys. Other budgets don't use it."""
+        shape = self._shape(flops)
+        tokens = self._tokens(shape, flops)
+        passes = tokens / self.data_tokens
+        length = self._length(tokens)
+        batch = self._batch(tokens, length)
+        if not self.base:
+            shape.context = self.options.model.context or max(length, self._default_length(tokens))
+        shape.dropout = self._dropout(shape, passes)
+        shape = self.settle(shape)
+        if length > shape.context:
+            raise InputError(f"Rows of {length} tokens are longer than the model's context of {shape.context}.")
+        self.reasons["tokens"] = f"{passes:.2g} passes over {format_count(self.data_tokens)} tokens"
+        rates = self._rates(shape, batch, tokens / batch, passes)
+        return Plan(
+            task=self.options.task,
+            expected_tokens=round(tokens),
+            model=shape,
+            block_length=length,
+            stages=self._stages(shape, batch, length, passes),
+            optimizer=rates,
+            schedule=self._schedule(shape, rates),
+            validation=self._validation(tokens, passes),
+            setup=setup,
+            reasons=self.reasons,
+        )
+
+    def _tokens(self, shape: Shape, flops: float | None) -> float:
+        amount, unit = self.budget.amount, self.budget.unit
+        if unit in ("tokens", "epochs"):
+            return max(1, amount * (self.data_tokens if unit == "epochs" else 1))
+        tokens = _ANCHOR_TOKENS
+        for _ in range(12):  # The batch and the row length depend on the tokens in turn.
+            length = self._length(tokens)
+            tokens = flops / flops_per_token(shape, length) if flops else amount * self._batch(tokens, length)
+        return max(1, tokens)
+
+    def _shape(self, flops: float | None) -> Shape:
+        given = self.options.model
+        if self.base:
+            self.reasons["model"] = "from --base"
+            return self.base.model_copy()
+        widths = [given.width] if given.width else _WIDTHS
+        if given.size:
+            depths = [given.layers] if given.layers else range(1, 129)
+            shapes = [self._shape_at(width, layers) for width in widths for layers in depths]
+            self.reasons["model"] = f"the shape nearest to {format_count(given.size)} parameters"
+            return min(shapes, key=lambda shape: self._distance(shape, given.size or 1))
+        shapes = [self._shape_at(width, given.layers) for width in widths]
+        affordable = [shape for shape in shapes if self._suits(shape, self._tokens(shape, flops))]
+        shape = affordable[-1] if affordable else shapes[0]
+        ratio = self._tokens(shape, flops) / matrix_parameters(shape)
+        largest = f"the largest that this budget and text train well: {ratio:.2g} tokens a weight"
+        self.reasons["model"] = "given" if given.width else largest if affordable else "the smallest shape"
+        return shape
+
+    def _shape_at(self, width: int, layers: int | None) -> Shape:
+        heads = self.options.model.heads
+        if heads:
+            width = max(1, round(width / (2 * heads))) * 2 * heads
+        head_size = next(size for size in (64, 32, 16, 8, 4, 2) if width % size == 0 and width >= min(4, 2 * size))
+        shape = Shape(
+            arch=self.options.model.arch or "qwen3",
+            layers=layers or max(2, width // 64),
+            width=width,
+            heads=heads or width // head_size,
+            mlp=math.ceil(2.5 * width / 32) * 32,
+            context=2,
+            vocab_size=self.vocab_size,
+            parameters=0,
+            initialisation="stock" if self.options.optimizer.lr else "tuned",
+        )
+        shape.parameters = matrix_parameters(shape) + width * self.vocab_size
+        return shape
+
+    @staticmethod
+    def _distance(shape: Shape, size: int) -> float:
+        """Mostly from the wanted size, and a little from the usual depth of width / 64."""
+        return abs(math.log(shape.parameters / size)) + 0.2 * abs(math.log(shape.layers * 64 / shape.width))
+
+    def _suits(self, shape: Shape, tokens: float) -> bool:
+        weights = matrix_parameters(shape)
+        wanted_ratio = min(10, 2.2 * (tokens / _ANCHOR_TOKENS) ** 0.25)
+        return tokens >= max(2, wanted_ratio) * weights and weights <= 6 * self.data_tokens
+
+    def _default_length(self, tokens: float) -> int:
+        if self.base:
+            return min(self.base.context, 256 if tokens < 5e6 else 1024)
+        return 256 if tokens < 3e7 else 512 if tokens < 3e8 else 1024 if tokens < 1e10 else 2048
+
+    def _length(self, tokens: float) -> int:
+        options = self.options
+        given = options.data.length or options.model.context
+        length = given or min(self._default_length(tokens), _power_of_two(self.data_tokens / 4, 16, 2**20))
+        self.reasons["context"] = (
+            "given" if options.model.context else "from --base" if self.base else "grows with the budget"
+        )
+        if options.batch_tokens and options.batch_tokens % length:
+            fitting = next(size for size in range(length, 0, -1) if options.batch_tokens % size == 0)
+            if fitting < min(8, options.batch_tokens):
+                raise InputError(
+                    f"--batch-tokens {options.batch_tokens} doesn't divide into rows. "
+                    f"Give a multiple of {length}, or set --data.length."
+                )
+            return fitting
+        return length
+
+    def _batch(self, tokens: float, length: int) -> int:
+        if self.options.batch_tokens:
+            self.reasons["batch"] = "given"
+            return self.options.batch_tokens
+        useful = max(_ANCHOR_BATCH * (tokens / _ANCHOR_TOKENS) ** 0.5, min(self.efficient_batch, tokens / 1000))
+        batch = _power_of_two(min(max(useful, 1024), self.data_tokens / 4), 1, 2**21)
+        self.reasons["batch"] = "grows with the square root of the tokens"
+        return max(1, batch // length) * length
+
+    def _stages(self, shape: Shape, batch: int, length: int, passes: float) -> list[Stage]:
+        whole = Stage(start=0, blocks=batch // length, length=length)
+        if self.options.data.length:
+            self.reasons["rows"] = "given"
+        elif shape.initialisation != "tuned" or passes > _MANY_PASSES or length % 4 or length < 256:
+            self.reasons["rows"] = "one length throughout"
+        else:
+            self.reasons["rows"] = f"short rows cost less, and do as well for the first {_SHORT_ROWS_SHARE:.0%}"
+            short = whole.model_copy(update={"length": length // 4})
+            return [short, whole.model_copy(update={"start": _SHORT_ROWS_SHARE})]
+        return [whole]
+
+    def _dropout(self, shape: Shape, passes: float) -> float:
+        many = passes > _MANY_PASSES
+        self.reasons["regularise"] = f"the text is seen {passes:.0f} times" if many else "little text repeats"
+        if self.options.model.dropout is not None:
+            return self.options.model.dropout
+        return round(min(0.3, 0.05 * math.log2(passes / 2)), 2) if many and not self.base else 0.0
+
+    def _rates(self, shape: Shape, batch: int, steps: float, passes: float) -> Rates:
+        given = self.options.optimizer
+        name = given.name or ("adamw" if given.lr or self.base else "muon")
+        scale = (_ANCHOR_WIDTH / shape.width) ** 0.5 * (batch / _ANCHOR_BATCH) ** 0.15
+        tuned = shape.initialisation == "tuned"
+        if tuned:
+            matrix, embedding, output, vector = 0.03 if name == "muon" else 0.004, 0.2, 0.008, 0.01
+        else:
+            adamw = 2e-4 if self.base else 3e-3
+            matrix, embedding, output, vector = (3 * adamw if name == "muon" else adamw), adamw, adamw, adamw
+        matrix = given.matrix_lr or given.lr or matrix * scale
+        # Weight decay is set so that, at the peak rate, weights would shrink by this many e-folds over the run.
+        folds = 0 if self.base or given.lr else 1.0 * max(1, passes / _MANY_PASSES)
+        rates = Rates(
+            name=name,
+            matrix_lr=matrix,
+            embedding_lr=given.embedding_lr or given.lr or embedding * scale,
+            output_lr=given.output_lr or given.lr or output * scale,
+            vector_lr=given.lr or vector * scale,
+            momentum=0.9 if batch < 32768 else 0.95,
+            betas=(given.betas[0], given.betas[1]) if given.betas else (0.8 if tuned else 0.9, 0.95),
+            weight_decay=min(0.2, folds / (matrix * steps)) if given.weight_decay is None else given.weight_decay,
+            clip=given.clip if given.clip is not None else 0.0 if tuned and name == "muon" else 1.0,
+        )
+        self.reasons["optimizer"] = (
+            "given"
+            if given.name or given.lr
+            else "the usual choice for a trained model"
+            if self.base
+            else "orthogonal updates for the layers' matrices, AdamW for the rest"
+        )
+        self.reasons["rates"] = "matrix/embedding/output, " + ("given" if given.lr else "scaled to width and batch")
+        return rates
+
+    def _schedule(self, shape: Shape, rates: Rates) -> Schedule:
+        given = self.options.schedule
+        needs_warmup = shape.initialisation != "tuned" or rates.name == "adamw"
+        warmup = given.warmup if given.warmup is not None else 0.03 if needs_warmup else 0.0
+        name = given.name or "trapezoid"
+        flat = 0.4 if name == "trapezoid" else 0.0
+        self.reasons["schedule"] = "given" if given.name else f"flat for {flat:.0%}, then to zero as the budget ends"
+        return Schedule(name=name, warmup=warmup, flat=flat)
+
+    def _validation(self, tokens: float, passes: float) -> Validation:
+        keep_best = passes > _MANY_PASSES
+        least = max(1024, tokens / 4) if self.budget.is_time else max(4096, tokens)
+        sample = round(min(4e6, max(tokens / 100, min(32768, least))))
+        # A forward pass costs a third of a step, so validation takes at most a twentieth of the budget.
+        times = int(0.15 * tokens / sample)
+        self.reasons["validation"] = (
+            "repeated text can make a later model worse" if keep_best else "the same sample each time"
+        )
+        return Validation(
+            tokens=sample,
+            times=min(16, max(4, times)) if keep_best else min(4, max(1, times)),
+            keep_best=keep_best,
+        )

@@ -1,0 +1,169 @@
+"""Chooses device, precision and compiler, and tries each before trusting it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import torch
+
+from lmkiln import machine
+from lmkiln.config.options import TrainOptions
+from lmkiln.config.plan import Compiler, Setup
+from lmkiln.config.units import parse_duration
+from lmkiln.devices.device import Device, is_out_of_memory
+from lmkiln.devices.selection import (
+    available_devices,
+    choose_device,
+    unsupported_gpu_problem,
+    unused_gpu_problem,
+)
+from lmkiln.errors import InputError, LmkilnError
+from lmkiln.events import Reporter
+from lmkiln.models.kernels.build import BuildError
+from lmkiln.training.checking import Probe, WrongNumbers
+
+_KERNELS_REPAY_AFTER_SECONDS = 12
+_BF16_WORTH_IT = 1.5  # Matrix products are only part of a step, and bf16 adds conversions.
+_UNTIMED_BF16_FROM_SECONDS = 600
+_FAILED = "the faster choice failed its check"
+
+
+@dataclass
+class SetupChooser:
+    """`avoid` holds the automatic choices that failed in an earlier worker: device, precision, compiler."""
+
+    options: TrainOptions
+    avoid: Collection[str]
+    reporter: Reporter
+    reasons: dict[str, str] = field(default_factory=dict)
+
+    def start(self, recorded: Setup | None) -> tuple[Device, Setup]:
+        """The checked device with the recorded setup, or for a new run with the plainest."""
+        asked = self.options.device
+        name, reason = choose_device(asked, self.avoid)
+        if recorded and asked == "auto" and "device" not in self.avoid and recorded.device in available_devices():
+            name = recorded.device
+        if asked == "auto" and name == "cpu" and (problem := unused_gpu_problem()):
+            self.reporter.notice(f"Training on the CPU. {problem}")
+        setup = Setup(device=name, threads=self._threads(recorded))
+        torch.set_num_threads(setup.threads)
+        if not recorded or recorded.device != name:
+            self.reasons["device"] = reason
+        self.reporter.phase(f"checking {name}", trying="device" if asked == "auto" and name != "cpu" else None)
+        self._probe, self.device = Probe(), Device(name)
+        if problem := unsupported_gpu_problem(name):
+            self.reporter.notice(problem)
+        self._check(setup, f"--device {name}", asked == "auto" and name != "cpu")
+        if recorded:
+            self._restore(setup, recorded)
+        return self.device, setup
+
+    def _threads(self, recorded: Setup | None) -> int:
+        # The order of sums, and so the last bits, can depend on the number of threads.
+        if not recorded or parse_duration(self.options.budget).is_time:
+            return machine.thread_count()
+        if recorded.threads > 4 * machine.usable_cores():
+            self.reporter.notice(f"The run began with {recorded.threads} threads, too many here. Last bits may differ.")
+            return machine.thread_count()
+        return recorded.threads
+
+    def _restore(self, setup: Setup, recorded: Setup) -> None:
+        setup.micro_batch_tokens = recorded.micro_batch_tokens
+        setup.recompute_activations = recorded.recompute_activations
+        if recorded.device.split(":")[0] != setup.device.split(":")[0]:
+            self.reporter.notice(f"The run began on {recorded.device} and goes on with {setup.device}.")
+            self.choose_precision(setup, None)
+            self.reasons["compiler"] = "the device has changed"
+            return
+        if recorded.precision == "bf16":
+            if self.options.precision == "auto" and ("precision" in self.avoid or self._bf16_gain() < 0.3):
+                self.reporter.notice("bf16 is slow or faulty on this machine, so the run goes on in fp32.")
+                self.reasons["precision"] = _FAILED
+            else:
+                self._use_bf16(setup)
+        if recorded.compiler != "eager":
+            self._use_compiler(setup, recorded.compiler)
+
+    def _bf16_gain(self) -> float:
+        self.reporter.phase("timing bf16", trying="precision")
+        return self.device.matmul_rate("bf16") / self.device.matmul_rate("fp32")
+
+    def choose_precision(self, setup: Setup, nominal_seconds: float | None) -> None:
+        """`nominal_seconds` is for budgets that are not a time, where no timing may decide anything."""
+        if self.options.precision != "auto":
+            wanted, reason = self.options.precision == "bf16", "given"
+        elif "precision" in self.avoid:
+            wanted, reason = False, _FAILED
+        elif nominal_seconds is None:
+            gain = self._bf16_gain()
+            wanted, reason = (
+                gain >= _BF16_WORTH_IT,
+                f"bf16 multiplies at {gain:.2g} times the speed of fp32 here",
+            )
+        elif not self.device.has_native_bf16():
+            wanted, reason = False, "this device has no matrix unit for bf16"
+        else:
+            wanted = not self.device.is_cpu or nominal_seconds >= _UNTIMED_BF16_FROM_SECONDS
+            reason = "this device has a matrix unit for it" if wanted else "a short run gains little from bf16"
+        self.reasons["precision"] = reason
+        if wanted:
+            self._use_bf16(setup)
+
+    def _use_bf16(self, setup: Setup) -> None:
+        automatic = self.options.precision == "auto"
+        self.reporter.phase("checking bf16", trying="precision" if automatic else None)
+        setup.precision = "bf16"
+        self._check(setup, "--precision bf16", automatic)
+
+    def choose_compiler(self, setup: Setup, seconds: float, has_kernels: bool) -> None:
+        if self.options.compile is not None:
+            self.reasons["compiler"] = "given"
+            if self.options.compile:
+                self._use_compiler(setup, "torch.compile")
+        elif has_kernels and self.device.is_cpu and seconds >= _KERNELS_REPAY_AFTER_SECONDS:
+            self.reasons["compiler"] = "fused CPU kernels, which build in seconds"
+            self._use_compiler(setup, "kernels")
+        elif seconds >= self.device.compile_repays_after_seconds:
+            self.reasons["compiler"] = "the budget repays compiling"
+            self._use_compiler(setup, "torch.compile")
+        else:
+            self.reasons["compiler"] = "the budget is too short to repay compiling"
+
+    def _use_compiler(self, setup: Setup, compiler: Compiler) -> None:
+        if "compiler" in self.avoid:
+            self.reasons["compiler"] = _FAILED
+            return
+        obstacle = self.device.compile_obstacle()
+        if obstacle and self.options.compile:
+            raise InputError(f"--compile can't work here: {obstacle}. Install it, or leave out --compile.")
+        if not obstacle and compiler == "kernels":
+            self.reporter.phase("compiling kernels", opaque=True, trying="compiler")
+            try:
+                self._check(setup.model_copy(update={"compiler": compiler}), "The kernels", automatic=True)
+            except BuildError as error:
+                obstacle = str(error)
+        if obstacle:
+            self.reasons["compiler"] = obstacle
+            self.reporter.notice(
+                f"Running in eager mode, which is slower, because {obstacle}. "
+                "For the fast path, install g++ or set CXX to a C++ compiler with OpenMP."
+            )
+        else:
+            setup.compiler = compiler  # torch.compile is checked on the real model, after its first step.
+
+    def _check(self, setup: Setup, what: str, automatic: bool) -> None:
+        try:
+            self._probe.check(self.device, setup)
+        except (WrongNumbers, RuntimeError) as error:
+            if automatic or is_out_of_memory(error):
+                raise
+            raise LmkilnError(f"{what} failed its check: {error}\nSee `lmkiln doctor`.") from error
+
+    def riskiest(self, setup: Setup) -> str | None:
+        """The automatic choice to give up first if the real model's first step fails."""
+        options = self.options
+        candidates = {
+            "compiler": setup.compiler == "kernels",
+            "precision": setup.precision == "bf16" and options.precision == "auto",
+            "device": setup.device != "cpu" and options.device == "auto",
+        }
+        return next((name for name, automatic in candidates.items() if automatic), None)

@@ -1,0 +1,141 @@
+"""From prepared data to a trainer that is ready to step: check, plan, build, rehearse, and load any checkpoint."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from statistics import median
+
+from lmkiln.clock import AwakeClock
+from lmkiln.config.options import TrainOptions
+from lmkiln.config.plan import Plan, Setup
+from lmkiln.config.units import format_bytes, parse_duration
+from lmkiln.devices.device import Device, is_out_of_memory
+from lmkiln.errors import InputError
+from lmkiln.events import Reporter
+from lmkiln.models.building import Model
+from lmkiln.run_folder import RunFolder
+from lmkiln.tasks.protocol import Task
+from lmkiln.training import memory
+from lmkiln.training.checking import random_batch
+from lmkiln.training.loop import Trainer
+from lmkiln.training.planning import Planner, flops_per_token
+from lmkiln.training.setup import SetupChooser
+from lmkiln.training.stepping import Stepper
+
+_FIRST_GUESS_OF_EFFICIENCY = {"fp32": 0.5, "bf16": 0.25}  # A step's speed, as a share of a matrix product's.
+_TIME_IN_PASSES = 0.75  # The rest of a time budget goes to the optimizer, validation and saving.
+
+
+@dataclass
+class Startup:
+    run: RunFolder
+    options: TrainOptions
+    task: Task
+    avoid: Collection[str]
+    reporter: Reporter
+    clock: AwakeClock
+
+    def trainer(self) -> Trainer:
+        chooser = SetupChooser(self.options, self.avoid, self.reporter)
+        plan = recorded = self.run.plan()
+        device, setup = chooser.start(plan.setup if plan else None)
+        if plan:
+            plan.setup = setup
+            if "memory" in self.avoid and (change := setup.shrink(plan.block_length)):
+                self.reporter.notice(f"Going on {change}.")
+            self.reporter.phase("building the model", opaque=True, trying=chooser.riskiest(setup))
+            stepper = self._stepper(plan, device)
+        else:
+            plan, stepper = self._new_plan(chooser, device, setup)
+        plan.reasons |= chooser.reasons
+
+        def record_plan() -> None:
+            self.run.write_plan(plan)
+
+        trainer = Trainer(self.run, self.options, self.task, plan, stepper, self.reporter, self.clock)
+        trainer.trying = chooser.riskiest(setup)
+        self.reporter.phase("rehearsing", opaque=True, trying=trainer.trying)
+        trainer.rehearse(random_batch(self._rehearsed_rows(plan), plan.block_length, plan.model.vocab_size))
+        record_plan()
+        stepper.on_shrink = record_plan
+        if not recorded:
+            self.reporter.say(plan.describe())
+        return trainer
+
+    @staticmethod
+    def _rehearsed_rows(plan: Plan) -> int:
+        return max(1, min(plan.batch_tokens, plan.setup.micro_batch_tokens) // plan.block_length)
+
+    def _new_plan(self, chooser: SetupChooser, device: Device, setup: Setup) -> tuple[Plan, Stepper]:
+        options, task, budget = self.options, self.task, parse_duration(self.options.budget)
+        self.reporter.phase("planning", opaque=True)
+        if budget.unit == "epochs" and task.data.streams:
+            self.reporter.notice("A budget in epochs needs the stream's length, so it is read through once first.")
+            task.blocks_per_epoch(2)
+        base = task.base_shape() if options.base else None
+        planner = Planner(
+            options,
+            task.data.tokens,
+            task.data.tokenizer.size,
+            task.settle,
+            base,
+            device.efficient_batch_tokens,
+        )
+        planner.reasons["vocabulary"] = task.data.vocabulary_reason
+        plan = planner.plan(setup, budget.amount * device.nominal_flops if budget.is_time else None)
+        nominal = plan.expected_tokens * flops_per_token(plan.model, plan.block_length) / device.nominal_flops
+        has_kernels = task.has_fused_kernels(plan.model)
+        chooser.choose_precision(setup, None if budget.is_time else nominal)
+        chooser.choose_compiler(setup, budget.amount if budget.is_time else nominal, has_kernels)
+
+        self.reporter.phase("building the model", opaque=True, trying=chooser.riskiest(setup))
+        if not budget.is_time:
+            return plan, self._fitted_stepper(plan, device)
+
+        def plan_at(speed: float) -> Plan:
+            return planner.plan(setup, speed * _TIME_IN_PASSES * max(budget.amount - self.clock.now(), 0.1))
+
+        # A first guess picks a model to time, and that model's real speed picks the plan.
+        guess = plan_at(device.matmul_rate(setup.precision) * _FIRST_GUESS_OF_EFFICIENCY[setup.precision])
+        stepper = self._fitted_stepper(guess, device)
+        speed = self._measure(stepper, guess, budget.amount)
+        plan = plan_at(speed)
+        plan.reasons["tokens"] += f", at a measured {speed / 1e9:,.0f} GFLOP/s"
+        model = stepper.model if plan.model == guess.model else None
+        del stepper
+        return plan, self._fitted_stepper(plan, device, model)
+
+    def _measure(self, stepper: Stepper, plan: Plan, budget_seconds: float) -> float:
+        """FLOP/s over real passes, for up to a hundredth of the budget."""
+        batch = random_batch(self._rehearsed_rows(plan), plan.stages[0].length, plan.model.vocab_size)
+        times: list[float] = []
+        while len(times) < 2 or (len(times) < 8 and sum(times) < budget_seconds / 100):
+            started = time.perf_counter()
+            stepper.gradients(batch, 0)
+            times.append(time.perf_counter() - started)
+            if times[0] > budget_seconds / 20:
+                break
+        flops = batch.labels.size * flops_per_token(plan.model, plan.stages[0].length)
+        return flops / median(times[1:] or times)
+
+    def _fitted_stepper(self, plan: Plan, device: Device, model: Model | None = None) -> Stepper:
+        plan.setup.recompute_activations = False
+        stepper = self._stepper(plan, device, model)
+        given = self.options.micro_batch_tokens
+        plan.reasons["micro-batch"] = memory.fit_micro_batch(stepper.objective, plan, device, given)
+        return stepper
+
+    def _stepper(self, plan: Plan, device: Device, model: Model | None = None) -> Stepper:
+        memory.refuse_if_too_large(plan, device)
+        try:
+            model = model or self.task.model(plan.model).to(device.torch)
+            objective = self.task.objective(model, plan.setup, plan.model.dropout)
+            return Stepper(objective, plan, device, self.options.seed, self.reporter)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"The model needs about {format_bytes(memory.fixed_bytes(plan))} of memory, and {device.name} has "
+                f"less than that free, of {format_bytes(device.memory())}.\n"
+                "Close other programs, or choose a smaller --model.size."
+            ) from error
