@@ -1,0 +1,123 @@
+"""Calls the public function and prints its result on standard output."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from lmkiln import api
+from lmkiln.cli.parsing import Invocation
+from lmkiln.config.units import format_bytes, format_count, format_seconds
+from lmkiln.display import printable
+from lmkiln.errors import InputError
+from lmkiln.runtime.runs import quoted
+
+Result = dict[str, Any]
+
+
+def run(call: Invocation) -> int:
+    if call.command in _STREAMED:
+        _STREAMED[call.command](call)
+        return 0
+    result = getattr(api, call.command)(*call.arguments, **call.options)
+    print(json.dumps(result) if call.json else printable(_DESCRIBED[call.command](result)))
+    return 0 if result.get("ok", True) else 1
+
+
+def _generate(call: Invocation) -> None:
+    options = dict(call.options)
+    prompt = options.pop("prompt", None)
+    if prompt is None and "input" not in options:
+        if sys.stdin.isatty():
+            raise InputError('Give a prompt: --prompt "Once upon", or --input FILE, or lines on standard input.')
+        options["input"] = "-"
+    outputs = api.stream_generated(call.arguments[0], prompt, options)
+    if call.json:
+        texts = list(outputs)
+        print(json.dumps({"text": texts[0]} if prompt is not None and texts else {"texts": texts}))
+        return
+    for text in outputs:
+        shown = text if prompt is not None else api.one_line(text)
+        print(printable(shown) if sys.stdout.isatty() else shown, flush=True)
+
+
+def _records(call: Invocation) -> None:
+    """Piece by piece, so that a record of any size passes through."""
+    opening = '{"text": "'
+    for text, last in api.record_pieces(call.arguments, call.options):
+        sys.stdout.write(opening + json.dumps(text)[1:-1] + ('"}\n' if last else ""))
+        opening = '{"text": "' if last else ""
+
+
+def _batches(call: Invocation) -> None:
+    for row in api.batches(call.arguments[0], **call.options):
+        print(json.dumps(row))
+
+
+def _describe_run(result: Result) -> str:
+    if "plan" in result:
+        return f"Dry run: one step on {result['tokens']:,} tokens gave a loss of {result['loss']}. No run was written."
+    kept = f" (the best model, of step {result['best_step']:,})" if result["best_step"] != result["steps"] else ""
+    sample = "\n".join(f"  {line}" for line in result["sample"].split("\n"))
+    return (
+        f"Trained on {format_count(result['tokens'])} tokens in {result['steps']:,} steps and "
+        f"{format_seconds(result['train_seconds'])}.\n"
+        f"Validation loss {result['valid_loss']:.4f}, {result['valid_bits_per_byte']:.4f} bits per byte{kept}.\n\n"
+        f"Sample:\n{sample}\n\n"
+        f'Try it: lmkiln generate {quoted(result["run"])} --prompt "The"'
+    )
+
+
+def _describe_demo(result: Result) -> str:
+    return f"{_describe_run(result)}\nThen, on your own text: lmkiln train causal FOLDER --budget 10min"
+
+
+def _describe_scores(result: Result) -> str:
+    shown = {name: f"{value:.4f}" if isinstance(value, float) else f"{value:,}" for name, value in result.items()}
+    return "\n".join(f"{name:<15}{value}" for name, value in shown.items())
+
+
+def _describe_prepared(result: Result) -> str:
+    return f"Prepared {result['tokens']:,} tokens, with a vocabulary of {result['vocab_size']:,}."
+
+
+def _describe_doctor(result: Result) -> str:
+    lines = [
+        result["platform"],
+        ", ".join(f"{name} {version}" for name, version in result["versions"].items()),
+        "",
+    ]
+    for check in result["checks"]:
+        lines.append(f"{check['status']:<9}{check['name']:<12}{check['detail']}")
+        if check["remedy"]:
+            lines.append(f"{'':<21}{check['remedy']}")
+    return "\n".join(lines)
+
+
+def _describe_cache(result: Result) -> str:
+    entries = result.get("entries", result.get("cleared"))
+    total = f"{len(entries)} entries, {format_bytes(sum(entry['bytes'] for entry in entries))}, in {result['folder']}"
+    if "cleared" in result:
+        return f"Cleared {total}"
+    lines = (
+        f"{entry['name']:<32}{format_bytes(entry['bytes']):>10}  {entry['about']}"
+        + ("" if entry["complete"] else " (unfinished)")
+        for entry in entries
+    )
+    return "\n".join([*lines, total])
+
+
+_STREAMED: dict[str, Callable[[Invocation], None]] = {
+    "generate": _generate,
+    "records": _records,
+    "batches": _batches,
+}
+_DESCRIBED: dict[str, Callable[[Result], str]] = {
+    "train": _describe_run,
+    "resume": _describe_run,
+    "demo": _describe_demo,
+    "prepare": _describe_prepared,
+    "evaluate": _describe_scores,
+    "doctor": _describe_doctor,
+    "cache": _describe_cache,
+}

@@ -1,0 +1,166 @@
+"""Starting, repeating, resuming and extending a run in its folder."""
+
+import itertools
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lmkiln.config.loading import build, flag, flatten
+from lmkiln.config.options import TrainOptions
+from lmkiln.config.units import parse_duration
+from lmkiln.errors import InputError, Stopped
+from lmkiln.events import Event, Reporter
+from lmkiln.files import read_json, remove
+from lmkiln.run_folder import RunFolder
+from lmkiln.runtime.ownership import claim
+from lmkiln.runtime.supervisor import supervise
+from lmkiln.training.checkpoints import Checkpoints
+
+Sink = Callable[[Event], None]
+
+# These leave the weights alone, so they may change when a command is repeated. Data is compared by content.
+_FREE_OPTIONS = (
+    "out",
+    "dry_run",
+    "stall_timeout",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "data.sources",
+    "valid",
+)
+
+
+def quoted(path: Path | str) -> str:
+    return subprocess.list2cmdline([str(path)]) if sys.platform == "win32" else shlex.quote(str(path))
+
+
+def without_a_run(kind: str, options: TrainOptions, sink: Sink) -> Any:
+    """Preparing and a dry run use a scratch folder, and leave only the cache behind."""
+    with tempfile.TemporaryDirectory(prefix="lmkiln-", ignore_cleanup_errors=True) as scratch:
+        run = RunFolder(Path(scratch))
+        run.write_options(_anchored(options))
+        return supervise(kind, run, sink)
+
+
+def start(options: TrainOptions, sink: Sink) -> dict[str, Any]:
+    run = RunFolder(Path(options.out).expanduser() if options.out else _new_folder(options.task))
+    is_new = not run.started
+    if is_new:
+        _make_folder(run.path)
+    with claim(run.path):
+        options, earlier = _anchored(options), run.options() if run.plan() else None
+        if earlier:
+            _refuse_changes(earlier, options, run)
+        else:
+            run.clear()  # An attempt that ended before it had a plan holds nothing worth keeping.
+        run.write_options(options)
+        try:
+            return _go_on(run, sink, check_data=True)
+        except InputError as error:
+            if earlier:
+                run.write_options(earlier)
+            if run.plan():
+                raise
+            refusal = error
+            run.clear()
+    remove(run.path / ".lock")
+    with suppress(OSError):
+        run.path.rmdir()
+    raise refusal
+
+
+def resume(run: RunFolder, budget: str | None, sink: Sink) -> dict[str, Any]:
+    with claim(run.path):
+        options = run.options()
+        if budget and parse_duration(budget) != parse_duration(options.budget):
+            _refuse_spent_budget(run, budget)
+            run.write_options(options.model_copy(update={"budget": budget}))
+        return _go_on(run, sink, check_data=False)
+
+
+def _go_on(run: RunFolder, sink: Sink, check_data: bool) -> dict[str, Any]:
+    summary = read_json(run.summary) if run.summary.exists() and run.model.exists() else None
+    if summary and parse_duration(summary["budget"]) == parse_duration(run.options().budget):
+        if check_data:
+            supervise("prepare", run, sink)
+        extend = f"lmkiln resume {quoted(run.path)} --budget NEW-TOTAL"
+        Reporter(sink).say(f"This run has already finished. To train it further: {extend}")
+    else:
+        try:
+            summary = supervise("train", run, sink)
+        except Stopped as stop:
+            saved = Checkpoints(run.checkpoints, Reporter()).paths()
+            where = f"with a checkpoint at step {int(saved[0].name[5:]):,}" if saved else "before training began"
+            stop.args = (f"Stopped, {where}. To go on: lmkiln resume {quoted(run.path)}",)
+            raise
+    return {"run": str(run.path), **summary}
+
+
+def _new_folder(task: str) -> Path:
+    stem = f"{task}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for number in itertools.count(1):
+        path = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
+        with suppress(FileExistsError):
+            _make_folder(path.parent, may_hold_files=True)
+            path.mkdir()
+            return path
+    raise AssertionError
+
+
+def _make_folder(path: Path, may_hold_files: bool = False) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+        other = next(path.glob("[!.]*"), None)
+    except OSError as error:
+        raise InputError(f"Can't make the run folder {path}: {error.strerror}. Give another --out.") from None
+    if other and not may_hold_files and not RunFolder(path).started:
+        raise InputError(f"{path} is not a run folder, and holds other files ({other.name}). Give another --out.")
+
+
+def _anchored(options: TrainOptions) -> TrainOptions:
+    """With absolute paths, so that the run can be resumed from any folder."""
+
+    def source(name: str) -> str:
+        return name if re.match(r"[a-z][a-z0-9+.-]+://", name, re.I) else str(Path(name).expanduser().absolute())
+
+    paths: dict[str, Any] = {"data.sources": list(map(source, options.data.sources))}
+    if options.valid:
+        paths["valid"] = list(map(source, options.valid))
+    for key, name in (("tokenizer", options.tokenizer), ("base", options.base)):
+        if name and name != "bytes" and Path(name).expanduser().exists():
+            paths[key] = source(name)
+    return build(TrainOptions, options.model_dump(exclude_unset=True), paths)
+
+
+def _refuse_changes(earlier: TrainOptions, options: TrainOptions, run: RunFolder) -> None:
+    before, now = (flatten(TrainOptions, each.model_dump()) for each in (earlier, options))
+    if parse_duration(earlier.budget) == parse_duration(options.budget):
+        now["budget"] = before["budget"]
+    changed = [key for key in {**before, **now} if key not in _FREE_OPTIONS and before.get(key) != now.get(key)]
+    if not changed:
+        return
+    lines = [f"  {flag(key)}: {before.get(key, 'not given')} then, {now.get(key, 'not given')} now" for key in changed]
+    resume_it = f"lmkiln resume {quoted(run.path)}" + (f" --budget {options.budget}" if "budget" in changed else "")
+    raise InputError(
+        "\n".join([f"{run.path} holds a run with other settings:", *lines])
+        + f"\nFor a new run, give another --out. To go on with that one: {resume_it}"
+    )
+
+
+def _refuse_spent_budget(run: RunFolder, budget: str) -> None:
+    total = parse_duration(budget)
+    checkpoint = next(Checkpoints(run.checkpoints, Reporter()).whole(), None)
+    if checkpoint is None and run.summary.exists():
+        raise InputError(f"{run.path} has no checkpoint left to extend. Start a new run with --base {run.path}.")
+    if checkpoint and (used := checkpoint.state.used(total.unit)) >= total.amount:
+        raise InputError(
+            f"--budget {budget} is the new total, and this run has already used {used:,.6g} {total.unit}. Give more."
+        )

@@ -1,0 +1,71 @@
+"""The doctor's trials. Each runs in a worker of its own, so that a crash or a hang is a finding."""
+
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+
+from lmkiln import machine
+from lmkiln.config.options import TrainOptions
+from lmkiln.config.plan import Shape
+from lmkiln.devices.selection import available_devices, unsupported_gpu_problem, unused_gpu_problem
+from lmkiln.errors import LmkilnError
+from lmkiln.events import Reporter
+
+
+def run(job: dict[str, Any], reporter: Reporter) -> dict[str, Any]:
+    if job["kind"] == "devices":
+        reporter.phase("listing devices")
+        names = available_devices()
+        problems = [unused_gpu_problem(), *map(unsupported_gpu_problem, names)]
+        return {"devices": names, "cuda": torch.version.cuda, "problems": list(filter(None, problems))}
+    return _step(job["device"], reporter) if job["kind"] == "step" else _collective(job, reporter)
+
+
+def _step(name: str, reporter: Reporter) -> dict[str, Any]:
+    from lmkiln.models.building import new_config, new_model
+    from lmkiln.models.decoder_loss import decoder_loss
+    from lmkiln.training.checking import loss_and_gradients, random_batch
+    from lmkiln.training.setup import SetupChooser
+
+    machine.keep_freed_memory()
+    shape = Shape(arch="qwen3", layers=2, width=128, heads=2, mlp=320, context=256, vocab_size=2048, parameters=0)
+    model = new_model(new_config(shape, None, {}), tuned=True, seed=0)
+    chooser = SetupChooser(TrainOptions(device=name), (), reporter)
+    device, setup = chooser.start(None)
+    chooser.choose_precision(setup, None)
+    chooser.choose_compiler(setup, 60, has_kernels=True)
+    reporter.phase("timing a step")
+    objective = decoder_loss(model.to(device.torch), setup)
+    batch, times = random_batch(8 if device.is_cpu else 128, shape.context, shape.vocab_size), []
+    for _ in range(4):
+        started = time.perf_counter()
+        loss_and_gradients(objective, batch)
+        times.append(time.perf_counter() - started)
+        reporter.progress()
+    return {
+        "hardware": device.describe(),
+        "precision": setup.precision,
+        "compiler": setup.compiler,
+        "compiler_reason": chooser.reasons["compiler"],
+        "memory": device.memory(),
+        "tokens_per_second": round(batch.targets / min(times)),
+    }
+
+
+def _collective(job: dict[str, Any], reporter: Reporter) -> dict[str, Any]:
+    """The ranks meet through a file, so no port is fixed."""
+    rank, gpus = job["rank"], torch.cuda.device_count() > 1 and distributed.is_nccl_available()
+    backend = "nccl" if gpus else "gloo"
+    reporter.phase("meeting the other process")
+    store = distributed.FileStore(job["meeting"], 2)
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=2, timeout=timedelta(seconds=60))
+    reporter.phase("adding across processes")
+    values = torch.full((2**16,), rank + 1.0, device=f"cuda:{rank}" if gpus else "cpu")
+    distributed.all_reduce(values)
+    if not bool((values == 3).all()):
+        raise LmkilnError(f"Over {backend}, 1 + 2 came to {values[0].item()}.")
+    distributed.barrier()
+    return {"backend": backend}
