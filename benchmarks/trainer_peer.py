@@ -1,0 +1,131 @@
+"""The peer: a Llama trained by the transformers Trainer with AdamW, for a given number of seconds.
+
+Its clock starts at its first step and stops at its last, so tokenizing, start-up and saving are free.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from common import read_folder
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+END = "<|endoftext|>"
+WARMUP = 0.05
+
+
+def prepare(folder, vocabulary, work):
+    tokenizer_file, token_file = work / f"peer-{vocabulary}.json", work / f"peer-{vocabulary}.npy"
+    if not token_file.exists():
+        tokenizer = Tokenizer(models.BPE())
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocabulary,
+            special_tokens=[END],
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        tokenizer.train_from_iterator(read_folder(folder), trainer)
+        tokenizer.save(str(tokenizer_file))
+        documents = [np.array(tokenizer.encode(text + END).ids, np.int32) for text in read_folder(folder)]
+        np.save(token_file, np.concatenate(documents))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tokenizer_file), eos_token=END)
+    return tokenizer, np.load(token_file)
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, tokens, length):
+        self.rows = tokens[: len(tokens) // length * length].reshape(-1, length)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        ids = torch.from_numpy(self.rows[index]).long()
+        return {"input_ids": ids, "labels": ids}
+
+
+class TimedSchedule(transformers.TrainerCallback):
+    """Linear warm-up and decay by the clock, so that the peer also finishes its decay on time."""
+
+    def __init__(self, seconds):
+        self.seconds, self.started = seconds, None
+
+    def progress(self):
+        return (time.monotonic() - self.started) / self.seconds if self.started else 0.0
+
+    def factor(self, _step):
+        return max(0.0, min(self.progress() / WARMUP, (1 - self.progress()) / (1 - WARMUP)))
+
+    def on_step_begin(self, args, state, control, **_):
+        self.started = self.started or time.monotonic()
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = self.progress() >= 1
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("train", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--seconds", type=float, default=240)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--width", type=int, default=128)
+    parser.add_argument("--vocabulary", type=int, default=2048)
+    parser.add_argument("--rows", type=int, default=8)
+    parser.add_argument("--length", type=int, default=256)
+    parser.add_argument("--rate", type=float, default=6e-3)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    arguments = parser.parse_args()
+
+    tokenizer, tokens = prepare(arguments.train, arguments.vocabulary, arguments.work)
+    transformers.set_seed(arguments.seed)
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=arguments.width,
+        intermediate_size=arguments.width * 5 // 2,
+        num_hidden_layers=arguments.layers,
+        num_attention_heads=max(2, arguments.width // 64),
+        tie_word_embeddings=True,
+        bos_token_id=tokenizer.eos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    model = transformers.LlamaForCausalLM(config)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), lr=arguments.rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True
+    )
+    schedule = TimedSchedule(arguments.seconds)
+    trainer = transformers.Trainer(
+        model=model,
+        args=transformers.TrainingArguments(
+            output_dir=str(arguments.out),
+            per_device_train_batch_size=arguments.rows,
+            max_steps=10**8,
+            max_grad_norm=1.0,
+            bf16=arguments.precision == "bf16",
+            use_cpu=not (torch.cuda.is_available() or torch.backends.mps.is_available()),
+            seed=arguments.seed,
+            save_strategy="no",
+            logging_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        ),
+        train_dataset=Rows(tokens, arguments.length),
+        optimizers=(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedule.factor)),
+        callbacks=[schedule],
+    )
+    trainer.train()
+    model.save_pretrained(arguments.out)
+    tokenizer.save_pretrained(arguments.out)
+    print(json.dumps({"tokens": trainer.state.global_step * arguments.rows * arguments.length}))
+
+
+if __name__ == "__main__":
+    main()
