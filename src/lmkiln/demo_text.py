@@ -12,7 +12,7 @@ _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_tes
 
 
 def write_demo_text(file: Path) -> None:
-    texts = []
+    texts: list[str] = []
     with suppress(ImportError):
         from pydoc_data.topics import topics
 

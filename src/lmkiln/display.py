@@ -79,8 +79,13 @@ class _Display:
             self._line(event["text"])
         elif self._progress and self._task is not None:
             self._progress.tasks[0].total = None if status.fraction is None else 1
-            fields = {"percent": status.percent, "numbers": status.numbers}
-            self._progress.update(self._task, description=status.phase, completed=status.fraction or 0, **fields)
+            self._progress.update(
+                self._task,
+                description=status.phase,
+                completed=status.fraction or 0,
+                percent=status.percent,
+                numbers=status.numbers,
+            )
         elif event["kind"] == "phase":
             if self._show_phases and status.phase not in self._phases_shown:
                 self._phases_shown.add(status.phase)

@@ -64,15 +64,7 @@ class RunFolder:
         """Remove what a start writes before it has a plan, and nothing else. run.toml goes last."""
         if self.checkpoints.exists() or self.model.exists():
             raise InputError(f"{self.path} holds a run whose plan.json is missing. Restore it, or give another --out.")
-        names = (
-            "tokenizer",
-            "held-out.bin",
-            "stream-*.jsonl",
-            "data.json",
-            "worker.log",
-            "notices.jsonl",
-            "run.toml",
-        )
+        names = ("tokenizer", "held-out.bin", "stream-*.jsonl", "data.json", "worker.log", "notices.jsonl", "run.toml")
         for name in names:
             for path in self.path.glob(name):
                 remove(path)
@@ -81,7 +73,8 @@ class RunFolder:
         return build(TrainOptions, read_config(TrainOptions, self.path / "run.toml"))
 
     def write_options(self, options: TrainOptions) -> None:
-        asked = options.model_dump(exclude_unset=True, exclude={"out", "dry_run"}) | {"budget": options.budget}
+        asked = options.model_dump(exclude_unset=True, exclude={"out", "dry_run"})
+        asked["budget"] = options.budget
         fields = asked.get("model", {}).get("set")
         if fields and "null" in json.dumps(fields):  # TOML has no null, so these go as they do on the command line.
             asked["model"]["set"] = [f"{key}={json.dumps(value)}" for key, value in fields.items()]

@@ -95,7 +95,7 @@ def _describe_doctor(result: Result) -> str:
 
 
 def _describe_cache(result: Result) -> str:
-    entries = result.get("entries", result.get("cleared"))
+    entries = result["cleared" if "cleared" in result else "entries"]
     total = f"{len(entries)} entries, {format_bytes(sum(entry['bytes'] for entry in entries))}, in {result['folder']}"
     if "cleared" in result:
         return f"Cleared {total}"

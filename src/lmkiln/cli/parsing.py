@@ -133,7 +133,7 @@ def _parser(name: str, command: _Command) -> tuple[_Parser, list[str], dict[str,
 
 def _normalised(words: Sequence[str], flags: list[str], switches: dict[str, str]) -> list[str]:
     """Refuses unknown flags by name, and lets a switch take true or false and free text begin with a dash."""
-    result, waiting = [], list(words)
+    result, waiting = list[str](), list(words)
     while waiting:
         word = waiting.pop(0)
         if word == "--":

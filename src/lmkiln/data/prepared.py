@@ -106,7 +106,7 @@ def prepare_data(
     reporter.phase("finding the data", opaque=True)
     data = options.data
     corpus = Corpus.find(data.sources, data, reporter, download=not data.stream)
-    valid_reading = data.model_copy(update={"limit": None, "split": None})
+    valid_reading = data.model_copy(update={"limit": None, "split": "validation"})
     valid = Corpus.find(options.valid, valid_reading, reporter) if options.valid else None
     corpora = [corpus, valid] if valid else [corpus]
     _check_kinds(options, corpus, valid)

@@ -43,7 +43,7 @@ class TokenBlocks:
         start = index * self.length - (self.before is not None)
         ids = self.tokens[max(start, 0) : start + self.length + 1]
         block = np.full(self.length + 1, NO_TARGET, np.int64)
-        if start < 0:
+        if start < 0 and self.before is not None:
             block[0] = self.before
         block[start < 0 : (start < 0) + len(ids)] = ids
         return block

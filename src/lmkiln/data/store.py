@@ -80,7 +80,8 @@ def stored(recipe: Recipe, expected_size: int | None, reporter: Reporter) -> Sto
 
 def _write_shards(recipe: Recipe, folder: Path, expected_size: int | None, reporter: Reporter) -> Manifest:
     """A shard's file holds its kept ids, its held-out ids and its keys. Its JSON, written after, finishes it."""
-    cleaner, place, shards = Cleaner(recipe.clean, recipe.tokenizer), Place(), []
+    cleaner, place = Cleaner(recipe.clean, recipe.tokenizer), Place()
+    shards: list[dict[str, int]] = []
     while record := _finished_shard(folder / f"{len(shards):06}"):
         shard = record["shard"]
         keys_start = (shard["kept"] + shard["held_out"]) * recipe.tokenizer.dtype.itemsize

@@ -97,6 +97,7 @@ def _train(passages: Iterable[str], size: int, folder: Path) -> Manifest:
 def _import(place: str, folder: Path) -> Manifest:
     import transformers
 
+    tokenizer: Any
     with explain_loading(place, "tokenizer"):
         if Path(place).is_file():
             tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=place)

@@ -65,7 +65,7 @@ def new_config(shape: Shape, tokenizer: TextTokenizer | None, overrides: Mapping
         "pad_token_id": None,  # A padding index would freeze that row of the embedding.
     }
     known = defaults.to_dict()
-    fields = {defaults.attribute_map.get(key, key): value for key, value in wanted.items()}
+    fields: dict[str, Any] = {defaults.attribute_map.get(key, key): value for key, value in wanted.items()}
     fields = {key: value for key, value in fields.items() if key in known}
     if shape.arch == "qwen3":
         fields["rope_parameters"] = {"rope_type": "default", "rope_theta": _rope_base(shape.context)}
@@ -167,9 +167,10 @@ def _initialise(model: Model) -> None:
 def load_model(place: str, config: Config, vocab_size: int = 0, seed: int = 0) -> Model:
     """In fp32, with room for a tokenizer that has gained tokens."""
     with explain_loading(place, "model"):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             place, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )
+        model, report = loaded
         if report["missing_keys"]:
             raise ValueError(f"its weights lack {min(report['missing_keys'])}")
     if vocab_size > model.get_input_embeddings().num_embeddings:

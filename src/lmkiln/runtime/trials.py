@@ -2,6 +2,7 @@
 
 import time
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,8 +61,8 @@ def _collective(job: dict[str, Any], reporter: Reporter) -> dict[str, Any]:
     rank, gpus = job["rank"], torch.cuda.device_count() > 1 and distributed.is_nccl_available()
     backend = "nccl" if gpus else "gloo"
     reporter.phase("meeting the other process")
-    store = distributed.FileStore(job["meeting"], 2)
-    distributed.init_process_group(backend, store=store, rank=rank, world_size=2, timeout=timedelta(seconds=60))
+    meeting = Path(job["meeting"]).as_uri()
+    distributed.init_process_group(backend, meeting, rank=rank, world_size=2, timeout=timedelta(seconds=60))
     reporter.phase("adding across processes")
     values = torch.full((2**16,), rank + 1.0, device=f"cuda:{rank}" if gpus else "cpu")
     distributed.all_reduce(values)

@@ -109,7 +109,7 @@ class Optimizer:
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """For each of a stack, a matrix with the same singular vectors and singular values near 1."""
     a, b, c = _NEWTON_SCHULZ
-    x = (matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
+    x: Tensor = (matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
     tall = x.shape[1] > x.shape[2]
     for _ in range(5):
         gram = x.mT @ x if tall else x @ x.mT

@@ -3,7 +3,6 @@ import re
 import threading
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -83,14 +82,6 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 62)
     monkeypatch.setattr(plain, "PIECE_CHARACTERS", 64)
     monkeypatch.setattr(tables, "PIECE_CHARACTERS", 64)
-
-
-@pytest.fixture
-def public_data():
-    folder = Path(__file__).parents[3].parent / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("../shared/data is absent")
-    return folder
 
 
 class Handler(BaseHTTPRequestHandler):

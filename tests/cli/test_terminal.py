@@ -1,0 +1,31 @@
+import os
+import subprocess
+import sys
+from contextlib import suppress
+
+from support import TINY, posix_only
+
+from lmkiln.display import display
+
+
+@posix_only
+def test_a_terminal_gets_the_live_display(kiln, text):
+    screen, terminal = os.openpty()
+    command = [sys.executable, "-m", "lmkiln", "train", "causal", text, *TINY, "--budget", "5s"]
+    environment = kiln.environment | {"TERM": "xterm", "COLUMNS": "120"}
+    process = subprocess.Popen(command, cwd=kiln.folder, env=environment, stdout=terminal, stderr=terminal)
+    os.close(terminal)
+    shown = b""
+    with suppress(OSError):
+        while chunk := os.read(screen, 4096):
+            shown += chunk
+    os.close(screen)
+    assert process.wait() == 0
+    for part in (b"\x1b[2K", b"training", b"% step", b"loss", b"tokens/s", b"left", b"Sample:"):
+        assert part in shown
+
+
+def test_text_from_data_cannot_steer_the_terminal(capsys):
+    with display() as show:
+        show({"kind": "notice", "text": "[red]a\x1b[2Jb"})
+    assert capsys.readouterr().err == "Notice: [red]a\ufffd[2Jb\n"

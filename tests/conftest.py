@@ -1,0 +1,106 @@
+import os
+import shutil
+from contextlib import suppress
+
+import filelock
+import psutil
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import REFERENCE, ROOT, Kiln, sentences, write_lines  # noqa: E402
+
+# Tests run side by side, and threads that wait for a busy core are many times slower than one.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """The same for all of xdist's processes."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(shared_folder):
+    os.environ["LMKILN_CACHE"] = str(shared_folder / "cache")
+    return shared_folder / "cache"
+
+
+@pytest.fixture
+def kiln(tmp_path, shared_cache):
+    kiln = Kiln(tmp_path, shared_cache)
+    yield kiln
+    for process in kiln.started:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def made_once(shared_folder, shared_cache):
+    """`made_once(name, make)` is a folder that `make(kiln)` has filled. Tests must not change it."""
+
+    def folder_of(name, make):
+        folder = shared_folder / name
+        with filelock.FileLock(shared_folder / f"{name}.lock"):
+            if not (folder / ".made").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                make(Kiln(folder, shared_cache))
+                (folder / ".made").touch()
+        return folder
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def text(made_once):
+    return made_once("text", lambda kiln: write_lines(kiln.folder / "text.txt", sentences(300))) / "text.txt"
+
+
+@pytest.fixture(scope="session")
+def reference_command(text):
+    return ["train", "causal", text, *REFERENCE, "--device", "cpu", "--out", "run"]
+
+
+@pytest.fixture(scope="session")
+def reference(made_once, reference_command):
+    """The folder of an undisturbed run."""
+    return made_once("reference", lambda kiln: kiln(*reference_command)) / "run"
+
+
+@pytest.fixture
+def copied_run(reference, tmp_path):
+    return shutil.copytree(reference, tmp_path / "run")
+
+
+@pytest.fixture
+def public_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("../shared/data is absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def published():
+    """`published(name)` is that name, once the Hub has shown that it can be reached."""
+
+    def reachable(name):
+        import huggingface_hub
+
+        try:
+            huggingface_hub.hf_hub_download(name, "config.json", etag_timeout=10)
+        except Exception as error:
+            pytest.skip(f"{name} can't be downloaded: {type(error).__name__}")
+        return name
+
+    return reachable

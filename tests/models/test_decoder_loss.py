@@ -1,0 +1,109 @@
+"""Our loss is the stock model's own, by every path."""
+
+import copy
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from lmkiln import machine
+from lmkiln.config.plan import Setup, Shape
+from lmkiln.data.rows import NO_TARGET, cut_rows
+from lmkiln.models.building import new_config, new_model
+from lmkiln.models.decoder_loss import decoder_loss
+
+needs_compiler = pytest.mark.skipif(sys.platform != "linux" or not machine.find_compiler(), reason="needs g++")
+
+
+def model_of(arch="qwen3", heads=2, **fields):
+    shape = Shape(arch=arch, layers=2, width=64, heads=heads, mlp=80, context=128, vocab_size=300, parameters=0)
+    model = new_model(new_config(shape, None, fields), tuned=False, seed=0)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    return model
+
+
+def packed_batch(length=77, rows=5):
+    blocks = np.random.default_rng(length).integers(1, 300, (rows, length + 1))
+    blocks[0, [length // 4, length // 2]] = blocks[1, length - 1] = 0
+    blocks[-1, length - 3 :] = NO_TARGET
+    return cut_rows(list(blocks), length, 0, 0)
+
+
+def gradients_of(model, loss):
+    loss.backward()
+    return loss.item(), torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).cpu()
+
+
+def stock(model, batch):
+    """Each document on its own, through the model's ordinary forward pass."""
+    model, total = copy.deepcopy(model), 0
+    for ids, labels, starts in zip(batch.input_ids, batch.labels, batch.starts, strict=True):
+        for start in np.unique(starts):
+            logits = model(torch.from_numpy(ids[starts == start])[None]).logits[0]
+            total += F.cross_entropy(logits, torch.from_numpy(labels[starts == start]), reduction="sum")
+    return gradients_of(model, total)
+
+
+def assert_matches_stock(model, batch, setup, tolerance=1e-4):
+    expected_loss, expected = stock(model, batch)
+    objective = decoder_loss(model.to(setup.device), setup).train()
+    if setup.compiler == "torch.compile":
+        objective.compile_for(batch.labels.size)
+    loss, gradient = gradients_of(model, objective(batch))
+    assert loss == pytest.approx(expected_loss, rel=tolerance)
+    assert (gradient - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("arch", "fields"),
+    [
+        ("qwen3", {}),
+        ("qwen3", {"num_key_value_heads": 1, "tie_word_embeddings": True}),
+        ("qwen3", {"attention_bias": True}),
+        ("llama", {}),
+        ("gpt2", {}),
+        ("gemma2", {"final_logit_softcapping": 2.0}),
+        ("granite", {"logits_scaling": 3.0}),
+        ("cohere", {}),
+        ("phi", {}),
+    ],
+)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_packed_rows_give_the_stock_loss_and_gradients(arch, fields, recompute):
+    assert_matches_stock(model_of(arch, **fields), packed_batch(), Setup(recompute_activations=recompute))
+
+
+@needs_compiler
+@pytest.mark.parametrize("length", [5, 32, 77, 128])
+@pytest.mark.parametrize("fields", [{}, {"num_key_value_heads": 1}, {"heads": 1}, {"heads": 4}])
+def test_the_fused_kernels_agree(length, fields):
+    assert_matches_stock(model_of(**fields), packed_batch(length), Setup(compiler="kernels"))
+
+
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("kernels", marks=needs_compiler)])
+def test_bf16_agrees_roughly(compiler):
+    assert_matches_stock(model_of(), packed_batch(), Setup(precision="bf16", compiler=compiler), tolerance=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiler", ["eager", "torch.compile"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.05)])
+def test_cuda_agrees(compiler, precision, tolerance):
+    setup = Setup(device="cuda", precision=precision, compiler=compiler)
+    assert_matches_stock(model_of(), packed_batch(), setup, tolerance)
+
+
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("kernels", marks=needs_compiler)])
+def test_altering_one_document_leaves_the_next_ones_loss_alone(compiler):
+    objective, batch = decoder_loss(model_of(), Setup(compiler=compiler)), packed_batch()
+    first = batch.starts[0] == 0
+    batch.labels[0, first] = NO_TARGET
+    before = objective(batch).item()
+    batch.input_ids[0, first] = 7
+    assert objective(batch).item() == pytest.approx(before, rel=1e-7)
+    batch.input_ids[0, -3] += 1
+    assert objective(batch).item() != pytest.approx(before, rel=1e-6)

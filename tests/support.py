@@ -1,0 +1,138 @@
+"""Runs lmkiln as users do: as a command, in real processes."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[1]
+TINY = ["--model.layers", "1", "--model.width", "32", "--data.length", "32", "--batch-tokens", "128"]
+# Dropout is on, and 40 steps cross the end of an epoch, so that resuming has something to get wrong.
+REFERENCE = [*TINY, "--budget", "40steps", "--model.dropout", "0.1", "--checkpoint-every", "5steps"]
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or limits")
+
+
+def sentences(count, seed=0):
+    """Numbered lines of a small language that a tiny model can learn something of."""
+    choose = random.Random(seed).choice
+    who, does = ["cat", "dog", "owl", "fox", "hen"], ["sees", "hears", "follows", "likes"]
+    where = ["in the garden", "by the river", "at night", "on the hill"]
+    return [
+        f"{number}: The {choose(who)} {choose(does)} the {choose(who)} {choose(where)}."
+        for number in range(seed * count, (seed + 1) * count)
+    ]
+
+
+def write_lines(path, lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes("".join(line + "\n" for line in lines).encode())
+    return path
+
+
+def read_json(path):
+    return json.loads(Path(path).read_bytes())
+
+
+def metrics(run):
+    return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_bytes().splitlines()]
+
+
+def weights(run):
+    return (Path(run) / "model" / "model.safetensors").read_bytes()
+
+
+def assert_same_run(run, reference):
+    def without_times(rows):
+        return [{key: value for key, value in row.items() if key != "seconds"} for row in rows]
+
+    assert without_times(metrics(run)) == without_times(metrics(reference))
+    assert weights(run) == weights(reference)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return found
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@dataclass
+class Finished:
+    stdout: str
+    stderr: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in self.stdout.splitlines()]
+
+
+@dataclass
+class Running:
+    process: psutil.Popen
+
+    def worker(self):
+        return wait_until(self.process.children)[0]
+
+    def finish(self, status=0, input=None):
+        try:
+            stdout, stderr = (out.decode().replace("\r\n", "\n") for out in self.process.communicate(input, 300))
+        except BaseException:
+            self.process.kill()
+            raise
+        assert self.process.returncode == status, stderr
+        assert status != 2 or "Traceback" not in stderr
+        return Finished(stdout, stderr)
+
+
+class Kiln:
+    """The command, in a folder of its own."""
+
+    def __init__(self, folder, cache):
+        self.folder, self.started = folder, []
+        self.environment = {**os.environ, "LMKILN_CACHE": str(cache), "OMP_NUM_THREADS": "1", "no_proxy": "127.0.0.1"}
+
+    def start(self, *arguments, fault=None, program=("-m", "lmkiln"), **environment):
+        """`fault` is code that each worker runs at start-up, with the names of faults/injection.py."""
+        if fault:
+            environment |= {"PYTHONPATH": str(ROOT / "tests" / "faults"), "FAULT": textwrap.dedent(fault)}
+        process = psutil.Popen(
+            [sys.executable, *program, *map(str, arguments)],
+            cwd=self.folder,
+            env=self.environment | {name: str(value) for name, value in environment.items()},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+        self.started.append(process)
+        return Running(process)
+
+    def __call__(self, *arguments, status=0, input=None, **options):
+        return self.start(*arguments, **options).finish(status, input)
+
+    def refusal(self, *arguments, **options):
+        return self(*arguments, status=2, **options).stderr
+
+    def use_own_cache(self):
+        self.environment["LMKILN_CACHE"] = str(self.folder / "cache")
+        return self.folder / "cache"

@@ -1,0 +1,78 @@
+"""The update is the one that was meant."""
+
+import numpy as np
+import pytest
+import torch
+from support import TINY, metrics, read_json, write_lines
+
+import lmkiln
+from lmkiln.config.loading import build
+from lmkiln.config.options import TrainOptions
+from lmkiln.config.plan import Setup
+from lmkiln.data.rows import NO_TARGET, Batch
+from lmkiln.devices.device import Device
+from lmkiln.events import Reporter
+from lmkiln.models.building import new_config, new_model
+from lmkiln.models.decoder_loss import decoder_loss
+from lmkiln.training.checking import random_batch
+from lmkiln.training.optimizer import orthogonalise
+from lmkiln.training.planning import Planner
+from lmkiln.training.stepping import Stepper
+
+
+def gradients(batch, micro_batch_tokens):
+    options = build(TrainOptions, {"task": "causal", "budget": "10steps", "model.width": 32, "data.length": 16})
+    plan = Planner(options, 10**6, 300, lambda shape: shape).plan(Setup(micro_batch_tokens=micro_batch_tokens), None)
+    model = new_model(new_config(plan.model, None, {}), tuned=False, seed=0)
+    loss, _ = Stepper(decoder_loss(model, plan.setup), plan, Device("cpu"), 0, Reporter()).gradients(batch, 1)
+    return loss, torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+def test_accumulation_changes_nothing_even_with_a_row_that_has_no_target():
+    batch = random_batch(8, 16, 300)
+    for row in range(8):
+        batch.labels[row, 2 * row :] = NO_TARGET
+    whole = gradients(batch, 128)
+    without_empty_row = Batch(batch.input_ids[1:], batch.labels[1:], batch.starts[1:])
+    for loss, gradient in (gradients(batch, 16), gradients(without_empty_row, 48)):
+        assert loss == pytest.approx(whole[0], rel=1e-6)
+        torch.testing.assert_close(gradient, whole[1])
+
+
+@pytest.mark.parametrize("shape", [(3, 48, 16), (3, 16, 48)])
+def test_muon_keeps_singular_vectors_and_evens_out_singular_values(shape):
+    matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
+    middle = left.mT @ orthogonalise(matrices, torch.float32) @ right.mT
+    values = middle.diagonal(dim1=1, dim2=2)
+    assert values.min() > 0.6 and values.max() < 1.25
+    assert (middle - values.diag_embed()).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("optimizer", [[], ["--optimizer.lr", "1e-2"]])
+def test_a_cyclic_sequence_is_learnt_with_one_shift(kiln, optimizer):
+    write_lines(kiln.folder / "cycle.txt", ["abcdefg" * 3000])
+    options = [*TINY, "--tokenizer", "bytes", "--budget", "80steps", "--out", "run", *optimizer]
+    assert ("selects plain AdamW" in kiln("train", "causal", "cycle.txt", *options).stderr) == bool(optimizer)
+    assert read_json(kiln.folder / "run/plan.json")["optimizer"]["name"] == ("adamw" if optimizer else "muon")
+    assert lmkiln.generate(kiln.folder / "run", "cde", greedy=True, max_new_tokens=8) == "cdefgabcdef"
+
+
+def test_a_time_budget_is_kept_and_the_rate_decays_within_it(kiln, text):
+    summary = kiln("train", "causal", text, "--budget", "14s", "--out", "run", "--json").json
+    rates = [row["lr"] for row in metrics(kiln.folder / "run")]
+    assert abs(summary["train_seconds"] - 14) <= 3 and rates[-1] < 0.15 * max(rates)
+
+
+def test_many_passes_are_regularised_and_the_best_model_is_kept(kiln):
+    words = np.random.default_rng(0).choice(list("abcdefghijklmnop"), (300, 12))
+    write_lines(kiln.folder / "noise.txt", ["".join(word) for word in words[:150]])
+    write_lines(kiln.folder / "valid.txt", ["".join(word) for word in words[150:]])
+    options = [*TINY, "--model.width", "64", "--valid", "valid.txt", "--budget", "60epochs", "--out", "run", "--json"]
+    summary = kiln("train", "causal", "noise.txt", *options).json
+    plan = read_json(kiln.folder / "run/plan.json")
+    losses = [row["valid_loss"] for row in metrics(kiln.folder / "run") if "valid_loss" in row]
+    assert plan["model"]["dropout"] > 0 and plan["optimizer"]["weight_decay"] > 0
+    assert summary["valid_loss"] == min(losses) < losses[-1]
+    scores = lmkiln.evaluate(kiln.folder / "run", kiln.folder / "valid.txt")
+    assert scores["loss"] == pytest.approx(min(losses), abs=1e-4)
