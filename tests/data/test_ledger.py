@@ -31,7 +31,9 @@ def test_the_ledger_balances_by_reason(tmp_path, capsys):
     assert ledger["dropped"] == {"duplicate": 4, **ones} and 1 <= near < 100
     assert ledger["read"] == len(texts) + 1 == ledger["kept"] + ledger["held_out"] + 9 + near and ledger["held_out"]
     size = ledger["bytes"]
-    assert size["read"] == len("".join(texts).encode()) == size["kept"] + size["held_out"] + sum(size["dropped"].values())
+    assert (
+        size["read"] == len("".join(texts).encode()) == size["kept"] + size["held_out"] + sum(size["dropped"].values())
+    )
     assert f"records read {len(texts) + 1}" in capsys.readouterr().err
 
 

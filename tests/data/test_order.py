@@ -60,4 +60,6 @@ def test_a_mixture_deals_each_source_its_share_in_order(weights):
         source, index = mixture.locate(position)
         assert index == taken[source]
         taken[source] += 1
-    assert all(abs(taken[source] - 300 * weight / sum(weights)) <= len(weights) for source, weight in enumerate(weights))
+    assert all(
+        abs(taken[source] - 300 * weight / sum(weights)) <= len(weights) for source, weight in enumerate(weights)
+    )

@@ -12,7 +12,19 @@ from transformers import AutoTokenizer
 import lmkiln
 from lmkiln.data.tokenizer import TextTokenizer
 
-AWKWARD = [*" \t\r\n\x0b\x0c\x1c\x85\xa0\u2028", "The", " the", "'s", "'", ".", "12", "é", "e\u0301", "हिन्दी", "<|endoftext|>"]
+AWKWARD = [
+    *" \t\r\n\x0b\x0c\x1c\x85\xa0\u2028",
+    "The",
+    " the",
+    "'s",
+    "'",
+    ".",
+    "12",
+    "é",
+    "e\u0301",
+    "हिन्दी",
+    "<|endoftext|>",
+]
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,6 @@
 import signal
 import time
 
-import pytest
 from support import TINY, assert_same_run, has_ended, metrics, posix_only, wait_until, weights
 
 pytestmark = posix_only
@@ -74,7 +73,11 @@ def test_signals_save_and_say_how_to_go_on(kiln, reference_command, reference):
         at_step([13], lambda _: signal_supervisor("SIGTERM"))
         at_step([21], lambda _: kill("SIGTERM"))
     """
-    for command, step, status in [(reference_command, 7, 130), (["resume", "run"], 13, 143), (["resume", "run"], 21, 143)]:
+    for command, step, status in [
+        (reference_command, 7, 130),
+        (["resume", "run"], 13, 143),
+        (["resume", "run"], 21, 143),
+    ]:
         stderr = kiln(*command, status=status, fault=fault).stderr
         assert f"checkpoint at step {step}. To go on: lmkiln resume run" in stderr
         assert len(metrics(kiln.folder / "run")) == step and weights(kiln.folder / "run")

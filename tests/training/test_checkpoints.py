@@ -35,7 +35,10 @@ def test_kills_in_a_save_and_in_the_final_evaluation_lose_nothing(kiln, referenc
     assert "Resuming from step 15" in stderr and "Resuming from step 40" in stderr
     assert (kiln.folder / "saved-before").read_bytes() == weights(reference)
     assert_same_run(kiln.folder / "run", reference)
-    assert sorted(path.name for path in (kiln.folder / "run/checkpoints").iterdir()) == ["step-00000035", "step-00000040"]
+    assert sorted(path.name for path in (kiln.folder / "run/checkpoints").iterdir()) == [
+        "step-00000035",
+        "step-00000040",
+    ]
 
 
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(kiln, copied_run, reference):
@@ -126,7 +129,10 @@ def test_a_stored_run_of_each_format_version_resumes(kiln):
     for version in range(1, FORMAT_VERSION + 1):
         kiln.folder = shutil.copytree(ROOT / "tests/stored" / f"version-{version}", kiln.folder / str(version))
         assert "Resuming from step 6" in kiln("resume", "run").stderr
-        losses, expected = [row["loss"] for row in metrics(kiln.folder / "run")], read_json(kiln.folder / "expected.json")
+        losses, expected = (
+            [row["loss"] for row in metrics(kiln.folder / "run")],
+            read_json(kiln.folder / "expected.json"),
+        )
         assert max(abs(a - b) for a, b in zip(losses, expected, strict=True)) < 1e-3
 
 

@@ -46,7 +46,9 @@ def test_running_out_later_retries_the_same_batch_in_smaller_parts(kiln, referen
 def test_the_micro_batch_is_fitted_to_a_containers_memory(kiln, text):
     fault = "around('lmkiln.machine:container_memory')(lambda original: 2**29 + 40_000_000)"
     shape = ["--model.layers", "8", "--model.width", "64", "--data.length", "256", "--batch-tokens", "2048"]
-    ran = kiln("train", "causal", text, *shape, "--budget", "2steps", "--device", "cpu", "--dry-run", "--json", fault=fault)
+    ran = kiln(
+        "train", "causal", text, *shape, "--budget", "2steps", "--device", "cpu", "--dry-run", "--json", fault=fault
+    )
     plan = ran.json["plan"]
     assert plan["setup"]["micro_batch_tokens"] < 2048 and "what fits" in plan["reasons"]["micro-batch"]
     assert ran.json["blocks"] == 8
