@@ -23,7 +23,7 @@ def test_greedy_text_is_the_stock_models_in_any_batch(reference):
 
 def test_sampling_follows_its_options(reference):
     def sample(**options):
-        return lmkiln.generate(reference, "The", max_new_tokens=20, **{"temperature": 2, **options})
+        return lmkiln.generate(reference, "1: The", max_new_tokens=20, **{"temperature": 2, **options})
 
     assert sample(seed=1) == sample(seed=1) != sample(seed=2)
     assert sample(top_k=1) == sample(top_p=1e-6) == sample(temperature=0) == sample(greedy=True)

@@ -74,5 +74,5 @@ def test_many_passes_are_regularised_and_the_best_model_is_kept(kiln):
     losses = [row["valid_loss"] for row in metrics(kiln.folder / "run") if "valid_loss" in row]
     assert plan["model"]["dropout"] > 0 and plan["optimizer"]["weight_decay"] > 0
     assert summary["valid_loss"] == min(losses) < losses[-1]
-    scores = lmkiln.evaluate(kiln.folder / "run", kiln.folder / "valid.txt")
+    scores = lmkiln.evaluate(kiln.folder / "run", kiln.folder / "valid.txt", data={"length": 32})
     assert scores["loss"] == pytest.approx(min(losses), abs=1e-4)

@@ -83,6 +83,7 @@ class Plan(BaseModel):
     task: str
     expected_tokens: int
     model: Shape
+    bigram_tokens: int = 0  # How much text is counted to start the model from its bigrams.
     block_length: int
     stages: list[Stage]
     optimizer: Rates
@@ -111,6 +112,7 @@ class Plan(BaseModel):
             "tokens": f"about {format_count(self.expected_tokens)}",
             "vocabulary": f"{model.vocab_size:,}",
             "model": f"{model.arch} {model.layers} x {model.width}, {format_count(model.parameters)}",
+            **({"start": f"bigrams of {format_count(self.bigram_tokens)} tokens"} if self.bigram_tokens else {}),
             "context": f"{model.context:,}",
             "rows": ramp([stage.length for stage in self.stages]),
             "batch": ramp([stage.blocks * self.block_length for stage in self.stages]) + " tokens",

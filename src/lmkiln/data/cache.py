@@ -109,7 +109,7 @@ def _remove_old_leftovers(folder: Path) -> None:
 
 
 def _entry_paths() -> list[Path]:
-    groups = ("data", "downloads", "kernels")
+    groups = ("data", "demo", "downloads", "kernels")
     return sorted(path for group in groups for path in (cache_folder() / group).glob("[!.]*"))
 
 

@@ -40,6 +40,8 @@ class TextTokenizer:
             return self._backend.token_to_id(token) if token else None
 
         end, start, unknown = special("eos"), special("bos"), special("unk")
+        if unknown is None and (spelling := getattr(self._backend.model, "unk_token", None)):
+            unknown = self._backend.token_to_id(spelling)
         assert end is not None
         self.end_id: int = end
         self.start_id: int = end if start is None else start

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lmkiln.config.options import GenerateOptions, TrainOptions
-from lmkiln.config.plan import Setup, Shape
+from lmkiln.config.plan import Plan, Setup, Shape
 from lmkiln.data.prepared import Prepared
 from lmkiln.data.rows import NO_TARGET, Batch, TokenBlocks, Tokens, cut_rows
 from lmkiln.data.tokenizer import TextTokenizer
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lmkiln.models.decoder_loss import Objective
 
 _EVALUATION_BATCH_TOKENS = 65536
+_BIGRAM_PASSAGES = 8
 
 
 class Causal:
@@ -62,6 +63,14 @@ class Causal:
         if options.base:
             return building.load_model(locate(options.base, "model"), config, self.data.tokenizer.size, options.seed)
         return building.new_model(config, shape.initialisation == "tuned", options.seed)
+
+    def prime(self, model: "Model", plan: Plan) -> None:
+        from lmkiln.models.bigram_start import start_from_bigrams
+
+        if plan.bigram_tokens and self.data.store:
+            tokens, size = self.data.store.kept(), math.ceil(plan.bigram_tokens / _BIGRAM_PASSAGES)
+            starts = (index * len(tokens) // _BIGRAM_PASSAGES for index in range(_BIGRAM_PASSAGES))
+            start_from_bigrams(model, (tokens[start : start + size] for start in starts), self.options.seed)
 
     def objective(self, model: "Model", setup: Setup, dropout: float) -> "Objective":
         from lmkiln.models.decoder_loss import decoder_loss

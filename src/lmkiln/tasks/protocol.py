@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from lmkiln.config.options import TrainOptions
-from lmkiln.config.plan import Setup, Shape
+from lmkiln.config.plan import Plan, Setup, Shape
 from lmkiln.data.prepared import Prepared
 from lmkiln.data.rows import Batch
 
@@ -28,6 +28,9 @@ class Task(Protocol):
 
     def model(self, shape: Shape) -> "Model":
         """The model before its first step, on the CPU."""
+
+    def prime(self, model: "Model", plan: Plan) -> None:
+        """Set what can be learnt from the data without steps. Called once, before the first checkpoint."""
 
     def objective(self, model: "Model", setup: Setup, dropout: float) -> "Objective": ...
 

@@ -72,6 +72,8 @@ class Trainer:
             self.state, self._save_seconds = checkpoint.state, 2 * (self.clock.now() - started)
             self.clock.set(self.clock.now() + self.state.seconds)
             self.reporter.say(f"Resuming from step {self.state.step:,}.")
+        else:
+            self.task.prime(self.stepper.model, self.plan)
         state, total = self.state, parse_duration(self.options.budget)
         self._log = MetricsLog(self.run.metrics, state.metrics_bytes)
         sizes = {name: sum(x.nbytes for x in group.values()) for name, group in self._tensors().items()}

@@ -80,6 +80,7 @@ class Planner:
             task=self.options.task,
             expected_tokens=round(tokens),
             model=shape,
+            bigram_tokens=self._bigram_tokens(shape, tokens, length, passes),
             block_length=length,
             stages=self._stages(shape, batch, length, passes),
             optimizer=rates,
@@ -140,12 +141,21 @@ class Planner:
     @staticmethod
     def _distance(shape: Shape, size: int) -> float:
         """Mostly from the wanted size, and a little from the usual depth of width / 64."""
-        return abs(math.log(shape.parameters / size)) + 0.2 * abs(math.log(shape.layers * 64 / shape.width))
+        return abs(math.log(shape.parameters / size)) + 0.1 * abs(math.log(shape.layers * 64 / shape.width))
 
     def _suits(self, shape: Shape, tokens: float) -> bool:
         weights = matrix_parameters(shape)
-        wanted_ratio = min(10, 2.2 * (tokens / _ANCHOR_TOKENS) ** 0.25)
-        return tokens >= max(2, wanted_ratio) * weights and weights <= 6 * self.data_tokens
+        wanted_ratio = min(10, 1.9 * (tokens / _ANCHOR_TOKENS) ** 0.25)
+        return tokens >= max(1.5, wanted_ratio) * weights and weights <= 6 * self.data_tokens
+
+    def _bigram_tokens(self, shape: Shape, tokens: float, length: int, passes: float) -> int:
+        cost = 400 * shape.vocab_size**2 * shape.width
+        repaid = cost < 0.07 * tokens * flops_per_token(shape, length) and passes <= _MANY_PASSES
+        data = self.options.data
+        if not repaid or shape.initialisation != "tuned" or shape.vocab_size > 4096 or data.stream or data.weights:
+            return 0
+        self.reasons["start"] = "counting finds them sooner than steps would"
+        return min(self.data_tokens, 16_000_000)
 
     def _default_length(self, tokens: float) -> int:
         if self.base:
@@ -209,7 +219,8 @@ class Planner:
             matrix, embedding, output, vector = (3 * adamw if name == "muon" else adamw), adamw, adamw, adamw
         matrix = given.matrix_lr or given.lr or matrix * scale
         # Weight decay is set so that, at the peak rate, weights would shrink by this many e-folds over the run.
-        folds = 0 if self.base or given.lr else 1.0 * max(1, passes / _MANY_PASSES)
+        folds = passes / _MANY_PASSES if passes > _MANY_PASSES else min(1.5, steps / 10_000)
+        folds = 0 if self.base or given.lr else folds
         rates = Rates(
             name=name,
             matrix_lr=matrix,
@@ -244,8 +255,8 @@ class Planner:
         keep_best = passes > _MANY_PASSES
         least = max(1024, tokens / 4) if self.budget.is_time else max(4096, tokens)
         sample = round(min(4e6, max(tokens / 100, min(32768, least))))
-        # A forward pass costs a third of a step, so validation takes at most a twentieth of the budget.
-        times = int(0.15 * tokens / sample)
+        # A forward pass costs a third of a step. So this is a twentieth of the budget, or else a hundredth.
+        times = int((0.15 if keep_best else 0.04) * tokens / sample)
         self.reasons["validation"] = (
             "repeated text can make a later model worse" if keep_best else "the same sample each time"
         )

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
-from statistics import median
 
 from lmkiln.clock import AwakeClock
 from lmkiln.config.options import TrainOptions
@@ -23,7 +22,7 @@ from lmkiln.training.setup import SetupChooser
 from lmkiln.training.stepping import Stepper
 
 _FIRST_GUESS_OF_EFFICIENCY = {"fp32": 0.5, "bf16": 0.25}  # A step's speed, as a share of a matrix product's.
-_TIME_IN_PASSES = 0.75  # The rest of a time budget goes to the optimizer, validation and saving.
+_TIME_IN_PASSES = 0.8  # The rest of a time budget goes to the optimizer, validation and saving.
 
 
 @dataclass
@@ -106,17 +105,17 @@ class Startup:
         return plan, self._fitted_stepper(plan, device, model)
 
     def _measure(self, stepper: Stepper, plan: Plan, budget_seconds: float) -> float:
-        """FLOP/s over real passes, for up to a hundredth of the budget."""
+        """FLOP/s in the quickest of some real passes: the first ones are slowed by memory that is new to them."""
         batch = random_batch(self._rehearsed_rows(plan), plan.stages[0].length, plan.model.vocab_size)
         times: list[float] = []
-        while len(times) < 2 or (len(times) < 8 and sum(times) < budget_seconds / 100):
+        while len(times) < 2 or (len(times) < 6 and sum(times) < budget_seconds / 100):
             started = time.perf_counter()
             stepper.gradients(batch, 0)
             times.append(time.perf_counter() - started)
             if times[0] > budget_seconds / 20:
                 break
         flops = batch.labels.size * flops_per_token(plan.model, plan.stages[0].length)
-        return flops / median(times[1:] or times)
+        return flops / min(times)
 
     def _fitted_stepper(self, plan: Plan, device: Device, model: Model | None = None) -> Stepper:
         plan.setup.recompute_activations = False
