@@ -1,10 +1,10 @@
-"""Bits per byte of a model folder on held-out passages, by stock transformers alone."""
+"""Scores a model folder on held-out text, by stock transformers alone."""
 
 import math
 
 import torch
 from common import read_folder
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 
 def passages(folder, count=600, characters=600):
@@ -16,15 +16,30 @@ def passages(folder, count=600, characters=600):
 
 
 @torch.no_grad()
-def bits_per_byte(model_folder, texts):
+def bits_per_byte(model_folder, folder):
     """Each passage's first token is given, so its bytes are not counted."""
     tokenizer = AutoTokenizer.from_pretrained(model_folder)
     model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32).eval()
     nats = size = 0
-    for text in texts:
+    for text in passages(folder):
         encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         ids = torch.tensor(encoded["input_ids"])
         logits = model(ids[None, :-1]).logits[0]
         nats += torch.nn.functional.cross_entropy(logits, ids[1:], reduction="sum").item()
         size += len(text[encoded["offset_mapping"][0][1] :].encode())
     return nats / size / math.log(2)
+
+
+@torch.no_grad()
+def masked_loss(model_folder, folder, count=1000, length=128):
+    """On evenly spaced rows, with the same 15% of positions masked for every model."""
+    tokenizer = AutoTokenizer.from_pretrained(model_folder)
+    model = AutoModelForMaskedLM.from_pretrained(model_folder, dtype=torch.float32).eval()
+    ids = torch.tensor([each for ids in tokenizer(list(read_folder(folder)))["input_ids"] for each in ids])
+    rows = torch.stack([ids[index * (len(ids) - length) // count :][:length] for index in range(count)])
+    chosen = torch.rand(rows.shape, generator=torch.Generator().manual_seed(0)) < 0.15
+    nats = 0
+    for part, masks in zip(rows.split(50), chosen.split(50), strict=True):
+        logits = model(part.masked_fill(masks, tokenizer.mask_token_id)).logits
+        nats += torch.nn.functional.cross_entropy(logits[masks], part[masks], reduction="sum").item()
+    return nats / chosen.sum().item()

@@ -1,4 +1,4 @@
-"""The peer: a Llama trained by the transformers Trainer with AdamW, for a given number of seconds.
+"""The peer: a Llama, or a ModernBERT, trained by the transformers Trainer with AdamW for a given number of seconds.
 
 Its clock starts at its first step and stops at its last, so tokenizing, start-up and saving are free.
 """
@@ -36,6 +36,51 @@ def prepare(folder, vocabulary, work):
         np.save(token_file, np.concatenate(documents))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tokenizer_file), eos_token=END)
     return tokenizer, np.load(token_file)
+
+
+def prepare_with(tokenizer_folder, folder, work):
+    tokenizer, token_file = transformers.AutoTokenizer.from_pretrained(tokenizer_folder), work / "peer-given.npy"
+    if not token_file.exists():
+        documents = (tokenizer(text)["input_ids"] + [tokenizer.eos_token_id] for text in read_folder(folder))
+        np.save(token_file, np.concatenate([np.array(ids, np.int32) for ids in documents]))
+    return tokenizer, np.load(token_file)
+
+
+class Masking:
+    """Every chosen token becomes the mask, as the judge's do."""
+
+    def __init__(self, mask_id, rate):
+        self.mask_id, self.rate = mask_id, rate
+
+    def __call__(self, rows):
+        ids = torch.stack([row["input_ids"] for row in rows])
+        chosen = torch.rand(ids.shape) < self.rate
+        return {"input_ids": ids.masked_fill(chosen, self.mask_id), "labels": ids.masked_fill(~chosen, -100)}
+
+
+def new_model(arguments, tokenizer):
+    shape = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": arguments.width,
+        "num_hidden_layers": arguments.layers,
+        "num_attention_heads": arguments.heads or max(2, arguments.width // 64),
+        "bos_token_id": tokenizer.eos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
+    if not arguments.masked:
+        config = transformers.LlamaConfig(**shape, intermediate_size=arguments.width * 5 // 2, tie_word_embeddings=True)
+        return transformers.LlamaForCausalLM(config)
+    config = transformers.ModernBertConfig(
+        **shape,
+        intermediate_size=arguments.width * 3 // 2,
+        pad_token_id=tokenizer.pad_token_id,
+        cls_token_id=None,
+        sep_token_id=None,
+        layer_types=["full_attention"] * arguments.layers,
+        global_rope_theta=1000.0,
+        sparse_prediction=True,
+    )
+    return transformers.ModernBertForMaskedLM(config)
 
 
 class Rows(torch.utils.data.Dataset):
@@ -78,6 +123,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--width", type=int, default=128)
+    parser.add_argument("--heads", type=int)
+    parser.add_argument("--masked", type=float, help="train an encoder, masking this share")
+    parser.add_argument("--tokenizer", help="a folder; without it, one is trained")
     parser.add_argument("--vocabulary", type=int, default=2048)
     parser.add_argument("--rows", type=int, default=8)
     parser.add_argument("--length", type=int, default=256)
@@ -85,19 +133,12 @@ def main():
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     arguments = parser.parse_args()
 
-    tokenizer, tokens = prepare(arguments.train, arguments.vocabulary, arguments.work)
+    if arguments.tokenizer:
+        tokenizer, tokens = prepare_with(arguments.tokenizer, arguments.train, arguments.work)
+    else:
+        tokenizer, tokens = prepare(arguments.train, arguments.vocabulary, arguments.work)
     transformers.set_seed(arguments.seed)
-    config = transformers.LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=arguments.width,
-        intermediate_size=arguments.width * 5 // 2,
-        num_hidden_layers=arguments.layers,
-        num_attention_heads=max(2, arguments.width // 64),
-        tie_word_embeddings=True,
-        bos_token_id=tokenizer.eos_token_id,
-        eos_token_id=tokenizer.eos_token_id,
-    )
-    model = transformers.LlamaForCausalLM(config)
+    model = new_model(arguments, tokenizer)
     optimizer = torch.optim.AdamW(
         model.parameters(), lr=arguments.rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True
     )
@@ -117,6 +158,7 @@ def main():
             report_to="none",
             disable_tqdm=True,
         ),
+        data_collator=Masking(tokenizer.mask_token_id, arguments.masked) if arguments.masked else None,
         train_dataset=Rows(tokens, arguments.length),
         optimizers=(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedule.factor)),
         callbacks=[schedule],

@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import re
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -13,11 +15,16 @@ from pathlib import Path
 import psutil
 import pytest
 
+from lmkiln import machine
+
 ROOT = Path(__file__).parents[1]
 TINY = ["--model.layers", "1", "--model.width", "32", "--data.length", "32", "--batch-tokens", "128"]
 # Dropout is on, and 40 steps cross the end of an epoch, so that resuming has something to get wrong.
 REFERENCE = [*TINY, "--budget", "40steps", "--model.dropout", "0.1", "--checkpoint-every", "5steps"]
+ENCODER = [*TINY, "--model.width", "64", "--budget", "300steps", "--checkpoint-every", "50steps", "--out", "run"]
+CLASSIFY = ["--budget", "60steps", "--checkpoint-every", "10steps", "--evaluate-every", "20steps", "--out", "run"]
 
+needs_compiler = pytest.mark.skipif(sys.platform != "linux" or not machine.find_compiler(), reason="needs g++")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or limits")
 
 
@@ -30,6 +37,11 @@ def sentences(count, seed=0):
         f"{number}: The {choose(who)} {choose(does)} the {choose(who)} {choose(where)}."
         for number in range(seed * count, (seed + 1) * count)
     ]
+
+
+def reviews(count, seed=0):
+    """The lines of a CSV file with a label that is easy to learn."""
+    return ["text,label", *(f"{text},{'night' if 'night' in text else 'day'}" for text in sentences(count, seed))]
 
 
 def write_lines(path, lines):
@@ -56,6 +68,26 @@ def assert_same_run(run, reference):
 
     assert without_times(metrics(run)) == without_times(metrics(reference))
     assert weights(run) == weights(reference)
+
+
+def gradients_of(model, loss):
+    import torch
+
+    loss.backward()
+    return loss.item(), torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).cpu()
+
+
+def assert_same_gradients(actual, expected, tolerance):
+    assert actual[0] == pytest.approx(expected[0], rel=tolerance)
+    assert (actual[1] - expected[1]).norm() < tolerance * expected[1].norm()
+
+
+def assert_card_runs(kiln, run):
+    """Offline, from a copy of the model folder."""
+    kiln.folder = shutil.copytree(run / "model", kiln.folder / "moved")
+    card = (kiln.folder / "README.md").read_text(encoding="utf-8")
+    assert kiln(program=["-c", re.search(r"```python\n(.*?)```", card, re.S)[1]], HF_HUB_OFFLINE="1").stdout.strip()
+    assert str(run.parents[1]) not in card
 
 
 def wait_until(condition, seconds=120):

@@ -5,6 +5,7 @@ Torch is imported only by the functions that run a model in this process.
 """
 
 import itertools
+import json
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from lmkiln.config.checks import check_train_options
 from lmkiln.config.loading import build, read_config
@@ -21,6 +22,7 @@ from lmkiln.config.options import (
     DemoOptions,
     EvaluateOptions,
     GenerateOptions,
+    PredictOptions,
     RecordsOptions,
     ResumeOptions,
     TrainOptions,
@@ -38,6 +40,7 @@ from lmkiln.run_folder import RunFolder
 from lmkiln.runtime import runs
 from lmkiln.runtime.doctor import diagnose
 from lmkiln.runtime.jobs import open_data
+from lmkiln.suites import run_glue
 from lmkiln.tasks import task_class
 
 Location = str | os.PathLike[str]
@@ -94,15 +97,9 @@ def stream_generated(model: Location, prompt: str | Iterable[str] | None, option
     with ExitStack() as stack:
         reporter = Reporter(stack.enter_context(display(live=False)))
         prompts: Iterable[str | None] = [prompt] if isinstance(prompt, str) else prompt or []
-        try:
-            if settings.input:
-                file = (
-                    sys.stdin.buffer if settings.input == "-" else stack.enter_context(Path(settings.input).open("rb"))
-                )
-                prompts = (line or None for line in read_lines(file, settings.input, reporter))
-            output = stack.enter_context(written(Path(settings.output))) if settings.output else None
-        except OSError as error:
-            raise InputError(f"Can't open {error.filename}: {error.strerror}.") from None
+        if settings.input:
+            prompts = (line or None for line in _lines(settings.input, stack, reporter))
+        output = _output(settings.output, stack)
         from lmkiln.inference import generating
 
         for text in generating.generate(place, prompts, settings, reporter):
@@ -112,14 +109,70 @@ def stream_generated(model: Location, prompt: str | Iterable[str] | None, option
                 yield text
 
 
+def predict(model: Location, texts: str | Iterable[str | Sequence[str]] | None = None, **options: Any) -> list[Any]:
+    """For each text or pair, or each row of an `input` file: a classifier's label or score, or with an encoder the
+    text with its masks filled. With `probabilities`, dicts. With `output`, they are written there instead."""
+    return list(stream_predicted(model, [texts] if isinstance(texts, str) else texts, options))
+
+
+def stream_predicted(
+    model: Location, texts: Iterable[str | Sequence[str]] | None, options: dict[str, Any]
+) -> Iterator[Any]:
+    settings, place = build(PredictOptions, options), locate(os.fspath(model), "model")
+    if (texts is None) == (settings.input is None):
+        raise InputError("Give either a --text, or an --input file.")
+    with ExitStack() as stack:
+        reporter = Reporter(stack.enter_context(display(live=False)))
+        inputs: Iterable[str | Sequence[str]] | Corpus = texts or []
+        if settings.input:
+            is_file = settings.input != "-" and not Path(settings.input).is_fifo()
+            corpus = Corpus.find([settings.input], settings.data, reporter) if is_file else None
+            is_table = corpus and (len(corpus.files) > 1 or corpus.files[0].format != "text" or settings.data.encoding)
+            inputs = corpus if corpus and is_table else _lines(settings.input, stack, reporter)
+        output = _output(settings.output, stack)
+        from lmkiln.inference import predicting
+
+        for result in predicting.predict(place, inputs, settings, reporter):
+            if output:
+                output.write(result_line(result).encode() + b"\n")
+            else:
+                yield result
+
+
+def _lines(name: str, stack: ExitStack, reporter: Reporter) -> Iterator[str]:
+    try:
+        return read_lines(
+            sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb")), name, reporter
+        )
+    except OSError as error:
+        raise InputError(f"Can't open {name}: {error.strerror}.") from None
+
+
+def _output(name: str | None, stack: ExitStack) -> BinaryIO | None:
+    try:
+        return stack.enter_context(written(Path(name))) if name else None
+    except OSError as error:
+        raise InputError(f"Can't write {name}: {error.strerror}.") from None
+
+
+def result_line(result: Any) -> str:
+    return json.dumps(result) if isinstance(result, dict) else "" if result is None else one_line(str(result))
+
+
 def one_line(text: str) -> str:
     """Line breaks as escapes, so that line i of the output answers line i of the input."""
     return re.sub(r"[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]", lambda m: m[0].encode("unicode_escape").decode(), text)
 
 
-def evaluate(model: Location, *sources: Sources, **options: Any) -> dict[str, float]:
-    """`loss`, `perplexity` and `bits_per_byte` over every token of the data."""
+def evaluate(model: Location, *sources: Sources, **options: Any) -> dict[str, Any]:
+    """The model's metrics over all of the data. With `suite`, those of a classifier trained for each of its tasks."""
     settings, place = build(EvaluateOptions, options), locate(os.fspath(model), "model")
+    if settings.suite:
+        if sources or not settings.suite_data or settings.data.model_fields_set:
+            raise InputError("A suite brings its own data. Give only its folder: --suite glue --suite-data FOLDER")
+        return run_glue(place, settings, train, evaluate)
+    if settings.suite_data or settings.budget or settings.out:
+        raise InputError("--suite-data, --budget and --out are for a suite. Add --suite glue, or leave them out.")
     with display() as sink:
         reporter = Reporter(sink)
         corpus = Corpus.find(_locations(sources, required=True), settings.data, reporter)
@@ -163,12 +216,12 @@ def batches(run: Location, **options: Any) -> Iterator[dict[str, Any]]:
     if (plan := folder.plan()) is None:
         raise InputError(f"The run in {run} has not taken a step yet.")
     with display(live=False) as sink:
-        settings = folder.options()
-        task = task_class(plan.task)(settings, open_data(folder, settings, Reporter(sink), read_only=True))
+        task = open_data(folder, folder.options(), Reporter(sink), read_only=True)
         for row in itertools.islice(folder.steps(), int(bounds[1] or 0), int(bounds[2]) if bounds[2] else None):
-            batch = task.batch(plan.block_length, row["position"], row["blocks"], row["length"])
-            for input_ids, labels in zip(batch.input_ids.tolist(), batch.labels.tolist(), strict=True):
-                yield {"step": row["step"], "input_ids": input_ids, "labels": labels}
+            batch = task.batch(plan, row["position"], row["blocks"], row["length"])
+            arrays = {"input_ids": batch.input_ids, "labels": batch.labels, **batch.extra}
+            for index in range(len(batch.labels)):
+                yield {"step": row["step"], **{name: array[index].tolist() for name, array in arrays.items()}}
 
 
 def doctor() -> dict[str, Any]:
@@ -201,7 +254,7 @@ def _train_options(
     settings = build(TrainOptions, read_config(TrainOptions, config) if config else {}, options, named)
     task_class(settings.task)
     check_train_options(settings)
-    for name, what in ((settings.base, "model"), (settings.tokenizer, "tokenizer")):
+    for name, what in ((settings.base, "model"), (settings.named_tokenizer, "tokenizer")):
         if name:
             locate(name, what)
     if settings.optimizer.lr and not settings.optimizer.name:

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import importlib.util
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -30,6 +31,12 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest right spelling, with a leading space, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    """Say how to install an optional library that is missing, without the cost of importing one that is there."""
+    if importlib.util.find_spec(module) is None:
+        import_extra(module, extra, purpose)
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -27,7 +27,7 @@ def test_after_prepare_train_tokenizes_nothing(kiln, text):
     assert "[tokenizing]" in kiln("prepare", *arguments).stderr
     fault = """
         before("lmkiln.data.tokenizer:TextTokenizer.encode", lambda: 1 / 0)
-        before("lmkiln.data.tokenizer_making:_train", lambda: 1 / 0)
+        before("lmkiln.data.tokenizer_making:train_tokenizer", lambda: 1 / 0)
     """
     assert "Trained on" in kiln("train", *arguments, fault=fault).stdout
 

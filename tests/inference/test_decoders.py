@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -65,3 +66,16 @@ def test_gpt2_has_its_known_loss_on_llmc_tokens(published, public_data):
     tokens, reading = public_data / "llmc/tiny_shakespeare_val.bin", {"limit": 1281, "length": 64}
     scores = lmkiln.evaluate(published("openai-community/gpt2"), tokens, data=reading)
     assert scores["tokens"] == 1280 and scores["loss"] == pytest.approx(5.325523, abs=1e-4)
+
+
+def test_multiple_choice_is_scored_plainly_and_by_length(reference, tmp_path):
+    right, wrong = "the dog by the river.\n2: The owl likes the hen on the hill.", "q"
+    rows = [
+        {"ctx": "1: The cat sees", "endings": [wrong, right], "label": 1},
+        {"ctx": "1: The cat sees", "endings": ["the dog", "dog the", "zq qz"], "label": "0"},
+    ]
+    file = write_lines(tmp_path / "choices.jsonl", map(json.dumps, rows))
+    assert lmkiln.evaluate(reference, file) == {"accuracy": 0.5, "accuracy_norm": 1.0, "examples": 2}
+    write_lines(file, [json.dumps(rows[0]), json.dumps(rows[1] | {"label": ""})])
+    with pytest.raises(lmkiln.InputError, match="line 2: 'label' must be"):
+        lmkiln.evaluate(reference, file)

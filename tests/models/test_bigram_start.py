@@ -4,7 +4,8 @@ from support import metrics, read_json, sentences, write_lines
 
 from lmkiln.config.plan import Shape
 from lmkiln.models.bigram_start import start_from_bigrams
-from lmkiln.models.building import new_config, new_model
+from lmkiln.models.building import new_model
+from lmkiln.models.configs import new_config
 
 
 def test_the_stock_model_predicts_the_counted_pairs():

@@ -1,20 +1,18 @@
 """Our loss is the stock model's own, by every path."""
 
 import copy
-import sys
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support import assert_same_gradients, gradients_of, needs_compiler
 
-from lmkiln import machine
 from lmkiln.config.plan import Setup, Shape
 from lmkiln.data.rows import NO_TARGET, cut_rows
-from lmkiln.models.building import new_config, new_model
+from lmkiln.models.building import new_model
+from lmkiln.models.configs import new_config
 from lmkiln.models.decoder_loss import decoder_loss
-
-needs_compiler = pytest.mark.skipif(sys.platform != "linux" or not machine.find_compiler(), reason="needs g++")
 
 
 def model_of(arch="qwen3", heads=2, **fields):
@@ -33,11 +31,6 @@ def packed_batch(length=77, rows=5):
     return cut_rows(list(blocks), length, 0, 0)
 
 
-def gradients_of(model, loss):
-    loss.backward()
-    return loss.item(), torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).cpu()
-
-
 def stock(model, batch):
     """Each document on its own, through the model's ordinary forward pass."""
     model, total = copy.deepcopy(model), 0
@@ -49,13 +42,11 @@ def stock(model, batch):
 
 
 def assert_matches_stock(model, batch, setup, tolerance=1e-4):
-    expected_loss, expected = stock(model, batch)
+    expected = stock(model, batch)
     objective = decoder_loss(model.to(setup.device), setup).train()
     if setup.compiler == "torch.compile":
         objective.compile_for(batch.labels.size)
-    loss, gradient = gradients_of(model, objective(batch))
-    assert loss == pytest.approx(expected_loss, rel=tolerance)
-    assert (gradient - expected).norm() < tolerance * expected.norm()
+    assert_same_gradients(gradients_of(model, objective(batch)), expected, tolerance)
 
 
 @pytest.mark.parametrize(

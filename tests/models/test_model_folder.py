@@ -1,17 +1,14 @@
 """The model folder is the trained model, for stock transformers, anywhere."""
 
-import re
 import shutil
-import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import TINY, read_json, sentences, write_lines
+from support import TINY, assert_card_runs, needs_compiler, read_json, sentences, write_lines
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lmkiln
-from lmkiln import machine
 
 
 def stock_loss(folder, text):
@@ -26,7 +23,7 @@ def stock_loss(folder, text):
         ["--model.set", "tie_word_embeddings=true", "--model.set", "rope_theta=777"],
         pytest.param(
             ["--compile"],
-            marks=pytest.mark.skipif(sys.platform != "linux" or not machine.find_compiler(), reason="needs g++"),
+            marks=needs_compiler,
         ),
     ],
     ids=["tied", "compiled"],
@@ -51,11 +48,7 @@ def test_a_moved_model_gives_the_loss_that_training_saw(kiln, text, options):
 
 
 def test_the_model_cards_lines_run_offline(kiln, reference):
-    kiln.folder = shutil.copytree(reference / "model", kiln.folder / "model")
-    card = (kiln.folder / "README.md").read_text(encoding="utf-8")
-    code = re.search(r"```python\n(.*?)```", card, re.S)[1]
-    assert kiln(program=["-c", code], HF_HUB_OFFLINE="1").stdout.startswith("Once")
-    assert str(reference.parents[1]) not in card
+    assert_card_runs(kiln, reference)
 
 
 def test_a_tokenizer_too_large_for_its_model_is_refused_with_both_sizes(copied_run):

@@ -35,7 +35,7 @@ def test_long_honest_work_is_no_stall(kiln, text):
             while time.monotonic() < end:
                 pass
 
-        before("lmkiln.data.tokenizer_making:_train", work)
+        before("lmkiln.data.tokenizer_making:train_tokenizer", work)
     """
     kiln.use_own_cache()
     assert "stalled" not in kiln("prepare", "causal", text, "--stall-timeout", "2", fault=fault).stderr

@@ -33,7 +33,7 @@ def test_the_vocabulary_follows_the_budget_and_the_text():
 
 def test_given_values_hold_for_the_whole_run():
     plan = plan_for(1e13, budget="1h", batch_tokens=3072, data={"length": 384}, model={"layers": 5, "width": 80})
-    assert [(stage.blocks, stage.length) for stage in plan.stages] == [(8, 384)]
+    assert [(stage.tokens, stage.length) for stage in plan.stages] == [(3072, 384)]
     assert (plan.model.layers, plan.model.width) == (5, 80)
 
 

@@ -9,12 +9,12 @@ import lmkiln
 from lmkiln.config.loading import build
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import Setup
-from lmkiln.data.rows import NO_TARGET, Batch
+from lmkiln.data.rows import NO_TARGET, Batch, random_batch
 from lmkiln.devices.device import Device
 from lmkiln.events import Reporter
-from lmkiln.models.building import new_config, new_model
+from lmkiln.models.building import new_model
+from lmkiln.models.configs import new_config
 from lmkiln.models.decoder_loss import decoder_loss
-from lmkiln.training.checking import random_batch
 from lmkiln.training.optimizer import orthogonalise
 from lmkiln.training.planning import Planner
 from lmkiln.training.stepping import Stepper

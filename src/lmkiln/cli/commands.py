@@ -14,6 +14,12 @@ from lmkiln.runtime.runs import quoted
 
 Result = dict[str, Any]
 
+_NEXT_COMMANDS = {
+    "causal": 'generate {} --prompt "The"',
+    "masked": 'predict {} --text "It was a [MASK] day."',
+    "classify": "predict {} --input FILE",
+}
+
 
 def run(call: Invocation) -> int:
     if call.command in _STREAMED:
@@ -41,6 +47,21 @@ def _generate(call: Invocation) -> None:
         print(printable(shown) if sys.stdout.isatty() else shown, flush=True)
 
 
+def _predict(call: Invocation) -> None:
+    options = dict(call.options)
+    text = options.pop("text", None)
+    if text is None and "input" not in options:
+        if sys.stdin.isatty():
+            raise InputError('Give an input: --text "A fine film", or --input FILE, or lines on standard input.')
+        options["input"] = "-"
+    results = api.stream_predicted(call.arguments[0], None if text is None else [text], options)
+    if call.json:
+        print(json.dumps({"predictions": list(results)}))
+        return
+    for line in map(api.result_line, results):
+        print(printable(line) if sys.stdout.isatty() else line)
+
+
 def _records(call: Invocation) -> None:
     """Piece by piece, so that a record of any size passes through."""
     opening = '{"text": "'
@@ -54,17 +75,27 @@ def _batches(call: Invocation) -> None:
         print(json.dumps(row))
 
 
+def _number(value: Any) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4f}" if isinstance(value, float) else str(value)
+
+
+def _metrics_of(result: Result, prefix: str) -> str:
+    names = [name for name in result if name.startswith(prefix) and not name.endswith("perplexity")]
+    return ", ".join(f"{name.removeprefix(prefix).replace('_', ' ')} {_number(result[name])}" for name in names)
+
+
 def _describe_run(result: Result) -> str:
     if "plan" in result:
         return f"Dry run: one step on {result['tokens']:,} tokens gave a loss of {result['loss']}. No run was written."
     kept = f" (the best model, of step {result['best_step']:,})" if result["best_step"] != result["steps"] else ""
+    before = f"Before: {_metrics_of(result, 'initial_valid_')}.\n" if "initial_valid_loss" in result else ""
     sample = "\n".join(f"  {line}" for line in result["sample"].split("\n"))
     return (
         f"Trained on {format_count(result['tokens'])} tokens in {result['steps']:,} steps and "
         f"{format_seconds(result['train_seconds'])}.\n"
-        f"Validation loss {result['valid_loss']:.4f}, {result['valid_bits_per_byte']:.4f} bits per byte{kept}.\n\n"
+        f"{before}Validation {_metrics_of(result, 'valid_')}{kept}.\n\n"
         f"Sample:\n{sample}\n\n"
-        f'Try it: lmkiln generate {quoted(result["run"])} --prompt "The"'
+        f"Try it: lmkiln {_NEXT_COMMANDS[result['task']].format(quoted(result['run']))}"
     )
 
 
@@ -73,8 +104,10 @@ def _describe_demo(result: Result) -> str:
 
 
 def _describe_scores(result: Result) -> str:
-    shown = {name: f"{value:.4f}" if isinstance(value, float) else f"{value:,}" for name, value in result.items()}
-    return "\n".join(f"{name:<15}{value}" for name, value in shown.items())
+    if "tasks" not in result:
+        return "\n".join(f"{name:<15}{_number(value)}" for name, value in result.items())
+    rows = [f"{name:<9}{100 * task['score']:>6.1f}  {task['metric']}" for name, task in result["tasks"].items()]
+    return "\n".join([f"{'task':<9}{'score':>6}  metric", *rows, f"{'average':<9}{100 * result['average']:>6.1f}"])
 
 
 def _describe_prepared(result: Result) -> str:
@@ -109,6 +142,7 @@ def _describe_cache(result: Result) -> str:
 
 _STREAMED: dict[str, Callable[[Invocation], None]] = {
     "generate": _generate,
+    "predict": _predict,
     "records": _records,
     "batches": _batches,
 }

@@ -14,6 +14,7 @@ from lmkiln.config.options import (
     EvaluateOptions,
     GenerateOptions,
     Options,
+    PredictOptions,
     RecordsOptions,
     ResumeOptions,
     TrainOptions,
@@ -21,8 +22,9 @@ from lmkiln.config.options import (
 from lmkiln.errors import InputError, did_you_mean
 
 _BOOLEANS = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False, "auto": None}
-_MANY_VALUES = ("valid", "data.weights", "optimizer.betas", "model.set")
-_TEXT_FLAGS = ("--prompt", "--data.column")
+_MANY_VALUES = ("valid", "data.weights", "optimizer.betas", "model.set", "batch_ramp", "lora.targets")
+_REPEATED = ("data.column",)
+_TEXT_FLAGS = ("--prompt", "--text", "--data.column", "--data.label")
 _POSITIONAL_OPTIONS = ("task", "data.sources")
 
 
@@ -39,12 +41,17 @@ _ANY = float("inf")
 _CONFIG = {"config": "A TOML file with the same names. Flags win over it."}
 _COMMANDS = {
     "demo": _Command("", "Train for a minute on Python's own documentation, offline.", DemoOptions),
-    "train": _Command("causal DATA...", "Train a model within a budget.", TrainOptions, (0, _ANY), _CONFIG),
+    "train": _Command(
+        "TASK DATA...", "Train within a budget. TASK: causal, masked or classify.", TrainOptions, (0, _ANY), _CONFIG
+    ),
     "resume": _Command("RUN", "Go on with a run, or extend it.", ResumeOptions, (1, 1)),
     "generate": _Command("MODEL", "Continue text.", GenerateOptions, (1, 1), {"prompt": "The text to continue."}),
-    "evaluate": _Command("MODEL DATA...", "Loss, perplexity and bits per byte.", EvaluateOptions, (2, _ANY)),
+    "predict": _Command(
+        "MODEL", "Give labels or scores, or fill masks.", PredictOptions, (1, 1), {"text": "One input."}
+    ),
+    "evaluate": _Command("MODEL DATA...", "Score a model on data, or on a suite.", EvaluateOptions, (1, _ANY)),
     "records": _Command("DATA...", "Print each record as it is read.", RecordsOptions, (1, _ANY)),
-    "prepare": _Command("causal DATA...", "Fill the cache for a train command.", TrainOptions, (0, _ANY), _CONFIG),
+    "prepare": _Command("TASK DATA...", "Fill the cache for a train command.", TrainOptions, (0, _ANY), _CONFIG),
     "batches": _Command("RUN", "Print the rows that a run trained on.", BatchesOptions, (1, 1)),
     "doctor": _Command("", "Try this machine's devices, compiler, memory and disk."),
     "cache": _Command("[clear [ENTRY...]]", "List or clear prepared data.", arguments=(0, _ANY)),
@@ -127,6 +134,7 @@ def _parser(name: str, command: _Command) -> tuple[_Parser, list[str], dict[str,
         text += f" One of: {', '.join(choices)}." if choices else ""
         text += f" Default: {info.default}." if info.default not in (None, [], {}) else ""
         many: dict[str, Any] = {"nargs": "+", "action": "extend"} if key in _MANY_VALUES else {}
+        many = {"action": "append"} if key in _REPEATED else many
         group.add_argument(flag(key), dest=key, metavar=last.split("_")[-1].upper(), help=text, **many)
     return parser, flags, switches
 

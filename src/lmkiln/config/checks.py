@@ -1,15 +1,49 @@
 """Combinations of training options that can't work, refused before any work starts."""
 
-from lmkiln.config.options import TrainOptions
-from lmkiln.errors import InputError
+from lmkiln.config.loading import flag, flatten
+from lmkiln.config.options import TRAINED_TOKENIZERS, TrainOptions
+from lmkiln.errors import InputError, require_extra
 
 SMALLEST_VOCABULARY = 257  # Every byte, and the end of a document.
 
 
+# Options, or groups of them, that only some tasks have a use for.
+_TASKS_OF = {
+    "mask": ("masked",),
+    "data.pack": ("masked",),
+    "data.label": ("classify",),
+    "data.label_kind": ("classify",),
+    "data.documents": ("causal", "masked"),
+    "data.stream": ("causal", "masked"),
+    "batch_ramp": ("causal", "masked"),
+}
+
+
 def check_train_options(options: TrainOptions) -> None:
-    for check in (_check_data, _check_tokenizer, _check_shape, _check_batch, _check_optimizer):
+    checks = (_check_task, _check_data, _check_tokenizer, _check_shape, _check_batch, _check_optimizer, _check_lora)
+    for check in checks:
         if problem := check(options):
             raise InputError(problem)
+    if options.lora.rank:
+        require_extra("peft", "lora", "--lora.rank")
+
+
+def _check_task(options: TrainOptions) -> str | None:
+    for key in flatten(TrainOptions, options.model_dump(exclude_defaults=True)):
+        tasks = _TASKS_OF.get(key) or _TASKS_OF.get(key.partition(".")[0])
+        if tasks and options.task not in tasks:
+            return f"{flag(key)} is for `train {'` and `train '.join(tasks)}`, not {options.task}. Leave it out."
+    if not options.data.pack and (options.data.stream or options.batch_ramp):
+        return "--data.stream and --batch-ramp need packed rows. Leave them out, or --data.no-pack."
+    return None
+
+
+def _check_lora(options: TrainOptions) -> str | None:
+    if options.lora.model_dump(exclude_defaults=True) and not options.lora.rank:
+        return "The --lora options need --lora.rank, such as --lora.rank 16."
+    if options.lora.rank and not options.base:
+        return "LoRA adapts a trained model. Name one with --base, or leave out --lora.rank."
+    return None
 
 
 def _check_data(options: TrainOptions) -> str | None:
@@ -32,9 +66,12 @@ def _check_data(options: TrainOptions) -> str | None:
 
 
 def _check_tokenizer(options: TrainOptions) -> str | None:
-    if options.vocab_size and (options.tokenizer or options.base):
+    if options.base and options.tokenizer in TRAINED_TOKENIZERS:
+        return f"--tokenizer {options.tokenizer} trains a new tokenizer, but --base needs its own. Leave out one."
+    if (options.vocab_size or options.lowercase) and options.named_tokenizer:
+        option = "--vocab-size sizes" if options.vocab_size else "--lowercase is for"
         other = "--tokenizer" if options.tokenizer else "--base"
-        return f"--vocab-size sizes a new tokenizer, but {other} brings its own. Leave out one of them."
+        return f"{option} a new tokenizer, but {other} brings its own. Leave out one of them."
     if options.vocab_size and not SMALLEST_VOCABULARY <= options.vocab_size <= 2**20:
         return (
             f"--vocab-size {options.vocab_size} is out of range. A lossless vocabulary needs at least "
@@ -68,7 +105,11 @@ def _check_batch(options: TrainOptions) -> str | None:
         return "A row needs at least 2 tokens. Raise --data.length, --model.context or --batch-tokens."
     if length and context and length > context:
         return f"--data.length {length} is longer than --model.context {context}. Lower one or raise the other."
-    if length and batch and batch % length:
+    if options.batch_ramp and batch:
+        return "--batch-tokens holds for the whole run, and --batch-ramp changes the batch. Leave out one of them."
+    if options.batch_ramp and options.batch_ramp[0] > options.batch_ramp[1]:
+        return "--batch-ramp takes the first batch, then the larger last one, such as --batch-ramp 4096 262144."
+    if length and batch and batch % length and options.data.pack and options.task in _TASKS_OF["batch_ramp"]:
         return (
             f"--batch-tokens {batch} is not a whole number of rows of --data.length {length}. "
             f"The nearest that is: {max(1, round(batch / length)) * length}."

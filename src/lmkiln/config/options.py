@@ -77,14 +77,27 @@ def _assignments(value: Any) -> Any:
     return fields
 
 
+def _names(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value) if type(value) is int else value
+
+
+def _split(value: Any) -> str:
+    parts = str(value).strip().split("/")
+    if len(parts) != 3 or not all(part.isdecimal() for part in parts) or sum(map(int, parts)) != 100:
+        raise ValueError(f"{value!r} is not three percentages that add up to 100, such as 80/10/10.")
+    return "/".join(parts)
+
+
 Location = Annotated[str, BeforeValidator(_path), Field(min_length=1)]
 Locations = Annotated[list[Location], BeforeValidator(_as_list)]
 Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
+Column = Annotated[str, BeforeValidator(_names)]
 Amount = Annotated[str, BeforeValidator(_duration)]
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+TRAINED_TOKENIZERS = ("bpe", "wordpiece", "unigram")
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "llmc", "uint16", "int32"]
 
 
@@ -99,7 +112,7 @@ class Options(BaseModel):
 class ReadOptions(Options):
     format: Format = option("auto", "How the files are laid out. By default, told from content and name.")
     documents: Literal["file", "paragraph", "line"] = option("file", "What one record is in a text file.")
-    column: str | None = option(None, "The column or JSON field that holds the text.")
+    column: Column | None = option(None, "The column or JSON field that holds the text. For pairs, give two.")
     encoding: Annotated[str, AfterValidator(_encoding)] | None = option(None, "The files' text encoding.")
     skip_damaged: bool = option(False, "Skip and count damaged records instead of stopping.")
     limit: Count | None = option(None, "Read only the first N records (of token files, N tokens).")
@@ -109,10 +122,13 @@ class ReadOptions(Options):
 
 class RowOptions(ReadOptions):
     length: Count | None = option(None, "Tokens in a row.")
+    label: Column | None = option(None, "The column or JSON field that holds a classifier's label.")
 
 
 class DataOptions(RowOptions):
     sources: Locations = option([], "Files, folders, globs or URLs.")
+    label_kind: Literal["class", "score"] | None = option(None, "Whether labels are classes or real numbers.")
+    pack: bool = option(True, "Fill each row with text. Without it, an encoder gets one record a row.")
     shuffle: bool = option(True, "Visit the data in a new random order each epoch.")
     stream: bool = option(False, "Train while reading, without storing the prepared data.")
     weights: Annotated[list[Positive], BeforeValidator(_numbers)] | None = option(
@@ -130,7 +146,7 @@ class CleanOptions(Options):
 
 
 class ModelOptions(Options):
-    arch: str | None = option(None, "The stock architecture, by its transformers name (default: qwen3).")
+    arch: str | None = option(None, "The stock architecture, by its transformers name.")
     size: Count | None = option(None, "Pick a shape with about this many parameters, such as 124M.")
     layers: Count | None = option(None, "Number of layers.")
     width: Count | None = option(None, "Hidden size.")
@@ -139,6 +155,23 @@ class ModelOptions(Options):
     dropout: Share | None = option(None, "Dropout rate.")
     set: Annotated[dict[str, Any], BeforeValidator(_assignments)] = option(
         {}, "KEY=VALUE for any field of the stock config. Repeatable."
+    )
+
+
+class MaskOptions(Options):
+    rate: Annotated[float, Field(gt=0, lt=1)] | None = option(None, "The share of tokens to predict.")
+    split: Annotated[str, BeforeValidator(_split)] | None = option(
+        None, "The percentages of those that are masked, swapped at random and left alone, such as 80/10/10."
+    )
+    whole_word: bool = option(False, "Choose all of a word's tokens together.")
+
+
+class LoraOptions(Options):
+    rank: Count | None = option(None, "Train low-rank adapters of this rank on --base, and save them merged.")
+    alpha: Positive | None = option(None, "The adapters' scale is alpha / rank (default: 2).")
+    dropout: Share = option(0.0, "Dropout on the adapters' input.")
+    targets: Annotated[list[str], BeforeValidator(_numbers)] | None = option(
+        None, "The names of the layers to adapt, such as q_proj. By default, every linear layer in the blocks."
     )
 
 
@@ -170,9 +203,13 @@ class TrainOptions(Options):
     out: Location | None = option(None, "The run folder. By default a new one under runs/.")
     valid: Locations = option([], "Validation data. Without it a share of the data is held out.")
     base: Location | None = option(None, "Start from this run folder, model folder or Hub model.")
-    tokenizer: Location | None = option(None, "`bytes`, or a published tokenizer's name or path.")
+    tokenizer: Location | None = option(None, "bpe, wordpiece, unigram, bytes, or a tokenizer's name or path.")
+    lowercase: bool = option(False, "Make a new tokenizer that lower-cases its input.")
     vocab_size: Count | None = option(None, "The size of a new tokenizer's vocabulary.")
     batch_tokens: Count | None = option(None, "Tokens in one step.")
+    batch_ramp: Annotated[list[Count], BeforeValidator(_numbers), Field(min_length=2, max_length=2)] | None = option(
+        None, "Instead, the tokens in the first step and in the last. The batch grows over 60% of the budget."
+    )
     micro_batch_tokens: Count | None = option(None, "The most tokens in one forward pass.")
     device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
     precision: Literal["auto", "fp32", "bf16"] = option("auto", "The precision of matrix products.")
@@ -186,8 +223,15 @@ class TrainOptions(Options):
     data: DataOptions = Field(default_factory=DataOptions)
     clean: CleanOptions = Field(default_factory=CleanOptions)
     model: ModelOptions = Field(default_factory=ModelOptions)
+    mask: MaskOptions = Field(default_factory=MaskOptions)
+    lora: LoraOptions = Field(default_factory=LoraOptions)
     optimizer: OptimizerOptions = Field(default_factory=OptimizerOptions)
     schedule: ScheduleOptions = Field(default_factory=ScheduleOptions)
+
+    @property
+    def named_tokenizer(self) -> str | None:
+        """The tokenizer to load, or None if one is to be trained."""
+        return None if self.tokenizer in TRAINED_TOKENIZERS else self.tokenizer or self.base
 
 
 class ResumeOptions(Options):
@@ -214,7 +258,19 @@ class GenerateOptions(Options):
 
 class EvaluateOptions(Options):
     device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
+    suite: Literal["glue"] | None = option(None, "Instead of scoring DATA, fine-tune on each task of a suite.")
+    suite_data: Location | None = option(None, "The folder that holds the suite's tasks.")
+    budget: Amount | None = option(None, "The budget for each task of a suite (default: 3epochs).")
+    out: Location | None = option(None, "Where a suite's runs go. By default a new folder under runs/.")
     data: RowOptions = Field(default_factory=RowOptions)
+
+
+class PredictOptions(Options):
+    input: Location | None = option(None, "A table, or a file with one text a line; - is standard input.")
+    output: Location | None = option(None, "A file to write, with one line for each input.")
+    probabilities: bool = option(False, "Write JSON Lines, with each label's or likely token's probability.")
+    device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
+    data: ReadOptions = Field(default_factory=ReadOptions)
 
 
 class RecordsOptions(Options):

@@ -1,5 +1,6 @@
 """All that lmkiln derives for a run, with the reasons. Resuming reuses it instead of deriving it again."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -42,15 +43,17 @@ class Shape(BaseModel):
     context: int
     vocab_size: int
     parameters: int
+    trained_parameters: int | None = None  # If only some are.
+    output_share: float = 1.0  # The share of positions that go through the vocabulary's output layer.
     dropout: float = 0.0
     initialisation: Literal["tuned", "stock", "base"] = "tuned"
 
 
 class Stage(BaseModel):
-    """From this share of the budget on, a step takes `blocks` blocks and cuts them into rows of `length`."""
+    """From this share of the budget on, a step takes `tokens` tokens, in rows of at most `length`."""
 
     start: float
-    blocks: int
+    tokens: int
     length: int
 
 
@@ -78,13 +81,32 @@ class Validation(BaseModel):
     keep_best: bool
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What the planner needs to know of a task. The defaults are a decoder's."""
+
+    arch: str = "qwen3"
+    head_size: int = 64
+    output_share: float = 1.0
+    signal: float = 1.0  # What a token teaches, beside a decoder's.
+    rates: tuple[float, float, float, float] = (0.03, 0.2, 0.008, 0.01)  # Matrix, embedding, output, vector.
+    batch_scale: float = 1.0
+    output_rate_scale: float = 1.0
+    contexts: tuple[int, int, int, int] = (256, 512, 1024, 2048)  # As the budget grows.
+    short_rows: bool = True
+    starts_from_bigrams: bool = False
+    keeps_best: bool = False
+    row_lengths: dict[int, int] | None = None  # Where a block is an example, how many there are of each length.
+
+
 class Plan(BaseModel):
     format_version: int = FORMAT_VERSION
     task: str
     expected_tokens: int
     model: Shape
     bigram_tokens: int = 0  # How much text is counted to start the model from its bigrams.
-    block_length: int
+    block_length: int  # Where a block is an example, the longest.
+    tokens_per_block: float
     stages: list[Stage]
     optimizer: Rates
     schedule: Schedule
@@ -94,7 +116,7 @@ class Plan(BaseModel):
 
     @property
     def batch_tokens(self) -> int:
-        return max(stage.blocks for stage in self.stages) * self.block_length
+        return max(stage.tokens for stage in self.stages)
 
     def describe(self) -> str:
         values = self._values()
@@ -106,7 +128,7 @@ class Plan(BaseModel):
         model, rates, setup, validation = self.model, self.optimizer, self.setup, self.validation
 
         def ramp(values: list[Any]) -> str:
-            return " > ".join(f"{value:,}" for value in dict.fromkeys(values))
+            return " > ".join(f"{value:,}" for value in dict.fromkeys([values[0], values[-1]]))
 
         return {
             "tokens": f"about {format_count(self.expected_tokens)}",
@@ -115,7 +137,8 @@ class Plan(BaseModel):
             **({"start": f"bigrams of {format_count(self.bigram_tokens)} tokens"} if self.bigram_tokens else {}),
             "context": f"{model.context:,}",
             "rows": ramp([stage.length for stage in self.stages]),
-            "batch": ramp([stage.blocks * self.block_length for stage in self.stages]) + " tokens",
+            "batch": ramp([stage.tokens for stage in self.stages]) + " tokens",
+            **({"trained": f"about {format_count(model.trained_parameters)}"} if model.trained_parameters else {}),
             "optimizer": rates.name,
             "rates": "/".join(f"{lr:.2g}" for lr in (rates.matrix_lr, rates.embedding_lr, rates.output_lr)),
             "schedule": self.schedule.name,

@@ -63,6 +63,7 @@ class _Record:
 class Cleaner:
     def __init__(self, options: CleanOptions, tokenizer: TextTokenizer) -> None:
         self._options, self._tokenizer = options, tokenizer
+        self._filters = bool(options.model_dump(exclude_defaults=True))
         self._new_keys: list[int] = []
         self._seen: sqlite3.Connection | None = None
         if options.duplicates != "keep":
@@ -80,7 +81,7 @@ class Cleaner:
 
     def mark(self, pieces: Pieces, in_kept_record: bool) -> Pieces:
         """The same pieces, with a reason on those of each record that is to be dropped."""
-        if not self._options.model_dump(exclude_defaults=True):
+        if not self._filters:
             yield from pieces
             return
         for file, piece in pieces:
@@ -88,11 +89,11 @@ class Cleaner:
                 in_kept_record = not piece.last
                 yield file, piece
                 continue
+            if piece.last:
+                yield file, piece._replace(dropped=self.judge(piece.text))
+                continue
             record = _Record(self._options, self._tokenizer)
             record.add(piece.text)
-            if piece.last:
-                yield file, piece._replace(dropped=self._verdict(record))
-                continue
             with tempfile.TemporaryFile("w+", encoding="utf-8") as spool:
                 print(json.dumps(piece), file=spool)
                 while not piece.last:
@@ -102,6 +103,14 @@ class Cleaner:
                 verdict = piece.dropped or self._verdict(record)
                 spool.seek(0)
                 yield from ((file, Piece(*json.loads(line))._replace(dropped=verdict)) for line in spool)
+
+    def judge(self, text: str) -> str | None:
+        """Why a whole record is to be dropped, or None."""
+        if not self._filters:
+            return None
+        record = _Record(self._options, self._tokenizer)
+        record.add(text)
+        return self._verdict(record)
 
     def _verdict(self, record: _Record) -> str | None:
         options = self._options

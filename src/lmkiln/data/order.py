@@ -4,6 +4,11 @@ import hashlib
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
+from typing import TypeVar
+
+import numpy as np
+
+Index = TypeVar("Index", int, np.ndarray)
 
 _ROUNDS = 6
 _MASK = 2**64 - 1
@@ -20,17 +25,28 @@ def shuffled(index: int, count: int, key: tuple[int, ...]) -> int:
 
     A Feistel network permutes the next power of four, and is applied again until the result is in range.
     """
+    while (index := _permuted(index, count, key)) >= count:
+        pass
+    return index
+
+
+def shuffled_all(indices: np.ndarray, count: int, key: tuple[int, ...]) -> np.ndarray:
+    """`shuffled` for each of many."""
+    result = _permuted(indices.astype(np.uint64), count, key)
+    while len(outside := np.flatnonzero(result >= count)):
+        result[outside] = _permuted(result[outside], count, key)
+    return result.astype(np.int64)
+
+
+def _permuted(index: Index, count: int, key: tuple[int, ...]) -> Index:
     half = max(2, ((count - 1).bit_length() + 1) // 2)
-    low_bits = (1 << half) - 1
-    while True:
-        left, right = index >> half, index & low_bits
-        for round_key in _round_keys(key):
-            mixed = (right + round_key) * 0x9E3779B97F4A7C15 & _MASK
-            mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _MASK
-            left, right = right, left ^ mixed >> (64 - half)
-        index = left << half | right
-        if index < count:
-            return index
+    left, right = index >> half, index & (1 << half) - 1
+    for round_key in _round_keys(key):
+        mixed = (right + round_key) * 0x9E3779B97F4A7C15 & _MASK
+        mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _MASK
+        left, right = right, left ^ mixed >> (64 - half)
+    permuted: Index = left << half | right
+    return permuted
 
 
 class Mixture:

@@ -1,8 +1,8 @@
 """Fixed-size blocks of a token sequence, and the rows that a step cuts them into."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from lmkiln.data.order import Mixture, shuffled
 
 NO_TARGET = -100
+_EVALUATION_BATCH_TOKENS = 65536
 
 
 class Tokens(Protocol):
@@ -65,21 +66,72 @@ class MixedBlocks:
 
 @dataclass(frozen=True)
 class Batch:
-    """Arrays of [rows, length]. A label is the target at its own position: nothing shifts it again."""
+    """Arrays of [rows, length]. A label is the target at its own position: nothing shifts it again.
+
+    A classifier's labels are [rows].
+    """
 
     input_ids: np.ndarray
     labels: np.ndarray
     starts: np.ndarray  # The column at which each token's document starts in its row.
+    extra: Mapping[str, np.ndarray] = field(default_factory=dict)  # Further inputs, by transformers' names.
+    text_tokens: int | None = None  # How much of the data it holds, where that is not its targets.
 
     @property
     def targets(self) -> int:
-        return int((self.labels != NO_TARGET).sum())
+        return len(self.labels) if self.labels.ndim == 1 else int((self.labels != NO_TARGET).sum())
+
+    @property
+    def tokens(self) -> int:
+        return self.targets if self.text_tokens is None else self.text_tokens
+
+    @property
+    def ends(self) -> np.ndarray:
+        """The column after each token's document."""
+        length = self.starts.shape[1]
+        is_last = np.diff(self.starts, axis=1, append=length) > 0
+        ends = np.where(is_last, np.arange(1, length + 1, dtype=np.int64), length)
+        return np.ascontiguousarray(np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1])
 
     def split(self, tokens: int) -> list["Batch"]:
         """Whole rows, in parts of at most this many tokens, or of one row."""
-        rows = max(1, tokens // self.labels.shape[1])
+        rows = max(1, tokens // self.input_ids.shape[1])
         parts = (slice(start, start + rows) for start in range(0, len(self.labels), rows))
-        return [Batch(self.input_ids[part], self.labels[part], self.starts[part]) for part in parts]
+        return [
+            Batch(
+                self.input_ids[part], self.labels[part], self.starts[part], {k: x[part] for k, x in self.extra.items()}
+            )
+            for part in parts
+        ]
+
+
+def padded(rows: Sequence[Sequence[int] | np.ndarray], filler: int) -> np.ndarray:
+    array = np.full((len(rows), max(map(len, rows))), filler, np.int64)
+    for index, row in enumerate(rows):
+        array[index, : len(row)] = row
+    return array
+
+
+def starts_of(opens: np.ndarray) -> np.ndarray:
+    """From where documents open, to the column at which each token's document starts."""
+    return np.maximum.accumulate(np.where(opens, np.arange(opens.shape[1], dtype=np.int64), 0), axis=1)
+
+
+def spaced_blocks(blocks: TokenBlocks, most_tokens: int | None) -> Iterator[list[tuple[int, np.ndarray]]]:
+    """For evaluating: all the blocks in order or as many as hold `most_tokens`, a batch at a time, numbered."""
+    total = blocks.per_epoch()
+    count = total if most_tokens is None else min(total, math.ceil(most_tokens / blocks.length))
+    rows = max(1, _EVALUATION_BATCH_TOKENS // blocks.length)
+    for first in range(0, count, rows):
+        numbers = (index * total // count for index in range(first, min(count, first + rows)))
+        yield [(number, blocks[number]) for number in numbers]
+
+
+def random_batch(rows: int, length: int, vocab_size: int) -> Batch:
+    """The first row holds two documents, which takes attention's more demanding path."""
+    blocks = np.random.default_rng(0).integers(1, vocab_size, (rows, length + 1))
+    blocks[0, length // 3] = 0
+    return cut_rows(list(blocks), length, 0, 0)
 
 
 def cut_rows(blocks: Sequence[np.ndarray], length: int, end_id: int | None, start_id: int) -> Batch:
@@ -89,5 +141,4 @@ def cut_rows(blocks: Sequence[np.ndarray], length: int, end_id: int | None, star
     used = labels[:, 0] != NO_TARGET
     inputs, labels = inputs[used], labels[used]
     opens = inputs == end_id if end_id is not None else np.zeros(inputs.shape, bool)
-    starts = np.maximum.accumulate(np.where(opens, np.arange(length, dtype=np.int64), 0), axis=1)
-    return Batch(np.where(opens | (inputs == NO_TARGET), start_id, inputs), labels, starts)
+    return Batch(np.where(opens | (inputs == NO_TARGET), start_id, inputs), labels, starts_of(opens))

@@ -44,6 +44,7 @@ class Recipe:
     tokenizer: TextTokenizer
     clean: CleanOptions
     hold_out: HoldOut
+    reopen: bool = False  # After a document's end token, put what the tokenizer opens a text with.
 
     def shards(self, place: Place, cleaner: Cleaner | None = None) -> Iterator[Shard]:
         """Every shard after `place`. They are the same whichever place the reading starts from."""
@@ -55,7 +56,8 @@ class _ShardBuilder:
     def __init__(self, recipe: Recipe, place: Place, cleaner: Cleaner) -> None:
         self.recipe, self.cleaner, self.place = recipe, cleaner, place.model_copy(deep=True)
         self.corpus, self.tokenizer, self.ledger = recipe.corpus, recipe.tokenizer, self.place.ledger
-        self.end = np.array([self.tokenizer.end_id], self.tokenizer.dtype).tobytes()
+        opening = self.tokenizer.single.opening if recipe.reopen else []
+        self.end = np.array([self.tokenizer.end_id, *opening], self.tokenizer.dtype).tobytes()
         self.waiting: list[tuple[str, bool, bool]] = []  # Text, held out, ends a record.
         self.kept, self.held = bytearray(), bytearray()
         self.size = self.unreported = 0

@@ -72,7 +72,7 @@ def stored(recipe: Recipe, expected_size: int | None, reporter: Reporter) -> Sto
         return _write_shards(recipe, folder, expected_size, reporter)
 
     clean = recipe.clean.model_dump(exclude_defaults=True)
-    key = [recipe.corpus.name, recipe.tokenizer.name, clean, asdict(recipe.hold_out)]
+    key = [recipe.corpus.name, recipe.tokenizer.name, clean, asdict(recipe.hold_out), recipe.reopen]
     about = f"{recipe.corpus.about}, vocabulary of {recipe.tokenizer.size:,}"
     folder, manifest = cached("tokens", key, about, make, reporter)
     return Store(folder, manifest["shards"], Ledger(**manifest["ledger"]), recipe.tokenizer.dtype)

@@ -1,7 +1,9 @@
 """One quick read before tokenizing: the amount of text, a sample of it, and its overlap with validation."""
 
+import itertools
 import math
 import random
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,7 +34,8 @@ class Survey:
         """Passages from all over the text, in a fixed random order."""
         passages: list[str] = read_json(self.folder / "sample.json")
         random.Random(0).shuffle(passages)
-        return passages[: math.ceil(max(characters, 4_000_000) / _PASSAGE)]
+        sizes = list(itertools.accumulate(map(len, passages)))
+        return passages[: bisect_left(sizes, max(characters, 4_000_000)) + 1]
 
 
 def survey(corpus: Corpus, valid: Corpus | None, stream: bool, reporter: Reporter) -> Survey:

@@ -4,6 +4,8 @@ import json
 import re
 import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
@@ -25,6 +27,29 @@ _MOST_WORDS, _LONGEST_WORD = 500_000, 40
 _MOST_THREADS_FOR_WORDS = 8  # With more, the library's own threads are faster than one Python loop.
 
 
+@dataclass(frozen=True)
+class Template:
+    """The special tokens that a tokenizer puts around one text, or around and between two."""
+
+    opening: list[int]
+    middle: list[int]
+    closing: list[int]
+    first_type_middle: int  # How many of the middle tokens have the first text's token type.
+    second_type: int
+
+    @property
+    def size(self) -> int:
+        return len(self.opening) + len(self.middle) + len(self.closing)
+
+    def fill(self, first: list[int], second: list[int], length: int) -> tuple[list[int], list[int]]:
+        """Ids and token types, in at most `length` tokens. The longer text is cut first."""
+        room = max(1, length - self.size)
+        first = first[: max(room - len(second), (room + (len(first) > len(second))) // 2)]
+        ids = [*self.opening, *first, *self.middle, *second[: room - len(first)], *self.closing]
+        in_first = len(self.opening) + len(first) + self.first_type_middle
+        return ids, [0] * in_first + [self.second_type] * (len(ids) - in_first)
+
+
 class TextTokenizer:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -40,12 +65,15 @@ class TextTokenizer:
             return self._backend.token_to_id(token) if token else None
 
         end, start, unknown = special("eos"), special("bos"), special("unk")
+        start = special("cls") if start is None else start
         if unknown is None and (spelling := getattr(self._backend.model, "unk_token", None)):
             unknown = self._backend.token_to_id(spelling)
         assert end is not None
         self.end_id: int = end
         self.start_id: int = end if start is None else start
         self.unknown_id = None if unknown in (start, end) else unknown
+        self.mask_id, pad = special("mask"), special("pad")
+        self.pad_id: int = end if pad is None else pad
         self.size: int = max(self._backend.get_vocab().values()) + 1
         self.dtype = np.dtype("<u2" if self.size <= 2**16 else "<u4")
         self.name = name_for(checksum(folder / "tokenizer.json"), end, self.start_id)
@@ -60,6 +88,37 @@ class TextTokenizer:
 
     def vocabulary(self) -> dict[str, int]:
         return dict(self._backend.get_vocab())
+
+    def spelling(self, token: int) -> str:
+        return str(self._backend.id_to_token(token) or "")
+
+    @cached_property
+    def special_ids(self) -> list[int]:
+        added = self._backend.get_added_tokens_decoder()
+        named = {self.start_id, self.end_id, self.pad_id}
+        named |= {number for number in (self.mask_id, self.unknown_id) if number is not None}
+        return sorted({number for number, token in added.items() if token.special} | named)
+
+    @cached_property
+    def single(self) -> Template:
+        return self._template(None)
+
+    @cached_property
+    def pair(self) -> Template:
+        return self._template("b")
+
+    def _template(self, second: str | None) -> Template:
+        encoding = self._backend.encode("a", second)
+        ids, types = encoding.ids, encoding.type_ids
+        own = [index for index, special in enumerate(encoding.special_tokens_mask) if not special]
+        if not own:
+            return Template([], [], [], 0, 0)
+        middle = [index for index in range(own[0], own[-1]) if index not in own]
+        first_type = sum(not types[index] for index in middle)
+        return Template(ids[: own[0]], [ids[index] for index in middle], ids[own[-1] + 1 :], first_type, types[-1])
+
+    def ids(self, texts: Sequence[str]) -> list[list[int]]:
+        return [np.frombuffer(packed, self.dtype).tolist() for packed in self.encode(texts)]
 
     def encode(self, texts: Sequence[str]) -> list[bytes]:
         """Each text's ids, packed as `dtype`, with no special tokens added."""
@@ -86,8 +145,8 @@ class TextTokenizer:
         plain, marked = (self._backend.encode(text, add_special_tokens=add).ids for add in (False, True))
         return [self.start_id, *plain] if not plain or plain[0] != marked[0] == self.start_id else list(plain)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._backend.decode(list(ids), skip_special_tokens=True))
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=not keep_special))
 
 
 def _splits_as_ours(backend: Tokenizer) -> bool:

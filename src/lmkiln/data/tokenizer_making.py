@@ -1,100 +1,88 @@
 """Puts a tokenizer in the cache: one trained on the text, plain bytes, or a published one."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer
 
 from lmkiln.config.checks import SMALLEST_VOCABULARY
 from lmkiln.data.cache import Manifest, cached
 from lmkiln.data.survey import Survey
-from lmkiln.data.tokenizer import SPLIT_PATTERN, WORD, TextTokenizer
+from lmkiln.data.tokenizer import TextTokenizer
+from lmkiln.data.tokenizer_training import END_TOKEN, MASK_TOKEN, Role, train_tokenizer
 from lmkiln.events import Reporter
-from lmkiln.files import checksum, staged, write_json, write_text
+from lmkiln.files import checksum, read_json, staged
 from lmkiln.hub import explain_loading, locate
 
-END_TOKEN = "<|endoftext|>"
 _SAMPLE_CHARACTERS_PER_TOKEN = 2000
-_MOST_DISTINCT_BYTES = 3_000_000  # The trainer's memory follows the distinct words, not the sample's size.
+_READY = ("tokenizer.json", "tokenizer_config.json")
 _TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "*.model")
 
 
-def new_tokenizer(survey: Survey, size: int, reporter: Reporter) -> TextTokenizer:
-    def make(folder: Path) -> Manifest:
+def new_tokenizer(
+    survey: Survey, size: int, reporter: Reporter, role: Role, kind: str, lowercase: bool
+) -> TextTokenizer:
+    def make(folder: Path) -> None:
         reporter.phase("training the tokenizer", opaque=True)
-        return _train(_bounded(survey.sample(size * _SAMPLE_CHARACTERS_PER_TOKEN)), size, folder)
+        train_tokenizer(survey.sample(size * _SAMPLE_CHARACTERS_PER_TOKEN), size, role, kind, lowercase, folder)
 
     about = f"{size:,} tokens, from {survey.about}"
-    return _tokenizer([survey.name, size], about, make, reporter)
+    return _tokenizer([survey.name, size, role, kind, lowercase], about, make, reporter)
 
 
-def named_tokenizer(name: str, reporter: Reporter) -> TextTokenizer:
-    if name == "bytes":
-        return _tokenizer([name], name, lambda folder: _train([], SMALLEST_VOCABULARY, folder), reporter)
-    place = locate(name, "tokenizer")
+def named_tokenizer(name: str, reporter: Reporter, role: Role = "decoder") -> TextTokenizer:
+    """With any special token added that the role needs and the tokenizer lacks."""
+
+    def make(folder: Path) -> None:
+        reporter.phase("loading the tokenizer", opaque=True)
+        if name == "bytes":
+            train_tokenizer([], SMALLEST_VOCABULARY, role, "bpe", False, folder)
+        else:
+            _import(place, role, folder)
+
+    place = name if name == "bytes" else locate(name, "tokenizer")
     key: Any = place
-    if (path := Path(place)).exists():
+    if name != "bytes" and (path := Path(place)).exists():
         files = [path] if path.is_file() else [file for pattern in _TOKENIZER_FILES for file in path.glob(pattern)]
         key = sorted(checksum(file) for file in files if file.is_file())
-
-    def make(folder: Path) -> Manifest:
-        reporter.phase("loading the tokenizer", opaque=True)
-        return _import(place, folder)
-
-    return _tokenizer(["published", key], name, make, reporter)
+    return _tokenizer(["named", key, role], name, make, reporter)
 
 
-def _tokenizer(key: list[Any], about: str, make: Callable[[Path], Manifest], reporter: Reporter) -> TextTokenizer:
-    return TextTokenizer(cached("tokenizer", key, about, make, reporter)[0])
+def _tokenizer(key: list[Any], about: str, make: Callable[[Path], None], reporter: Reporter) -> TextTokenizer:
+    def fill(folder: Path) -> Manifest:
+        make(folder)
+        return {}
+
+    return TextTokenizer(cached("tokenizer", key, about, fill, reporter)[0])
 
 
-def _bounded(passages: Iterable[str]) -> Iterator[str]:
-    seen: set[str] = set()
-    room = _MOST_DISTINCT_BYTES
-    for passage in passages:
-        new = set(WORD.findall(passage)) - seen
-        seen |= new
-        room -= len("".join(new).encode())
-        if room < 0:
-            return
-        yield passage
+def _is_ready(source: Path, role: Role) -> bool:
+    """Whether it is a plain tokenizer with all that the role needs, which saves importing transformers."""
+    try:
+        config = read_json(source / "tokenizer_config.json")
+        return bool(
+            config["tokenizer_class"] == "PreTrainedTokenizerFast"
+            and "split_special_tokens" in config
+            and (role != "encoder" or "mask_token" in config)
+            and {config["eos_token"], config["pad_token"]}
+            <= Tokenizer.from_file(str(source / _READY[0])).get_vocab().keys()
+        )
+    except Exception:  # tokenizers raises plain Exception. The full import will explain what is wrong.
+        return False
 
 
-def _train(passages: Iterable[str], size: int, folder: Path) -> Manifest:
-    """Byte-level BPE with no normalisation, so that any text survives a round trip."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=size,
-        min_frequency=2,
-        special_tokens=[END_TOKEN],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(list(passages), trainer)
-    write_text(folder / "tokenizer.json", tokenizer.to_str())
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": END_TOKEN,
-        "eos_token": END_TOKEN,
-        "pad_token": END_TOKEN,
-        "split_special_tokens": True,
-        "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
-    }
-    write_json(folder / "tokenizer_config.json", config)
-    return {}
+def _copy(files: Iterable[Path], folder: Path) -> None:
+    for file in files:
+        with staged(folder / file.name) as staging:
+            staging.write_bytes(file.read_bytes())
 
 
-def _import(place: str, folder: Path) -> Manifest:
+def _import(place: str, role: Role, folder: Path) -> None:
+    if _is_ready(Path(place), role):
+        _copy((Path(place) / name for name in _READY), folder)
+        return
     import transformers
 
     tokenizer: Any
@@ -107,10 +95,11 @@ def _import(place: str, folder: Path) -> Manifest:
             raise ValueError("it has no vocabulary that the tokenizers library can read")
     if tokenizer.eos_token is None:
         tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or END_TOKEN})
+    if role != "decoder" and tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    if role == "encoder" and tokenizer.mask_token is None:
+        tokenizer.add_special_tokens({"mask_token": transformers.AddedToken(MASK_TOKEN, lstrip=True, special=True)})
+        tokenizer.init_kwargs["split_special_tokens"] = tokenizer.split_special_tokens = False
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
-        files = sorted(path for path in Path(scratch).iterdir() if path.is_file())
-        for file in files:
-            with staged(folder / file.name) as staging:
-                staging.write_bytes(file.read_bytes())
-    return {}
+        _copy((path for path in Path(scratch).iterdir() if path.is_file()), folder)

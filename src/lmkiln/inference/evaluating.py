@@ -1,43 +1,90 @@
-"""A decoder's loss on every token of some data, in bounded memory."""
+"""A model's metrics on all of some data, in bounded memory."""
 
-from collections.abc import Iterator
+from functools import partial
 
 from lmkiln.config.options import CleanOptions, EvaluateOptions
 from lmkiln.config.plan import Setup
 from lmkiln.data.corpus import Corpus
+from lmkiln.data.example_store import ExampleRecipe
+from lmkiln.data.grouping import spaced_batches
 from lmkiln.data.holding_out import HoldOut
-from lmkiln.data.rows import Batch
+from lmkiln.data.labels import Labels
+from lmkiln.data.prepared_examples import row_sizes
+from lmkiln.data.records import LabelledRecords
+from lmkiln.data.rows import TokenBlocks
 from lmkiln.data.sharding import Recipe
 from lmkiln.data.store import stored
+from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
-from lmkiln.inference.loading import load
-from lmkiln.models.building import context_of
-from lmkiln.models.decoder_loss import decoder_loss, summed_loss
-from lmkiln.tasks.causal import count_targets_and_bytes, decoder_metrics, evenly_spaced_rows
+from lmkiln.inference.choosing import choose_endings, is_multiple_choice
+from lmkiln.inference.loading import load, role_at
+from lmkiln.models.building import Model
+from lmkiln.models.classifier_loss import ClassifierLoss
+from lmkiln.models.configs import Config, context_of
+from lmkiln.models.decoder_loss import decoder_loss
+from lmkiln.models.encoder_loss import encoder_loss
+from lmkiln.models.objective import assess
+from lmkiln.tasks import classify
+from lmkiln.tasks.base import Metrics
+from lmkiln.tasks.causal import decoder_metrics
+from lmkiln.tasks.masked import fixed_masks, masked_metrics
 
-_LONGEST_DEFAULT_ROW = 2048
+_LONGEST_DEFAULT_ROW = {"decoder": 2048, "encoder": 512, "classifier": classify.LONGEST_DEFAULT_ROW}
 
 
-def evaluate(place: str, corpus: Corpus, options: EvaluateOptions, reporter: Reporter) -> dict[str, float]:
-    model, tokenizer = load(place, options.device, reporter)
+def evaluate(place: str, corpus: Corpus, options: EvaluateOptions, reporter: Reporter) -> Metrics:
+    role = role_at(place)
+    model, tokenizer = load(place, role, options.device, reporter)
     context = context_of(model.config)
-    length = options.data.length or min(context, _LONGEST_DEFAULT_ROW)
+    length = options.data.length or min(context, _LONGEST_DEFAULT_ROW[role])
     if length > context:
         raise InputError(f"--data.length {length} is longer than the model's context of {context}. Lower it.")
-    store = stored(Recipe(corpus, tokenizer, CleanOptions(), HoldOut()), None, reporter)
-    tokens = store.kept()
+    if role == "classifier":
+        return _on_labels(
+            model, tokenizer, LabelledRecords(corpus, options.data.label, True, columns_of(model.config)), length
+        )
+    if role == "decoder" and is_multiple_choice(corpus):
+        return choose_endings(model, tokenizer, corpus, length)
+
+    store = stored(Recipe(corpus, tokenizer, CleanOptions(), HoldOut(), reopen=role == "encoder"), None, reporter)
+    tokens, separator = store.kept(), None if corpus.holds_tokens else tokenizer.end_id
     if len(tokens) < 2:
         raise InputError(f"There is nothing to evaluate in {corpus.about}: {store.ledger.describe()}.")
-
-    def batches() -> Iterator[Batch]:
-        return evenly_spaced_rows(tokens, None if corpus.holds_tokens else tokenizer.end_id, tokenizer, length)
-
     reporter.phase("evaluating")
-    objective, total, targets = decoder_loss(model, Setup()).eval(), 0.0, 0
-    for batch in batches():
-        total += summed_loss(objective, batch, reporter)
-        targets += batch.targets
-        reporter.progress(targets / len(tokens))
-    size = store.ledger.bytes.kept or count_targets_and_bytes(batches(), tokenizer)[1]
-    return {**decoder_metrics(total / targets, targets, size), "tokens": targets, "bytes": size}
+    if role == "encoder":
+        batches = fixed_masks(tokens, separator, tokenizer, length)
+        metrics, masks = masked_metrics(partial(assess, encoder_loss(model, Setup()), reporter), batches)
+        return {**metrics, "masks": masks}
+    scorer, blocks = partial(assess, decoder_loss(model, Setup()), reporter), TokenBlocks(tokens, length, separator)
+    metrics, targets, size = decoder_metrics(scorer, blocks, tokenizer, size=store.ledger.bytes.kept)
+    return {**metrics, "tokens": targets, "bytes": size}
+
+
+def labels_of(config: Config) -> Labels:
+    if config.problem_type == "multi_label_classification":
+        raise InputError("This model gives a text several labels at once. lmkiln handles one label or one score.")
+    return Labels(tuple(config.id2label[number] for number in range(config.num_labels) if config.num_labels > 1))
+
+
+def columns_of(config: Config) -> list[str]:
+    """Those that the model was trained on, if lmkiln trained it."""
+    return list(getattr(config, "text_columns", ()))
+
+
+def _on_labels(model: Model, tokenizer: TextTokenizer, records: LabelledRecords, length: int) -> Metrics:
+    labels, reporter = labels_of(model.config), records.corpus.reporter
+    store = ExampleRecipe(records, tokenizer, CleanOptions(), labels=labels).stored(reporter)
+    examples, template = store.examples(), classify.template_for(tokenizer, len(records.columns()[0]))
+    if not len(examples):
+        raise InputError(f"There is nothing to evaluate in {records.corpus.about}: {store.ledger.describe()}.")
+    if store.ledger.dropped:
+        reporter.notice(f"Not every row is scored: {store.ledger.describe()}.")
+    reporter.phase("evaluating")
+    batches = (
+        classify.labelled_batch(
+            list(examples.texts(entries)), classify.typed_labels(entries["label"], labels), template, tokenizer, length
+        )
+        for entries in spaced_batches(examples, None, partial(row_sizes, template.size, length), 2048)
+    )
+    return classify.classifier_metrics(partial(assess, ClassifierLoss(model, Setup()), reporter), batches)

@@ -8,13 +8,14 @@ import torch
 from lmkiln.config.options import GenerateOptions
 from lmkiln.events import Reporter
 from lmkiln.inference.loading import load
-from lmkiln.models.building import context_of, quiet_transformers
+from lmkiln.models.building import quiet_transformers
+from lmkiln.models.configs import context_of
 from lmkiln.models.decoding import continue_texts
 
 
 def generate(place: str, prompts: Iterable[str | None], options: GenerateOptions, reporter: Reporter) -> Iterator[str]:
     """A prompt of None, which stands for an empty line, gives an empty output."""
-    model, tokenizer = load(place, options.device, reporter)
+    model, tokenizer = load(place, "decoder", options.device, reporter)
     if options.seed is not None:
         torch.manual_seed(options.seed)
     else:

@@ -2,21 +2,33 @@
 
 from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.data.tokenizer_making import named_tokenizer
+from lmkiln.data.tokenizer_training import Role
 from lmkiln.devices.selection import choose_device
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
-from lmkiln.models.building import Model, base_config, load_model, quiet_transformers
+from lmkiln.models.building import Model, load_model, quiet_transformers
+from lmkiln.models.configs import base_config, read_config, role_of
 
 
-def load(place: str, device: str, reporter: Reporter) -> tuple[Model, TextTokenizer]:
+def role_at(place: str) -> Role:
+    config = read_config(place)
+    if role := role_of(config):
+        return role
+    raise InputError(f"{place} is a {config.model_type} model. lmkiln runs decoders, encoders and classifiers.")
+
+
+def load(place: str, role: Role, device: str, reporter: Reporter) -> tuple[Model, TextTokenizer]:
     name, _ = choose_device(device)
     with quiet_transformers():
-        config = base_config(place)
-        tokenizer = named_tokenizer(place, reporter)
+        config = base_config(place, role)
+        tokenizer = named_tokenizer(place, reporter, role)
         if tokenizer.size > config.vocab_size:
             raise InputError(
                 f"The tokenizer in {place} has {tokenizer.size} tokens, but its model has room for only "
                 f"{config.vocab_size}. They don't belong together."
             )
         reporter.phase("loading the model")
-        return load_model(place, config).to(name).eval(), tokenizer
+        model, new = load_model(place, config, role)
+        if new:
+            raise InputError(f"The weights in {place} lack its classifier's head. Train it: lmkiln train classify")
+        return model.to(name).eval(), tokenizer

@@ -1,34 +1,22 @@
-"""Makes a stock transformers decoder: new from a shape, or loaded from a folder or the Hub."""
+"""Makes a stock transformers model: new with our initialisation or its own, or loaded from a folder or the Hub."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as DECODERS
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as ENCODERS
+from transformers.activations import NewGELUActivation
 
-from lmkiln.config.options import ModelOptions
-from lmkiln.config.plan import Shape
-from lmkiln.data.tokenizer import TextTokenizer
-from lmkiln.errors import InputError, did_you_mean
+from lmkiln.data.tokenizer_training import Role
 from lmkiln.hub import explain_loading
+from lmkiln.models.configs import AUTO_CLASSES, Config
 
-# transformers' annotations don't describe what its Auto classes return.
-Model = Any
-Config = Any
+Model = Any  # transformers' annotations don't describe what its Auto classes return.
 
-_DROPOUT_FIELDS = (
-    "resid_pdrop",
-    "embd_pdrop",
-    "attn_pdrop",
-    "dropout",
-    "hidden_dropout",
-    "attention_dropout",
-)
+_BLOCK_OUTPUTS = ("o_proj", "down_proj", ".Wo")
+_NEIGHBOUR_PULL = 8.0  # What the biases add to the attention score of the position that a head is aimed at.
 
 
 @contextmanager
@@ -45,135 +33,86 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def new_config(shape: Shape, tokenizer: TextTokenizer | None, overrides: Mapping[str, Any]) -> Config:
-    if shape.arch not in DECODERS or shape.arch in ENCODERS:
-        hint = did_you_mean(shape.arch, set(DECODERS) - set(ENCODERS))
-        raise InputError(f"--model.arch {shape.arch} is not a decoder that transformers has.{hint}")
-    defaults = AutoConfig.for_model(shape.arch)
-    wanted = {
-        "vocab_size": shape.vocab_size,
-        "hidden_size": shape.width,
-        "num_hidden_layers": shape.layers,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.heads,
-        "head_dim": shape.width // shape.heads,
-        "max_position_embeddings": shape.context,
-        **dict.fromkeys(("intermediate_size", "ffn_dim"), shape.mlp),
-        **dict.fromkeys(_DROPOUT_FIELDS, 0.0 if shape.arch == "qwen3" else shape.dropout),
-        "bos_token_id": tokenizer and tokenizer.start_id,
-        "eos_token_id": tokenizer and tokenizer.end_id,
-        "pad_token_id": None,  # A padding index would freeze that row of the embedding.
-    }
-    known = defaults.to_dict()
-    fields: dict[str, Any] = {defaults.attribute_map.get(key, key): value for key, value in wanted.items()}
-    fields = {key: value for key, value in fields.items() if key in known}
-    if shape.arch == "qwen3":
-        fields["rope_parameters"] = {"rope_type": "default", "rope_theta": _rope_base(shape.context)}
-    return _configured(defaults, fields, overrides)
+def output_layer(model: Model) -> Any:
+    """The vocabulary's, or a classifier's last."""
+    return model.get_output_embeddings() or [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
 
 
-def _rope_base(context: int) -> float:
-    return 4.0 * max(context, 256) if context <= 1024 else 10.0 * context
+def can_start_tuned(config: Config, role: Role) -> bool:
+    """The tuned initialisation zeroes the output layer, which a tied embedding can't share."""
+    return config.model_type in ("qwen3", "modernbert") and (role == "classifier" or not config.tie_word_embeddings)
 
 
-def base_config(place: str, options: ModelOptions | None = None) -> Config:
-    with explain_loading(place, "model"):
-        config = AutoConfig.from_pretrained(place, trust_remote_code=False)
-    is_encoder = config.model_type in ENCODERS and not getattr(config, "is_decoder", False)
-    if config.model_type not in DECODERS or is_encoder or config.is_encoder_decoder:
-        raise InputError(f"{place} is a {config.model_type} model, not a decoder. Choose one such as GPT-2 or Llama.")
-    if options is None:
-        return config
-    fields = config.to_dict()
-    if options.context and options.context > context_of(config):
-        raise InputError(
-            f"--model.context {options.context} is longer than the {context_of(config)} positions of {place}. "
-            "Leave it out."
-        )
-    if options.dropout is not None and config.model_type != "qwen3":
-        fields |= {key: options.dropout for key in _DROPOUT_FIELDS if key in fields}
-    return _configured(config, fields, options.set)
-
-
-def _configured(like: Config, fields: dict[str, Any], overrides: Mapping[str, Any]) -> Config:
-    known = [*like.to_dict(), *like.attribute_map]
-    for key, value in overrides.items():
-        if key == "rope_theta" and "rope_parameters" in known:
-            fields["rope_parameters"] = {
-                **like.rope_parameters,
-                **fields.get("rope_parameters", {}),
-                key: value,
-            }
-        elif key in known:
-            fields[like.attribute_map.get(key, key)] = value
-        else:
-            hint = did_you_mean(key, [*known, "rope_theta"])
-            raise InputError(f"--model.set {key}: the {like.model_type} config has no such field.{hint}")
-    try:
-        config = type(like)(**fields)
-        heads = config.num_attention_heads
-        if heads % (getattr(config, "num_key_value_heads", None) or heads):
-            raise ValueError(f"num_key_value_heads must divide the {heads} attention heads")
-        _count_parameters(config)
-    except Exception as error:  # Each config and model checks its fields in its own way.
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(f"These --model options don't make a {like.model_type} model: {cause}") from error
-    return config
-
-
-def shape_of(config: Config) -> Shape:
-    return Shape(
-        arch=config.model_type,
-        layers=config.num_hidden_layers,
-        width=config.hidden_size,
-        heads=config.num_attention_heads,
-        mlp=getattr(config, "intermediate_size", None) or getattr(config, "ffn_dim", 4 * config.hidden_size),
-        context=context_of(config),
-        vocab_size=config.vocab_size,
-        parameters=_count_parameters(config),
-    )
-
-
-def _count_parameters(config: Config) -> int:
-    with torch.device("meta"):
-        return int(AutoModelForCausalLM.from_config(config).num_parameters())
-
-
-def context_of(config: Config) -> int:
-    return int(getattr(config, "max_position_embeddings", None) or 2048)
-
-
-def new_model(config: Config, tuned: bool, seed: int) -> Model:
+def new_model(config: Config, tuned: bool, seed: int, role: Role = "decoder") -> Model:
     """On the CPU, so that a seed gives the same weights for every device."""
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = AUTO_CLASSES[role].from_config(config, dtype=torch.float32)
     if tuned:
         _initialise(model)
-    return model
+    return _with_fused_gelu(model)
 
 
 @torch.no_grad()
 def _initialise(model: Model) -> None:
     """Every block starts as the identity and the output as uniform, so full rates are safe from step one."""
+    output = output_layer(model)
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding):
             module.weight.normal_()
-        elif name.endswith(("o_proj", "down_proj", "lm_head")):
+        elif name.endswith(_BLOCK_OUTPUTS) or module is output:
             module.weight.zero_()
         elif isinstance(module, nn.Linear):
             module.weight.normal_(std=module.in_features**-0.5)
+    if model.config.model_type == "modernbert" and model.config.attention_bias:
+        _aim_heads_at_neighbours(model)
 
 
-def load_model(place: str, config: Config, vocab_size: int = 0, seed: int = 0) -> Model:
-    """In fp32, with room for a tokenizer that has gained tokens."""
+def _aim_heads_at_neighbours(model: Model) -> None:
+    """A masked position has nothing of its own to go on, so a new encoder idles until its heads find the tokens
+    nearby. With rotary positions, a query bias that is the key bias turned by n steps looks n tokens away."""
+    backbone, heads = model.base_model, model.config.num_attention_heads
+    frequencies = backbone.rotary_emb.full_attention_inv_freq
+    size = 2 * len(frequencies)
+    lengths = (_NEIGHBOUR_PULL * size**0.5 * frequencies / frequencies.sum()).sqrt()
+    numbers = torch.arange(heads)[:, None]
+    offsets = (numbers // 2 % 4 + 1) * (numbers % 2 * 2 - 1)
+    for layer in backbone.layers:
+        query, key, _ = layer.attn.Wqkv.bias.view(3, heads, 2, size // 2)
+        query[:, 0], query[:, 1] = lengths * (offsets * frequencies).cos(), lengths * (offsets * frequencies).sin()
+        key[:, 0] = lengths
+        layer.attn.Wqkv.weight[: 2 * heads * size] *= 0.5
+
+
+def load_model(place: str, config: Config, role: Role, vocab_size: int = 0, seed: int = 0) -> tuple[Model, list[Any]]:
+    """In fp32, with room for a tokenizer that has gained tokens. Also the parameters that are new, wholly or in
+    part. Only a classifier's head may be missing from the files."""
+    torch.manual_seed(seed)
     with explain_loading(place, "model"):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            place, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        model, report = AUTO_CLASSES[role].from_pretrained(
+            place,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=role == "classifier",
         )
-        model, report = loaded
-        if report["missing_keys"]:
-            raise ValueError(f"its weights lack {min(report['missing_keys'])}")
+        new = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        backbone = model.base_model_prefix + "."
+        if needed := [
+            name for name in new if role != "classifier" or (name.startswith(backbone) and "pooler" not in name)
+        ]:
+            raise ValueError(f"its weights lack {min(needed)}")
+    parameters = [parameter for name, parameter in model.named_parameters() if name in new]
     if vocab_size > model.get_input_embeddings().num_embeddings:
-        torch.manual_seed(seed)
         model.resize_token_embeddings(vocab_size)
+        parameters += [*model.get_input_embeddings().parameters(), *output_layer(model).parameters()]
+    return _with_fused_gelu(model), parameters
+
+
+def _with_fused_gelu(model: Model) -> Model:
+    """GPT-2's activation is written out as eight operations. torch has the same function as one."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, NewGELUActivation):
+                setattr(module, name, nn.GELU("tanh"))
     return model

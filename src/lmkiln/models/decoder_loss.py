@@ -7,121 +7,50 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 
 from lmkiln.config.plan import Setup
 from lmkiln.data.rows import Batch
-from lmkiln.devices.device import DTYPES
 from lmkiln.errors import InputError
-from lmkiln.events import Reporter
-from lmkiln.models.building import Config, Model
-from lmkiln.models.kernels.fused import FusedKernels
+from lmkiln.models.building import Model
+from lmkiln.models.configs import has_fast_forward
 from lmkiln.models.kernels.reference import Layout, TorchKernels
+from lmkiln.models.lora import has_adapters
+from lmkiln.models.objective import FastObjective, Objective
 from lmkiln.models.output_loss import chunk_size, head_loss, linear_loss
 
 
-class Objective(nn.Module):
-    """Called with a batch, gives the loss summed over its targets."""
-
-    def __init__(self, model: Model, setup: Setup) -> None:
-        super().__init__()
-        self.model, self.setup, self.dtype = model, setup, DTYPES[setup.precision]
-        self.kernels = TorchKernels(self.dtype)
-        self._compiled_tokens = 0
-
-    def compile_for(self, tokens: int) -> None:
-        """Training batches of exactly this size run compiled. Odd ones run eagerly, so nothing compiles twice."""
-        self._compiled_tokens = tokens
-
-    def _runs_compiled(self, batch: Batch) -> bool:
-        return torch.is_grad_enabled() and batch.labels.size == self._compiled_tokens
-
-    def _on_device(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        device = self.model.device
-        input_ids, labels = (torch.from_numpy(array) for array in (batch.input_ids, batch.labels))
-        if device.type == "cuda":  # From ordinary memory, a copy waits for the GPU.
-            input_ids, labels = (x.pin_memory().to(device, non_blocking=True) for x in (input_ids, labels))
-        return input_ids.to(device), labels.to(device).flatten()
-
-
-@torch.no_grad()
-def summed_loss(objective: Objective, batch: Batch, reporter: Reporter) -> float:
-    losses = []
-    for part in batch.split(objective.setup.micro_batch_tokens):
-        losses.append(objective(part))
-        reporter.progress()
-    return float(torch.stack(losses).sum())
-
-
-def has_fast_forward(config: Config) -> bool:
-    return bool(
-        config.model_type == "qwen3"
-        and config.hidden_act == "silu"
-        and config.rope_parameters["rope_type"] == "default"
-        and set(config.layer_types) == {"full_attention"}
-        and not (config.attention_bias or config.attention_dropout)
-    )
-
-
 def decoder_loss(model: Model, setup: Setup, dropout: float = 0.0) -> Objective:
-    return Qwen3Loss(model, setup, dropout) if has_fast_forward(model.config) else StockLoss(model, setup)
+    is_fast = has_fast_forward(model.config) and not has_adapters(model)
+    return Qwen3Loss(model, setup, dropout) if is_fast else StockLoss(model, setup)
 
 
-class Qwen3Loss(Objective):
-    """A faster forward pass over stock Qwen3's own parameters: joined projections and fused kernels.
-
-    Stock Qwen3 has dropout only on attention weights. This applies it to the embedding and each block's output.
-    """
-
-    def __init__(self, model: Model, setup: Setup, dropout: float) -> None:
-        super().__init__(model, setup)
-        self._dropout, self._eps = dropout, model.config.rms_norm_eps
-        if setup.compiler == "kernels":
-            self.kernels = FusedKernels(self.dtype)
-        self._compiled = TorchKernels(self.dtype)
-
-    def compile_for(self, tokens: int) -> None:
-        super().compile_for(tokens)
-        self._compiled.compile()
+class Qwen3Loss(FastObjective):
+    """A faster forward pass over stock Qwen3's own parameters: joined projections and fused kernels."""
 
     def forward(self, batch: Batch) -> Tensor:
-        kernels = self._compiled if self._runs_compiled(batch) else self.kernels
+        kernels = self._kernels_for(batch)
         input_ids, targets = self._on_device(batch)
         backbone = self.model.model
-        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
-        # Rotary attention sees only distances, so positions needn't restart with each document.
-        angles = positions[:, None] * backbone.rotary_emb.inv_freq
-        layout = Layout(torch.from_numpy(batch.starts), angles.cos(), angles.sin())
+        layout = Layout.of(batch, backbone.rotary_emb.inv_freq, causal=True)
         stream, update = self._drop(backbone.embed_tokens(input_ids.flatten())), None
         for layer in backbone.layers:
-            run = partial(self._layer, layer, kernels, layout)
-            if self.setup.recompute_activations and torch.is_grad_enabled():
-                stream, update = checkpoint(run, stream, update, use_reentrant=False)
-            else:
-                stream, update = run(stream, update)
-        _, hidden = kernels.add_norm(stream, update, backbone.norm.weight, self._eps)
+            stream, update = self._run(partial(self._layer, layer, kernels, layout), stream, update)
+        _, hidden = kernels.add_norm(stream, update, backbone.norm.weight, self.model.config.rms_norm_eps)
         return linear_loss(hidden, self.model.lm_head.weight, targets, kernels)
 
     def _layer(
         self, layer: Any, kernels: TorchKernels, layout: Layout, stream: Tensor, update: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         attention, mlp, heads = layer.self_attn, layer.mlp, self.model.config.num_attention_heads
-        stream, hidden = kernels.add_norm(stream, update, layer.input_layernorm.weight, self._eps)
+        eps = self.model.config.rms_norm_eps
+        stream, hidden = kernels.add_norm(stream, update, layer.input_layernorm.weight, eps)
         qkv = self._project(hidden, attention.q_proj, attention.k_proj, attention.v_proj)
-        mixed = kernels.attention(qkv, attention.q_norm.weight, attention.k_norm.weight, layout, heads, self._eps)
+        mixed = kernels.attention(qkv, (attention.q_norm.weight, attention.k_norm.weight), layout, heads, eps)
         update = self._drop(self._project(mixed, attention.o_proj))
-        stream, hidden = kernels.add_norm(stream, update, layer.post_attention_layernorm.weight, self._eps)
+        stream, hidden = kernels.add_norm(stream, update, layer.post_attention_layernorm.weight, eps)
         inner = kernels.swiglu(self._project(hidden, mlp.gate_proj, mlp.up_proj))
         return stream, self._drop(self._project(inner, mlp.down_proj))
-
-    def _project(self, hidden: Tensor, *linears: nn.Linear) -> Tensor:
-        weights = [linear.weight.to(self.dtype) for linear in linears]
-        return F.linear(hidden, torch.cat(weights) if len(weights) > 1 else weights[0])
-
-    def _drop(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self._dropout, self.training)
 
 
 class StockLoss(Objective):
@@ -144,11 +73,9 @@ class StockLoss(Objective):
 
     def forward(self, batch: Batch) -> Tensor:
         model = self.model
-        if self.setup.recompute_activations and not model.is_gradient_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
         input_ids, targets = self._on_device(batch)
         backbone = self._compiled if self._runs_compiled(batch) else self._hidden
-        with torch.autocast(model.device.type, self.dtype, enabled=self.dtype != torch.float32):
+        with self._stock_pass():
             hidden = backbone(input_ids, **self._packing(batch, self._needs_mask)).flatten(0, 1)
             if self._head is not None:
                 return head_loss(hidden, self._head, targets, chunk_size(model.config.vocab_size, model.device))

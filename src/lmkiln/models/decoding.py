@@ -8,7 +8,8 @@ from transformers import GenerationConfig
 
 from lmkiln.config.options import GenerateOptions
 from lmkiln.data.tokenizer import TextTokenizer
-from lmkiln.models.building import Model, context_of
+from lmkiln.models.building import Model
+from lmkiln.models.configs import context_of
 
 
 @dataclass

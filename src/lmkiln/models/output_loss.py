@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lmkiln.data.rows import NO_TARGET
-from lmkiln.models.kernels.reference import TorchKernels
+from lmkiln.models.kernels.reference import TorchKernels, apply
 
 
 def chunk_size(vocabulary: int, device: torch.device) -> int:
@@ -25,26 +25,33 @@ class _LinearLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, kernels: TorchKernels) -> Tensor:
         matrix, chunk = weight.to(hidden.dtype), chunk_size(len(weight), hidden.device)
-        d_hidden, d_weight = torch.empty_like(hidden), torch.zeros_like(weight)
-        losses = []
+        d_hidden, d_weight, losses = torch.empty_like(hidden), None, []
         for part, wanted, d_part in zip(*(x.split(chunk) for x in (hidden, targets, d_hidden)), strict=True):
             loss, d_logits = kernels.cross_entropy(part @ matrix.T, wanted)
             losses.append(loss)
             torch.mm(d_logits, matrix, out=d_part)
-            d_weight += d_logits.T @ part
-        ctx.save_for_backward(d_hidden, d_weight)
+            if not ctx.needs_input_grad[1]:
+                continue
+            if d_weight is None:
+                d_weight = (d_logits.T @ part).float()
+            elif part.dtype == d_weight.dtype:
+                d_weight.addmm_(d_logits.T, part)
+            else:
+                d_weight += d_logits.T @ part
+        ctx.save_for_backward(d_hidden)
+        ctx.d_weight = d_weight  # Often the model's largest tensor, so it is scaled in place and handed over.
         return torch.cat(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        d_hidden, d_weight = ctx.saved_tensors
-        return d_hidden * scale, d_weight * scale, None, None
+        d_weight, ctx.d_weight = ctx.d_weight, None
+        return ctx.saved_tensors[0] * scale, None if d_weight is None else d_weight.mul_(scale), None, None
 
 
 def linear_loss(hidden: Tensor, weight: Tensor, targets: Tensor, kernels: TorchKernels) -> Tensor:
     """The summed cross-entropy of `hidden @ weight.T`, with the product in the precision of `hidden`."""
     if torch.is_grad_enabled():
-        loss: Tensor = _LinearLoss.apply(hidden, weight, targets, kernels)
+        loss: Tensor = apply(_LinearLoss, hidden, weight, targets, kernels)
         return loss
     matrix, chunk = weight.to(hidden.dtype), chunk_size(len(weight), hidden.device)
     parts = zip(hidden.split(chunk), targets.split(chunk), strict=True)

@@ -10,14 +10,15 @@ from typing import Any
 from lmkiln import machine
 from lmkiln.clock import AwakeClock
 from lmkiln.config.options import TrainOptions
+from lmkiln.config.units import parse_duration
 from lmkiln.data.identity import DataIdentity
-from lmkiln.data.prepared import Prepared, prepare_data
+from lmkiln.data.preparation import Preparation
 from lmkiln.errors import LmkilnError
 from lmkiln.events import Reporter
 from lmkiln.files import cache_folder, read_json, write_json
-from lmkiln.hub import locate
+from lmkiln.models.kernels.build import build_meanwhile
 from lmkiln.run_folder import RunFolder
-from lmkiln.tasks import task_class
+from lmkiln.tasks import Task, task_class
 from lmkiln.training.metrics_log import json_safe
 from lmkiln.training.planning import vocabulary_size
 
@@ -30,22 +31,23 @@ def run(job: dict[str, Any], reporter: Reporter, should_stop: Callable[[], bool]
         return trials.run(job, reporter)
     folder = RunFolder(Path(job["run"]))
     options = folder.options().model_copy(update={"dry_run": job["kind"] == "dry-run"})
-    data = _prepare(folder, options, reporter)
+    task = _prepare(folder, options, reporter)
     if job["kind"] == "prepare":
-        return _finish_preparing(options, data, reporter)
-    return _train(folder, options, data, job["avoid"], reporter, should_stop)
+        return _finish_preparing(task, reporter)
+    return _train(folder, task, job["avoid"], reporter, should_stop)
 
 
-def open_data(folder: RunFolder, options: TrainOptions, reporter: Reporter, *, read_only: bool = False) -> Prepared:
+def open_data(folder: RunFolder, options: TrainOptions, reporter: Reporter, *, read_only: bool = False) -> Task:
     known = DataIdentity(**read_json(folder.data_identity)) if folder.plan() else None
-    return prepare_data(options, partial(vocabulary_size, options), folder.path, known, reporter, read_only=read_only)
+    vocabulary = partial(vocabulary_size, options)
+    return task_class(options.task)(Preparation(options, vocabulary, folder.path, known, reporter, read_only))
 
 
-def _prepare(folder: RunFolder, options: TrainOptions, reporter: Reporter) -> Prepared:
+def _prepare(folder: RunFolder, options: TrainOptions, reporter: Reporter) -> Task:
     try:
-        data = open_data(folder, options, reporter)
+        task = open_data(folder, options, reporter)
         if not folder.plan():
-            write_json(folder.data_identity, data.identity.model_dump())
+            write_json(folder.data_identity, task.data.basis.identity.model_dump())
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT, errno.EROFS, errno.EACCES):
             raise
@@ -53,30 +55,33 @@ def _prepare(folder: RunFolder, options: TrainOptions, reporter: Reporter) -> Pr
             f"Can't store the prepared data: {error}.\nFree some space, or set LMKILN_CACHE (now {cache_folder()}) "
             "to another disk, or use --data.stream. What was finished is kept."
         ) from error
-    reporter.say(data.describe())
-    return data
+    reporter.say(task.data.describe())
+    return task
 
 
-def _finish_preparing(options: TrainOptions, data: Prepared, reporter: Reporter) -> dict[str, Any]:
-    if options.base:
+def _finish_preparing(task: Task, reporter: Reporter) -> dict[str, Any]:
+    data = task.data
+    if task.options.base:
         reporter.phase("fetching the base model", opaque=True)
-        from lmkiln.models.building import base_config, load_model
+        from lmkiln.models.building import quiet_transformers
 
-        place = locate(options.base, "model")
-        load_model(place, base_config(place))
+        with quiet_transformers():
+            task.model(task.base_shape())
     return {"vocab_size": data.tokenizer.size, "tokens": data.tokens, "ledger": data.account()}
 
 
 def _train(
     folder: RunFolder,
-    options: TrainOptions,
-    data: Prepared,
+    task: Task,
     avoid: Collection[str],
     reporter: Reporter,
     should_stop: Callable[[], bool],
 ) -> dict[str, Any] | None:
     """The summary, or None if stopped."""
     reporter.phase("loading libraries", opaque=True)
+    options, budget = task.options, parse_duration(task.options.budget)
+    if budget.is_time and budget.amount >= 30 and options.compile is None and not options.base:
+        build_meanwhile()
     gc.disable()  # Collecting while millions of objects are imported costs a second or more.
     from transformers import Qwen3ForCausalLM  # noqa: F401  # The check's model, which loads lazily.
 
@@ -86,12 +91,15 @@ def _train(
     gc.freeze()
     gc.enable()
     machine.keep_freed_memory()
-    task = task_class(options.task)(options, data)
     with quiet_transformers():
         trainer = Startup(folder, options, task, avoid, reporter, AwakeClock()).trainer()
         trainer.begin()
         if options.dry_run:
-            return {"plan": trainer.plan.model_dump(), **json_safe(trainer.step()), "ledger": data.account()}
+            return {
+                "plan": trainer.plan.model_dump(),
+                **json_safe(trainer.step()),
+                "ledger": task.account(trainer.plan),
+            }
         if not trainer.train(should_stop):
             return None
         scores = trainer.finish()
@@ -106,13 +114,12 @@ def _train(
         "tokens": state.tokens,
         "train_seconds": round(state.seconds, 3),
         "loss": state.loss,
-        **scores,
-        **({"initial_valid_loss": state.initial_valid_loss} if options.base else {}),
+        **json_safe(scores),
         "parameters": trainer.plan.model.parameters,
         "skipped_steps": state.guard.skipped,
         "rollbacks": state.guard.rollbacks,
         "sample": sample,
-        "ledger": data.account(),
+        "ledger": task.account(trainer.plan),
     }
     write_json(folder.summary, summary)
     return summary

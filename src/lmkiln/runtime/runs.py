@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.config.loading import build, flag, flatten
-from lmkiln.config.options import TrainOptions
+from lmkiln.config.options import TRAINED_TOKENIZERS, TrainOptions
 from lmkiln.config.units import parse_duration
 from lmkiln.errors import InputError, Stopped
 from lmkiln.events import Event, Reporter
@@ -50,7 +50,7 @@ def without_a_run(kind: str, options: TrainOptions, sink: Sink) -> Any:
 
 
 def start(options: TrainOptions, sink: Sink) -> dict[str, Any]:
-    run = RunFolder(Path(options.out).expanduser() if options.out else _new_folder(options.task))
+    run = RunFolder(Path(options.out).expanduser() if options.out else new_folder(options.task))
     is_new = not run.started
     if is_new:
         _make_folder(run.path)
@@ -103,7 +103,7 @@ def _go_on(run: RunFolder, sink: Sink, check_data: bool) -> dict[str, Any]:
     return {"run": str(run.path), **summary}
 
 
-def _new_folder(task: str) -> Path:
+def new_folder(task: str) -> Path:
     stem = f"{task}-{time.strftime('%Y%m%d-%H%M%S')}"
     for number in itertools.count(1):
         path = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
@@ -135,7 +135,7 @@ def _anchored(options: TrainOptions) -> TrainOptions:
     if options.valid:
         paths["valid"] = list(map(source, options.valid))
     for key, name in (("tokenizer", options.tokenizer), ("base", options.base)):
-        if name and name != "bytes" and Path(name).expanduser().exists():
+        if name and name not in ("bytes", *TRAINED_TOKENIZERS) and Path(name).expanduser().exists():
             paths[key] = source(name)
     return build(TrainOptions, options.model_dump(exclude_unset=True), paths)
 

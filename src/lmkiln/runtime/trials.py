@@ -26,9 +26,11 @@ def run(job: dict[str, Any], reporter: Reporter) -> dict[str, Any]:
 
 
 def _step(name: str, reporter: Reporter) -> dict[str, Any]:
-    from lmkiln.models.building import new_config, new_model
+    from lmkiln.data.rows import random_batch
+    from lmkiln.models.building import new_model
+    from lmkiln.models.configs import new_config
     from lmkiln.models.decoder_loss import decoder_loss
-    from lmkiln.training.checking import loss_and_gradients, random_batch
+    from lmkiln.training.checking import loss_and_gradients
     from lmkiln.training.setup import SetupChooser
 
     machine.keep_freed_memory()

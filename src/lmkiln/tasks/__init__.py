@@ -1,10 +1,14 @@
 """One file a task: from records to batches, a loss and metrics. Importing this package imports no torch."""
 
 from lmkiln.errors import InputError, did_you_mean
+from lmkiln.tasks.base import Task
 from lmkiln.tasks.causal import Causal
-from lmkiln.tasks.protocol import Task
+from lmkiln.tasks.classify import Classify
+from lmkiln.tasks.masked import Masked
 
-TASKS: dict[str, type[Task]] = {"causal": Causal}
+__all__ = ["TASKS", "Task", "task_class"]
+
+TASKS: dict[str, type[Task]] = {"causal": Causal, "masked": Masked, "classify": Classify}
 
 
 def task_class(name: str) -> type[Task]:

@@ -7,62 +7,32 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lmkiln.config.options import GenerateOptions, TrainOptions
-from lmkiln.config.plan import Plan, Setup, Shape
-from lmkiln.data.prepared import Prepared
-from lmkiln.data.rows import NO_TARGET, Batch, TokenBlocks, Tokens, cut_rows
+from lmkiln.config.options import GenerateOptions
+from lmkiln.config.plan import Plan, Setup, Traits
+from lmkiln.data.preparation import Preparation
+from lmkiln.data.prepared_text import PreparedText
+from lmkiln.data.rows import NO_TARGET, Batch, TokenBlocks, cut_rows, random_batch, spaced_blocks
 from lmkiln.data.tokenizer import TextTokenizer
-from lmkiln.hub import locate
+from lmkiln.tasks.base import Assess, Metrics, Task
 
 if TYPE_CHECKING:
-    from lmkiln.models.building import Config, Model
-    from lmkiln.models.decoder_loss import Objective
+    from lmkiln.models.building import Model
+    from lmkiln.models.objective import Objective
 
-_EVALUATION_BATCH_TOKENS = 65536
 _BIGRAM_PASSAGES = 8
 
 
-class Causal:
-    """Methods import the model code themselves, so that preparing data and replaying batches need no torch."""
+class Causal(Task):
+    role, pipeline = "decoder", "text-generation"
+    data: PreparedText
 
-    def __init__(self, options: TrainOptions, data: Prepared) -> None:
-        self.options, self.data = options, data
-        self._blocks = cache(data.blocks)
+    def __init__(self, preparation: Preparation) -> None:
+        super().__init__(preparation)
+        self.data = PreparedText(preparation, self.role)
+        self._blocks = cache(self.data.blocks)
 
-    def _config(self, shape: Shape | None) -> "Config":
-        from lmkiln.models import building
-
-        if self.options.base:
-            return building.base_config(locate(self.options.base, "model"), self.options.model)
-        assert shape is not None
-        return building.new_config(shape, self.data.tokenizer, self.options.model.set)
-
-    def base_shape(self) -> Shape:
-        from lmkiln.models.building import shape_of
-
-        return shape_of(self._config(None)).model_copy(update={"initialisation": "base"})
-
-    def settle(self, shape: Shape) -> Shape:
-        from lmkiln.models.building import shape_of
-
-        config = self._config(shape)
-        # The tuned initialisation zeroes the output layer, which a tied embedding can't share.
-        tuned = shape.initialisation == "tuned" and shape.arch == "qwen3" and not config.tie_word_embeddings
-        start = "tuned" if tuned else "base" if self.options.base else "stock"
-        return shape_of(config).model_copy(update={"initialisation": start, "dropout": shape.dropout})
-
-    def has_fused_kernels(self, shape: Shape) -> bool:
-        from lmkiln.models.decoder_loss import has_fast_forward
-
-        return has_fast_forward(self._config(shape))
-
-    def model(self, shape: Shape) -> "Model":
-        from lmkiln.models import building
-
-        config, options = self._config(shape), self.options
-        if options.base:
-            return building.load_model(locate(options.base, "model"), config, self.data.tokenizer.size, options.seed)
-        return building.new_model(config, shape.initialisation == "tuned", options.seed)
+    def traits(self) -> Traits:
+        return Traits(starts_from_bigrams=not (self.data.is_stream or self.options.data.weights))
 
     def prime(self, model: "Model", plan: Plan) -> None:
         from lmkiln.models.bigram_start import start_from_bigrams
@@ -77,19 +47,20 @@ class Causal:
 
         return decoder_loss(model, setup, dropout)
 
-    def blocks_per_epoch(self, block_length: int) -> int:
-        return self._blocks(block_length).per_epoch()
+    def blocks_per_epoch(self, plan: Plan) -> int:
+        return self._blocks(plan.block_length).per_epoch()
 
-    def batch(self, block_length: int, position: int, blocks: int, length: int) -> Batch:
-        source = self._blocks(block_length)
+    def batch(self, plan: Plan, position: int, blocks: int, length: int) -> Batch:
+        source = self._blocks(plan.block_length)
         chosen = [source[index] for index in range(position, position + blocks)]
         return cut_rows(chosen, length, self.data.separator, self.data.tokenizer.start_id)
 
-    def validation_batches(self, tokens: int, length: int) -> Iterator[Batch]:
-        return evenly_spaced_rows(self.data.valid, self.data.separator, self.data.tokenizer, length, tokens)
+    def rehearsal_batch(self, rows: int, length: int) -> Batch:
+        return random_batch(rows, length, self.data.tokenizer.size)
 
-    def metrics(self, loss: float, batches: Iterator[Batch]) -> dict[str, float]:
-        return decoder_metrics(loss, *count_targets_and_bytes(batches, self.data.tokenizer))
+    def validate(self, assess: Assess, plan: Plan, length: int) -> Metrics:
+        blocks = TokenBlocks(self.data.valid, length, self.data.separator)
+        return decoder_metrics(assess, blocks, self.data.tokenizer, plan.validation.tokens)[0]
 
     def sample(self, model: "Model") -> str:
         from lmkiln.models.decoding import continue_texts
@@ -100,31 +71,28 @@ class Causal:
         options = GenerateOptions(max_new_tokens=64)
         return continue_texts(model, tokenizer, [" ".join(words[1:-1][:4])], options)[0]
 
-
-def evenly_spaced_rows(
-    tokens: Tokens, separator: int | None, tokenizer: TextTokenizer, length: int, most: int | None = None
-) -> Iterator[Batch]:
-    """All the rows in order, or as many as hold `most` tokens."""
-    blocks = TokenBlocks(tokens, length, separator)
-    total = blocks.per_epoch()
-    count = total if most is None else min(total, math.ceil(most / length))
-    rows = max(1, _EVALUATION_BATCH_TOKENS // length)
-    for first in range(0, count, rows):
-        chosen = [blocks[index * total // count] for index in range(first, min(count, first + rows))]
-        yield cut_rows(chosen, length, separator, tokenizer.start_id)
+    def usage(self) -> str:
+        return 'print(model("Once", max_new_tokens=12)[0]["generated_text"])'
 
 
-def count_targets_and_bytes(batches: Iterator[Batch], tokenizer: TextTokenizer) -> tuple[int, int]:
-    targets = size = 0
-    for batch in batches:
-        targets += batch.targets
-        size += len(tokenizer.decode(np.extract(batch.labels != NO_TARGET, batch.labels).tolist()).encode())
-    return targets, size
-
-
-def decoder_metrics(loss: float, targets: int, size: int) -> dict[str, float]:
-    return {
+def decoder_metrics(
+    assess: Assess, blocks: TokenBlocks, tokenizer: TextTokenizer, most_tokens: int | None = None, size: int = 0
+) -> tuple[Metrics, int, int]:
+    """Also the targets and bytes that they are over. Without a known `size`, the targets are decoded to find it."""
+    total, targets, decoded = 0.0, 0, 0
+    for batch in _batches(blocks, tokenizer, most_tokens):
+        total, targets = total + assess(batch)[0], targets + batch.targets
+        if not size:
+            decoded += len(tokenizer.decode(np.extract(batch.labels != NO_TARGET, batch.labels).tolist()).encode())
+    loss, size = total / targets, size or decoded
+    metrics = {
         "loss": loss,
         "perplexity": math.exp(min(loss, 700)),
-        "bits_per_byte": loss * targets / max(1, size) / math.log(2),
+        "bits_per_byte": total / max(1, size) / math.log(2),
     }
+    return metrics, targets, size
+
+
+def _batches(blocks: TokenBlocks, tokenizer: TextTokenizer, most_tokens: int | None) -> Iterator[Batch]:
+    for chosen in spaced_blocks(blocks, most_tokens):
+        yield cut_rows([block for _, block in chosen], blocks.length, blocks.before, tokenizer.start_id)

@@ -1,18 +1,18 @@
 """How far through its budget a run is, and the learning rate that goes with that."""
 
 import math
-from collections.abc import Callable
 
 from lmkiln.config.plan import Plan, Schedule
 from lmkiln.config.units import Duration, parse_duration
+from lmkiln.tasks.base import Task
 from lmkiln.training.state import TrainState
 
 _REWARM_SHARE = 0.05
 
 
 class Budget:
-    def __init__(self, state: TrainState, plan: Plan, blocks_per_epoch: Callable[[], int]) -> None:
-        self._state, self._plan, self._blocks_per_epoch = state, plan, blocks_per_epoch
+    def __init__(self, state: TrainState, plan: Plan, task: Task) -> None:
+        self._state, self._plan, self._task = state, plan, task
         self.total = parse_duration(state.leg.budget)
         self.reserve_seconds = 0.0  # For the last evaluation and save.
         self.step_seconds = 0.0
@@ -32,14 +32,14 @@ class Budget:
 
     def next_shape(self) -> tuple[int, int]:
         """Blocks and row length. The last step takes only the blocks that the budget has left."""
-        state, stages = self._state, self._plan.stages
-        state.stage = max(state.stage, sum(stage.start <= self.progress() for stage in stages) - 1)
-        stage, left = stages[state.stage], math.inf
+        state, plan = self._state, self._plan
+        state.stage = max(state.stage, sum(stage.start <= self.progress() for stage in plan.stages) - 1)
+        stage, left = plan.stages[state.stage], math.inf
         if self.total.unit == "epochs":
-            left = self.total.amount * self._blocks_per_epoch() - state.position
+            left = self.total.amount * self._task.blocks_per_epoch(plan) - state.position
         elif self.total.unit == "tokens":
-            left = (self.total.amount - state.tokens) / self._plan.block_length
-        return max(1, math.ceil(min(stage.blocks, left))), stage.length
+            left = (self.total.amount - state.tokens) / plan.tokens_per_block
+        return max(1, math.ceil(min(self._task.blocks_in_step(plan, state.position, stage.tokens), left))), stage.length
 
     def rate_factor(self, blocks: int) -> float:
         """The next step's rate as a share of its peak."""
@@ -60,11 +60,11 @@ class Budget:
 
     def _one_step(self, measure: Duration, blocks: int) -> float:
         if measure.unit == "epochs":
-            return blocks / self._blocks_per_epoch()
+            return blocks / self._task.blocks_per_epoch(self._plan)
         sizes = {
             "seconds": max(self.step_seconds, 1e-3),
             "steps": 1,
-            "tokens": blocks * self._plan.block_length,
+            "tokens": blocks * self._plan.tokens_per_block,
         }
         return sizes[measure.unit]
 

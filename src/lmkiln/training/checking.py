@@ -3,14 +3,17 @@
 import copy
 from collections.abc import Callable
 
-import numpy as np
 import torch
 
 from lmkiln.config.plan import Precision, Setup, Shape
-from lmkiln.data.rows import Batch, cut_rows
+from lmkiln.data.rows import Batch, random_batch
+from lmkiln.data.tokenizer_training import Role
 from lmkiln.devices.device import Device
-from lmkiln.models.building import Model, new_config, new_model
-from lmkiln.models.decoder_loss import Objective, StockLoss, decoder_loss
+from lmkiln.models.building import Model, new_model
+from lmkiln.models.configs import new_config
+from lmkiln.models.decoder_loss import StockLoss, decoder_loss
+from lmkiln.models.encoder_loss import StockMaskedLoss, encoder_loss
+from lmkiln.models.objective import Objective
 
 _PROBE = Shape(arch="qwen3", layers=1, width=64, heads=2, mlp=96, context=64, vocab_size=128, parameters=0)
 Result = tuple[float, torch.Tensor]  # The loss, and a sample of the gradients.
@@ -20,24 +23,21 @@ class WrongNumbers(Exception):
     pass
 
 
-def random_batch(rows: int, length: int, vocab_size: int) -> Batch:
-    """The first row holds two documents, which takes attention's more demanding path."""
-    blocks = np.random.default_rng(0).integers(1, vocab_size, (rows, length + 1))
-    blocks[0, length // 3] = 0
-    return cut_rows(list(blocks), length, 0, 0)
-
-
 class Probe:
-    def __init__(self) -> None:
-        self._model = new_model(new_config(_PROBE, None, {}), tuned=False, seed=0)
+    def __init__(self, role: Role) -> None:
+        is_encoder = role == "encoder"
+        shape = _PROBE.model_copy(update={"arch": "modernbert", "layers": 2}) if is_encoder else _PROBE
+        role = "encoder" if is_encoder else "decoder"
+        self._model = new_model(new_config(shape, None, {}, role), tuned=False, seed=0, role=role)
         with torch.no_grad():
             for parameter in self._model.parameters():  # Large enough for every layer to matter to the loss.
                 parameter.mul_(5 if parameter.ndim == 2 else 1)
         self._batch = random_batch(2, _PROBE.context, _PROBE.vocab_size)
-        self._expected = self._run(lambda model: StockLoss(model, Setup()))
+        self._ours: Callable[[Model, Setup], Objective] = encoder_loss if is_encoder else decoder_loss
+        self._expected = self._run(lambda model: (StockMaskedLoss if is_encoder else StockLoss)(model, Setup()))
 
     def check(self, device: Device, setup: Setup) -> None:
-        actual = self._run(lambda model: decoder_loss(model.to(device.torch), setup))
+        actual = self._run(lambda model: self._ours(model.to(device.torch), setup))
         compare(actual, self._expected, setup.precision)
 
     def _run(self, make_objective: Callable[[Model], Objective]) -> Result:
@@ -68,7 +68,7 @@ def compile_checked(objective: Objective, batch: Batch) -> None:
     objective.train()
     eager = loss_and_gradients(objective, batch)
     repeated = loss_and_gradients(objective, batch)
-    objective.compile_for(batch.labels.size)
+    objective.compile_for(batch.input_ids.size)
     compiled = loss_and_gradients(objective, batch)
     if abs(eager[0] - repeated[0]) < 1e-6:
         compare(compiled, eager, objective.setup.precision)

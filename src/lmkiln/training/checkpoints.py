@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING
 from safetensors import SafetensorError, safe_open
 
 from lmkiln.config.units import format_bytes
-from lmkiln.errors import LmkilnError
+from lmkiln.errors import InputError, LmkilnError
 from lmkiln.events import Reporter
 from lmkiln.files import checksum, discard, name_for, read_json, remove_leftovers, staged, write_json
 from lmkiln.training.state import TrainState
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from torch.nn import Module
 
 Groups = Mapping[str, Mapping[str, "Tensor"]]  # A file's name, then its tensors by name.
 
@@ -90,6 +91,19 @@ class Checkpoints:
                 f"The disk of {self.folder.parent} has {format_bytes(free)} free, and this run will need "
                 f"{format_bytes(needed)}. Free some space, or lower --keep-checkpoints."
             )
+
+
+def frozen_hash(model: "Module") -> str | None:
+    samples = [x.flatten()[:: x.numel() // 64 + 1].tolist() for x in model.parameters() if not x.requires_grad]
+    return name_for(samples) if samples else None
+
+
+def refuse_other_base(state: TrainState, model: "Module") -> None:
+    if state.frozen != frozen_hash(model):
+        raise InputError(
+            "The weights of --base have changed since this run started, and its checkpoints hold only what it "
+            "trains.\nPut that model back to resume, or give another --out for a new run."
+        )
 
 
 def _write_state(folder: Path, state: TrainState, checksums: dict[str, str]) -> None:

@@ -13,15 +13,16 @@ from lmkiln.events import Reporter
 from lmkiln.files import remove_leftovers, write_text
 from lmkiln.models.saving import save_model
 from lmkiln.run_folder import RunFolder
-from lmkiln.tasks.protocol import Task
+from lmkiln.tasks.base import Task
 from lmkiln.training import guard
 from lmkiln.training.budget import Budget, crossed
-from lmkiln.training.checking import compile_checked, random_batch
-from lmkiln.training.checkpoints import Checkpoints, Groups, explain_writing
+from lmkiln.training.checking import compile_checked
+from lmkiln.training.checkpoints import Checkpoints, Groups, explain_writing, frozen_hash, refuse_other_base
 from lmkiln.training.metrics_log import MetricsLog
 from lmkiln.training.model_card import model_card
 from lmkiln.training.state import Leg, TrainState
 from lmkiln.training.stepping import Stepper
+from lmkiln.training.validation import Validator, prefixed
 
 _LEAST_SECONDS_BETWEEN_CHECKPOINTS = 30
 _CHECKPOINT_SHARE = 0.01
@@ -42,8 +43,8 @@ class Trainer:
         self.run, self.options, self.task, self.plan, self.stepper = run, options, task, plan, stepper
         self.reporter, self.clock = reporter, clock
         self.checkpoints = Checkpoints(run.checkpoints, reporter)
-        self.weights = dict(stepper.model.named_parameters())
-        self.best = {name: x.detach().cpu().clone() for name, x in self.weights.items() if plan.validation.keep_best}
+        self.weights = stepper.optimizer.parameters
+        self.validator = Validator(task, plan, stepper)
         self.state = TrainState(leg=Leg(budget=options.budget))
         self.trying: str | None = None  # The automatic choice to give up if the first step fails.
         self._save_seconds = self._validation_seconds = self._saved_at = 0.0
@@ -58,9 +59,9 @@ class Trainer:
         for tensor in stepper.optimizer.state.values():
             tensor.zero_()
         started = self.clock.now()
-        stepper.mean_loss([largest])
-        tokens = min(self.plan.validation.tokens, len(self.task.data.valid))
-        self._validation_seconds = (self.clock.now() - started) * tokens / largest.labels.size
+        stepper.assess(largest)
+        tokens = min(self.plan.validation.tokens, self.task.data.valid_tokens)
+        self._validation_seconds = (self.clock.now() - started) * tokens / largest.input_ids.size
 
     def begin(self) -> None:
         """Load the newest whole checkpoint, or write the first."""
@@ -68,25 +69,27 @@ class Trainer:
         remove_leftovers(self.run.path)
         started = self.clock.now()
         if checkpoint := self.checkpoints.recover():
+            refuse_other_base(checkpoint.state, self.stepper.model)
             checkpoint.load_into(self._tensors())
             self.state, self._save_seconds = checkpoint.state, 2 * (self.clock.now() - started)
             self.clock.set(self.clock.now() + self.state.seconds)
             self.reporter.say(f"Resuming from step {self.state.step:,}.")
         else:
+            self.state.frozen = frozen_hash(self.stepper.model)
             self.task.prime(self.stepper.model, self.plan)
         state, total = self.state, parse_duration(self.options.budget)
         self._log = MetricsLog(self.run.metrics, state.metrics_bytes)
         sizes = {name: sum(x.nbytes for x in group.values()) for name, group in self._tensors().items()}
         self.checkpoints.check_room(sum(sizes.values()), sizes["model"], self.options.keep_checkpoints)
-        if self.options.base and state.initial_valid_loss is None:
-            state.initial_valid_loss = self._validate(self.plan.block_length)
-            self.reporter.say(f"Validation loss before training: {state.initial_valid_loss:.4f}")
+        if self.options.base and state.initial_metrics is None:
+            state.initial_metrics = self._validate(self.plan.block_length)
+            self.reporter.say(f"Validation loss before training: {state.initial_metrics['loss']:.4f}")
         self._update_usage()
         if total != parse_duration(state.leg.budget):
             self._extend()
         elif total.is_time and not state.step:
             state.leg.start = state.seconds
-        self._budget = Budget(state, self.plan, lambda: self.task.blocks_per_epoch(self.plan.block_length))
+        self._budget = Budget(state, self.plan, self.task)
         self._saved_at = self.clock.now()
         if not checkpoint and not self.options.dry_run:
             self._checkpoint()
@@ -95,7 +98,7 @@ class Trainer:
         state = self.state
         if state.last_row:
             self._record(state.last_row)
-        if self.best and state.step:
+        if self.validator.best and state.step:
             self._validate(self.plan.block_length)  # The finished model may remain the best.
         start = state.used(parse_duration(self.options.budget).unit)
         state.leg = Leg(budget=self.options.budget, start=start, start_factor=state.factor if state.step else None)
@@ -116,7 +119,7 @@ class Trainer:
                 state.last_row = row
                 break
             if self._validation_is_due(before):
-                row["valid_loss"] = self._validate(row["length"])
+                row |= prefixed("valid", self._validate(row["length"]))
             self._record(row)
             if should_stop():
                 self._checkpoint()
@@ -134,7 +137,7 @@ class Trainer:
         blocks, length = budget.next_shape()
         state.progress, state.factor = budget.progress(), budget.rate_factor(blocks)
         factor = state.factor * 0.5**state.guard.rollbacks
-        batch = self.task.batch(self.plan.block_length, state.position, blocks, length)
+        batch = self.task.batch(self.plan, state.position, blocks, length)
         loss, norm = self.stepper.gradients(batch, state.step + 1)
         skipped = guard.judge(loss, norm, state.guard)
         if not skipped:
@@ -146,7 +149,7 @@ class Trainer:
         shape = {"position": state.position, "blocks": blocks, "length": length}
         state.step += 1
         state.position += blocks
-        state.tokens += batch.targets
+        state.tokens += batch.tokens
         self._update_usage()
         seconds = state.seconds - started
         budget.step_seconds = 0.7 * budget.step_seconds + 0.3 * seconds if budget.step_seconds else seconds
@@ -167,22 +170,21 @@ class Trainer:
         self._checkpoint()
         self._save_model({})
         self.reporter.phase("final validation")
-        loss = self.stepper.mean_loss(self.task.validation_batches(plan.validation.tokens, plan.block_length))
+        metrics = self.validator.measure(plan.block_length)
         if state.last_row:
-            self._record(state.last_row | {"valid_loss": loss})
+            self._record(state.last_row | prefixed("valid", metrics))
             state.last_row = None
             self._checkpoint()
-        kept_step = state.step
-        if state.best_valid_loss is not None and not loss <= state.best_valid_loss:
-            loss, kept_step = state.best_valid_loss, state.best_step or 0
-            for name, weight in self.weights.items():
-                weight.detach().copy_(self.best[name])
+        kept_step, loss = state.step, metrics["loss"]
+        if state.best_metrics and not self.validator.is_best(metrics, state):
+            metrics, kept_step = state.best_metrics, state.best_step or 0
+            self.validator.restore_best()
         elif not math.isfinite(loss) or (state.guard.bad_in_a_row > 1 and guard.is_spike(loss, state.guard)):
             raise guard.diverged(f"the final validation loss is {loss:.4g}")
-        metrics = self.task.metrics(loss, self.task.validation_batches(plan.validation.tokens, plan.block_length))
         self._save_model(metrics, weights=kept_step != state.step)
         state.seconds = self.clock.now()
-        return {"best_step": kept_step, **{f"valid_{name}": value for name, value in metrics.items()}}
+        initial = prefixed("initial_valid", state.initial_metrics or {})
+        return {"best_step": kept_step, **prefixed("valid", metrics), **initial}
 
     def _update_usage(self) -> None:
         state, options = self.state, self.options
@@ -193,8 +195,8 @@ class Trainer:
             options.checkpoint_every,
             self.plan.schedule.warmup,
         )
-        if not self.task.data.streams or any("epoch" in str(amount).lower() for amount in amounts):
-            state.epochs = state.position / self.task.blocks_per_epoch(self.plan.block_length)
+        if not self.task.data.is_stream or any("epoch" in str(amount).lower() for amount in amounts):
+            state.epochs = state.position / self.task.blocks_per_epoch(self.plan)
 
     def _is_spent(self) -> bool:
         self.state.seconds = self.clock.now()
@@ -213,7 +215,7 @@ class Trainer:
         self.reporter.phase("compiling", opaque=True, trying=None if self.options.compile else "compiler")
         length = plan.stages[self.state.stage].length
         rows = max(1, min(plan.batch_tokens, plan.setup.micro_batch_tokens) // length)
-        compile_checked(objective, random_batch(rows, length, plan.model.vocab_size))
+        compile_checked(objective, self.task.rehearsal_batch(rows, length))
         self._needs_compiling, self.state.seconds = False, self.clock.now()
         if self._budget.total.is_time and self.state.step == 1:
             self.state.leg.start = self.state.seconds
@@ -225,16 +227,13 @@ class Trainer:
         times = self.plan.validation.times
         return int(self._budget.progress() * times) > int(self.state.progress * times)
 
-    def _validate(self, length: int) -> float:
+    def _validate(self, length: int) -> dict[str, float]:
         self.reporter.phase("validating", unsaved=self.state.step > 0)
-        state, started = self.state, self.clock.now()
-        loss = self.stepper.mean_loss(self.task.validation_batches(self.plan.validation.tokens, length))
+        started = self.clock.now()
+        metrics = self.validator.measure(length)
         self._validation_seconds = self.clock.now() - started
-        if self.best and loss < (math.inf if state.best_valid_loss is None else state.best_valid_loss):
-            state.best_valid_loss, state.best_step = loss, state.step
-            for name, weight in self.weights.items():
-                self.best[name].copy_(weight.detach())
-        return loss
+        self.validator.keep_if_best(metrics, self.state)
+        return metrics
 
     def _checkpoint_is_due(self, before: TrainState) -> bool:
         if self.state.guard.bad_in_a_row:
@@ -245,7 +244,7 @@ class Trainer:
         return self.state.seconds - self._saved_at >= interval
 
     def _tensors(self) -> Groups:
-        groups: Groups = {"model": self.weights, "optimizer": self.stepper.optimizer.state, "best": self.best}
+        groups: Groups = {"model": self.weights, "optimizer": self.stepper.optimizer.state, "best": self.validator.best}
         return {name: group for name, group in groups.items() if group}
 
     def _checkpoint(self) -> None:
@@ -258,7 +257,7 @@ class Trainer:
         self._save_seconds = self._saved_at - started
 
     def _save_model(self, metrics: dict[str, float], weights: bool = True) -> None:
-        card = model_card(self.options, self.plan, self.state, metrics)
+        card = model_card(self.task, self.plan, self.state, metrics)
         with explain_writing(self.run.model):
             if weights:
                 self.reporter.phase("saving", opaque=True, unsaved=True)
@@ -271,8 +270,8 @@ class Trainer:
         state, record = self.state, self.state.guard
         record.bad_in_a_row = 0
         if row["skipped"] == "spike" and record.last_good:
-            earlier = self.task.batch(self.plan.block_length, *record.last_good)
-            if not guard.is_spike(self.stepper.mean_loss([earlier]), record):
+            earlier = self.task.batch(self.plan, *record.last_good)
+            if not guard.is_spike(self.stepper.assess(earlier)[0] / max(1, earlier.targets), record):
                 record.usual_loss = row["loss"]  # The model is sound: it is the text that has changed.
                 return
         self.reporter.phase("rolling back", opaque=True)

@@ -8,18 +8,18 @@ from lmkiln.config.plan import Plan
 from lmkiln.config.units import format_bytes, format_count
 from lmkiln.devices.device import Device
 from lmkiln.errors import InputError
-from lmkiln.models.decoder_loss import Objective
+from lmkiln.models.objective import Objective
 from lmkiln.models.output_loss import chunk_size
-from lmkiln.training.checking import random_batch
+from lmkiln.tasks.base import Task
 
 _HEADROOM = 1.5  # For the backward pass's own tensors, and fragmentation.
-_REHEARSED_LENGTH = 128
+_REHEARSED_LENGTH = 64
 
 
 def fixed_bytes(plan: Plan) -> int:
     """Weights, gradients, optimizer state, a working copy and any best model, all in fp32."""
-    copies = (4.5 if plan.optimizer.name == "muon" else 5) + plan.validation.keep_best
-    return round(4 * copies * plan.model.parameters)
+    copies = (2.5 if plan.optimizer.name == "muon" else 3) + plan.validation.keep_best
+    return round(4 * (2 * plan.model.parameters + copies * (plan.model.trained_parameters or plan.model.parameters)))
 
 
 def refuse_if_too_large(plan: Plan, device: Device, activations: int = 0) -> None:
@@ -32,11 +32,11 @@ def refuse_if_too_large(plan: Plan, device: Device, activations: int = 0) -> Non
         )
 
 
-def fit_micro_batch(objective: Objective, plan: Plan, device: Device, given: int | None) -> str:
+def fit_micro_batch(task: Task, objective: Objective, plan: Plan, device: Device, given: int | None) -> str:
     """Sets the plan's micro-batch, and returns the reason. Where memory is shared, running out can't be
     caught: the system kills the process. So this measures small and scales up."""
     setup, length, shape = plan.setup, plan.block_length, plan.model
-    per_token = _activation_bytes_per_token(objective, plan)
+    per_token = _activation_bytes_per_token(task, objective, plan)
 
     def needed() -> int:
         tokens = setup.micro_batch_tokens
@@ -45,7 +45,7 @@ def fit_micro_batch(objective: Objective, plan: Plan, device: Device, given: int
         return round(_HEADROOM * tokens * kept + logits)
 
     most_rows = max(1, (given or device.largest_micro_batch_tokens) // length)
-    rows = plan.batch_tokens // length
+    rows = math.ceil(plan.batch_tokens / length)
     setup.micro_batch_tokens = length * math.ceil(rows / math.ceil(rows / most_rows))
     reason = "given" if given else "the whole batch" if rows <= most_rows else "larger would be no faster"
     while fixed_bytes(plan) + needed() > device.memory():
@@ -55,7 +55,7 @@ def fit_micro_batch(objective: Objective, plan: Plan, device: Device, given: int
     return reason
 
 
-def _activation_bytes_per_token(objective: Objective, plan: Plan) -> float:
+def _activation_bytes_per_token(task: Task, objective: Objective, plan: Plan) -> float:
     """The difference between two rows and one, which leaves out all that doesn't grow with the batch."""
     length = min(plan.block_length, _REHEARSED_LENGTH)
 
@@ -66,7 +66,7 @@ def _activation_bytes_per_token(objective: Objective, plan: Plan) -> float:
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-            objective(random_batch(rows, length, plan.model.vocab_size))
+            objective(task.rehearsal_batch(rows, length))
         return sum(storage.nbytes() for storage in storages.values())
 
     objective.train()

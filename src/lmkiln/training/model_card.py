@@ -1,12 +1,12 @@
 """The README of a model folder. It names no path of the machine that it was trained on."""
 
-from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import Plan
 from lmkiln.config.units import format_count
+from lmkiln.tasks.base import Task
 from lmkiln.training.state import TrainState
 
 
-def model_card(options: TrainOptions, plan: Plan, state: TrainState, metrics: dict[str, float]) -> str:
+def model_card(task: Task, plan: Plan, state: TrainState, metrics: dict[str, float]) -> str:
     shape = plan.model
     facts = {
         "Task": plan.task,
@@ -14,14 +14,14 @@ def model_card(options: TrainOptions, plan: Plan, state: TrainState, metrics: di
         "Parameters": format_count(shape.parameters),
         "Vocabulary": f"{shape.vocab_size:,}",
         "Context": f"{shape.context:,} tokens",
-        "Budget": options.budget,
+        "Budget": task.options.budget,
         "Trained on": f"{format_count(state.tokens)} tokens in {state.step:,} steps",
         **{f"Validation {name.replace('_', ' ')}": f"{value:.4g}" for name, value in metrics.items()},
     }
     rows = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
     return f"""---
 library_name: transformers
-pipeline_tag: text-generation
+pipeline_tag: {task.pipeline}
 tags: [lmkiln]
 ---
 
@@ -36,6 +36,7 @@ From inside this folder:
 ```python
 from transformers import pipeline
 
-print(pipeline("text-generation", model=".")("Once", max_new_tokens=12)[0]["generated_text"])
+model = pipeline("{task.pipeline}", model=".")
+{task.usage()}
 ```
 """

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from lmkiln.config.plan import Rates
-from lmkiln.models.building import Model
+from lmkiln.models.building import Model, output_layer
 
 # Five rounds of this quintic push every singular value near 1.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -37,7 +37,7 @@ class Optimizer:
             "vector": _Group(rates.vector_lr, 0.0),
         }
         embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-        output = getattr(model.get_output_embeddings(), "weight", None)
+        output = output_layer(model).weight
         for name, parameter in self.parameters.items():
             kind = "matrix" if parameter.ndim >= 2 else "vector"
             kind = "embedding" if id(parameter) in embeddings else "output" if parameter is output else kind
@@ -58,23 +58,24 @@ class Optimizer:
     @torch.no_grad()
     def step(self, factor: float, update: int, gradient_norm: float) -> None:
         """Apply update number `update`, counted from 1, at `factor` times the peak rates."""
-        if 0 < self._rates.clip < gradient_norm:
-            torch._foreach_mul_(self._having_gradients(list(self.parameters))[2], self._rates.clip / gradient_norm)
+        excess = gradient_norm / self._rates.clip if 0 < self._rates.clip < gradient_norm else None
         for (rows, columns), names in self._stacks.items():
             size = max(1, _MOST_STACKED_ELEMENTS // (rows * columns))
             for start in range(0, len(names), size):
-                self._muon(names[start : start + size], self._rates.matrix_lr * factor)
+                self._muon(names[start : start + size], self._rates.matrix_lr * factor, excess)
         for group in self._groups.values():
-            self._adamw(group, factor, update)
+            self._adamw(group, factor, update, excess)
 
     def _having_gradients(self, names: list[str]) -> tuple[list[str], list[Tensor], list[Tensor]]:
         gradients = {name: gradient for name in names if (gradient := self.parameters[name].grad) is not None}
         return list(gradients), [self.parameters[name] for name in gradients], list(gradients.values())
 
-    def _muon(self, names: list[str], lr: float) -> None:
+    def _muon(self, names: list[str], lr: float, excess: float | None) -> None:
         names, parameters, gradients = self._having_gradients(names)
         if not names:
             return
+        if excess:
+            torch._foreach_div_(gradients, excess)
         momenta = [self.state[f"momentum.{name}"] for name in names]
         torch._foreach_lerp_(momenta, gradients, 1 - self._rates.momentum)
         torch._foreach_lerp_(gradients, momenta, self._rates.momentum)  # Nesterov's look ahead.
@@ -84,18 +85,24 @@ class Optimizer:
             torch._foreach_mul_(parameters, 1 - lr * self._rates.weight_decay)
         torch._foreach_add_(parameters, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
 
-    def _adamw(self, group: _Group, factor: float, update: int) -> None:
+    def _adamw(self, group: _Group, factor: float, update: int, excess: float | None) -> None:
         names, parameters, gradients = self._having_gradients(group.names)
         if not names:
             return
+        device = parameters[0].device
+        # Clipping inside the fused step saves a pass over the gradients. Apple's GPU can't.
+        if excess and device.type == "mps":
+            torch._foreach_div_(gradients, excess)
+        scale = torch.full((), excess, device=device) if excess and device.type != "mps" else None
         adamw(
             parameters,
             gradients,
             [self.state[f"momentum.{name}"] for name in names],
             [self.state[f"variance.{name}"] for name in names],
             [],
-            list(torch.full((len(names),), update - 1.0, device=parameters[0].device).unbind()),
+            list(torch.full((len(names),), update - 1.0, device=device).unbind()),
             fused=True,
+            grad_scale=scale,
             amsgrad=False,
             beta1=self._rates.betas[0],
             beta2=self._rates.betas[1],

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from lmkiln.config.options import TrainOptions
-from lmkiln.config.plan import Plan, Rates, Schedule, Setup, Shape, Stage, Validation
+from lmkiln.config.plan import Plan, Rates, Schedule, Setup, Shape, Stage, Traits, Validation
 from lmkiln.config.units import Duration, format_bytes, format_count, parse_duration
 from lmkiln.errors import InputError
 
@@ -16,6 +16,7 @@ _WIDTHS = (64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 204
 _ANCHOR_TOKENS, _ANCHOR_BATCH, _ANCHOR_WIDTH = 2.5e6, 2048, 128  # Where the rates were tuned.
 _MANY_PASSES = 2.5
 _SHORT_ROWS_SHARE = 0.7
+_RAMP_SHARE, _RAMP_STAGES = 0.6, 12
 
 
 def _power_of_two(value: float, lowest: int, highest: int) -> int:
@@ -39,11 +40,12 @@ def vocabulary_size(options: TrainOptions, characters: int) -> tuple[int, str]:
 
 
 def matrix_parameters(shape: Shape) -> int:
-    """Those that every token is multiplied by."""
-    return shape.layers * shape.width * (4 * shape.width + 3 * shape.mlp) + shape.width * shape.vocab_size
+    """Those that a token is multiplied by, on average."""
+    output = round(shape.output_share * shape.width * shape.vocab_size)
+    return shape.layers * shape.width * (4 * shape.width + 3 * shape.mlp) + output
 
 
-def flops_per_token(shape: Shape, length: int) -> float:
+def flops_per_token(shape: Shape, length: float) -> float:
     return 6 * matrix_parameters(shape) + 6 * shape.layers * shape.width * length
 
 
@@ -55,6 +57,7 @@ class Planner:
     settle: Callable[[Shape], Shape]
     base: Shape | None = None
     efficient_batch: int = 0  # Below this, the device stands partly idle.
+    traits: Traits = field(default_factory=Traits)
     reasons: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -65,8 +68,8 @@ class Planner:
         """`flops` is all that a time budget buys. Other budgets don't use it."""
         shape = self._shape(flops)
         tokens = self._tokens(shape, flops)
-        passes = tokens / self.data_tokens
         length = self._length(tokens)
+        passes = tokens / self._epoch_tokens(length)
         batch = self._batch(tokens, length)
         if not self.base:
             shape.context = self.options.model.context or max(length, self._default_length(tokens))
@@ -82,7 +85,8 @@ class Planner:
             model=shape,
             bigram_tokens=self._bigram_tokens(shape, tokens, length, passes),
             block_length=length,
-            stages=self._stages(shape, batch, length, passes),
+            tokens_per_block=self._tokens_per_block(length),
+            stages=self._ramped(self._stages(shape, batch, length, passes), length),
             optimizer=rates,
             schedule=self._schedule(shape, rates),
             validation=self._validation(tokens, passes),
@@ -90,21 +94,30 @@ class Planner:
             reasons=self.reasons,
         )
 
+    def _tokens_per_block(self, length: int) -> float:
+        rows = self.traits.row_lengths
+        return self._epoch_tokens(length) / sum(rows.values()) if rows else length
+
+    def _epoch_tokens(self, length: int) -> int:
+        rows = self.traits.row_lengths
+        return sum(min(each, length) * count for each, count in rows.items()) if rows else self.data_tokens
+
     def _tokens(self, shape: Shape, flops: float | None) -> float:
         amount, unit = self.budget.amount, self.budget.unit
         if unit in ("tokens", "epochs"):
-            return max(1, amount * (self.data_tokens if unit == "epochs" else 1))
+            return max(1, amount * (self._epoch_tokens(self._length(self.data_tokens)) if unit == "epochs" else 1))
         tokens = _ANCHOR_TOKENS
         for _ in range(12):  # The batch and the row length depend on the tokens in turn.
             length = self._length(tokens)
-            tokens = flops / flops_per_token(shape, length) if flops else amount * self._batch(tokens, length)
+            per_token = flops_per_token(shape, self._tokens_per_block(length))
+            tokens = flops / per_token if flops else amount * self._batch(tokens, length)
         return max(1, tokens)
 
     def _shape(self, flops: float | None) -> Shape:
         given = self.options.model
         if self.base:
             self.reasons["model"] = "from --base"
-            return self.base.model_copy()
+            return self.base.model_copy(update={"output_share": self.traits.output_share})
         widths = [given.width] if given.width else _WIDTHS
         if given.size:
             depths = [given.layers] if given.layers else range(1, 129)
@@ -123,9 +136,10 @@ class Planner:
         heads = self.options.model.heads
         if heads:
             width = max(1, round(width / (2 * heads))) * 2 * heads
-        head_size = next(size for size in (64, 32, 16, 8, 4, 2) if width % size == 0 and width >= min(4, 2 * size))
+        largest = self.traits.head_size if width < 256 else 64
+        head_size = next(size for size in (largest, 32, 16, 8, 4, 2) if width % size == 0 and width >= min(4, 2 * size))
         shape = Shape(
-            arch=self.options.model.arch or "qwen3",
+            arch=self.options.model.arch or self.traits.arch,
             layers=layers or max(2, width // 64),
             width=width,
             heads=heads or width // head_size,
@@ -133,9 +147,11 @@ class Planner:
             context=2,
             vocab_size=self.vocab_size,
             parameters=0,
+            output_share=self.traits.output_share,
             initialisation="stock" if self.options.optimizer.lr else "tuned",
         )
-        shape.parameters = matrix_parameters(shape) + width * self.vocab_size
+        tables = 2 if shape.output_share else 1
+        shape.parameters = shape.layers * width * (4 * width + 3 * shape.mlp) + tables * width * self.vocab_size
         return shape
 
     @staticmethod
@@ -144,23 +160,24 @@ class Planner:
         return abs(math.log(shape.parameters / size)) + 0.1 * abs(math.log(shape.layers * 64 / shape.width))
 
     def _suits(self, shape: Shape, tokens: float) -> bool:
-        weights = matrix_parameters(shape)
+        weights = matrix_parameters(shape) / self.traits.signal
         wanted_ratio = min(10, 1.9 * (tokens / _ANCHOR_TOKENS) ** 0.25)
         return tokens >= max(1.5, wanted_ratio) * weights and weights <= 6 * self.data_tokens
 
     def _bigram_tokens(self, shape: Shape, tokens: float, length: int, passes: float) -> int:
         cost = 400 * shape.vocab_size**2 * shape.width
         repaid = cost < 0.07 * tokens * flops_per_token(shape, length) and passes <= _MANY_PASSES
-        data = self.options.data
-        if not repaid or shape.initialisation != "tuned" or shape.vocab_size > 4096 or data.stream or data.weights:
+        is_quick = shape.vocab_size <= 2048  # The cost grows with its square, and holds up the first step.
+        if not (repaid and is_quick and shape.initialisation == "tuned" and self.traits.starts_from_bigrams):
             return 0
         self.reasons["start"] = "counting finds them sooner than steps would"
         return min(self.data_tokens, 16_000_000)
 
     def _default_length(self, tokens: float) -> int:
+        contexts = self.traits.contexts
         if self.base:
-            return min(self.base.context, 256 if tokens < 5e6 else 1024)
-        return 256 if tokens < 3e7 else 512 if tokens < 3e8 else 1024 if tokens < 1e10 else 2048
+            return min(self.base.context, contexts[0 if tokens < 5e6 else 2])
+        return contexts[sum(tokens >= limit for limit in (3e7, 3e8, 1e10))]
 
     def _length(self, tokens: float) -> int:
         options = self.options
@@ -169,6 +186,8 @@ class Planner:
         self.reasons["context"] = (
             "given" if options.model.context else "from --base" if self.base else "grows with the budget"
         )
+        if rows := self.traits.row_lengths:
+            return min(given or self._default_length(tokens), max(2, *rows))
         if options.batch_tokens and options.batch_tokens % length:
             fitting = next(size for size in range(length, 0, -1) if options.batch_tokens % size == 0)
             if fitting < min(8, options.batch_tokens):
@@ -183,16 +202,34 @@ class Planner:
         if self.options.batch_tokens:
             self.reasons["batch"] = "given"
             return self.options.batch_tokens
-        useful = max(_ANCHOR_BATCH * (tokens / _ANCHOR_TOKENS) ** 0.5, min(self.efficient_batch, tokens / 1000))
-        batch = _power_of_two(min(max(useful, 1024), self.data_tokens / 4), 1, 2**21)
+        scale, rows = self.traits.batch_scale, self.traits.row_lengths
+        if self.options.batch_ramp:
+            self.reasons["batch"] = f"given; it grows over the first {_RAMP_SHARE:.0%}"
+            return max(1, self.options.batch_ramp[1] // length) * length
+        useful = max(scale * _ANCHOR_BATCH * (tokens / _ANCHOR_TOKENS) ** 0.5, min(self.efficient_batch, tokens / 1000))
+        least = max(1024 * scale, 8 * self._tokens_per_block(length) if rows else 0)
+        batch = _power_of_two(min(max(useful, least), self.data_tokens / 4), 1, 2**21)
         self.reasons["batch"] = "grows with the square root of the tokens"
-        return max(1, batch // length) * length
+        return batch if rows else max(1, batch // length) * length
+
+    def _ramped(self, stages: list[Stage], length: int) -> list[Stage]:
+        if not self.options.batch_ramp:
+            return stages
+        first, last = (max(1, tokens // length) for tokens in self.options.batch_ramp)
+        steps = {
+            _RAMP_SHARE * n / _RAMP_STAGES: first + (last - first) * n // _RAMP_STAGES for n in range(_RAMP_STAGES)
+        }
+        ramp = [Stage(start=start, tokens=blocks * length, length=stages[0].length) for start, blocks in steps.items()]
+        return [*ramp, stages[0].model_copy(update={"start": _RAMP_SHARE}), *stages[1:]]
 
     def _stages(self, shape: Shape, batch: int, length: int, passes: float) -> list[Stage]:
-        whole = Stage(start=0, blocks=batch // length, length=length)
-        if self.options.data.length:
+        whole = Stage(start=0, tokens=batch, length=length)
+        can_be_cut = self.traits.short_rows and length % 4 == 0 and length >= self.traits.contexts[0]
+        if self.traits.row_lengths:
+            self.reasons["rows"] = f"at most; one example a row, of {self._tokens_per_block(length):.0f} on average"
+        elif self.options.data.length:
             self.reasons["rows"] = "given"
-        elif shape.initialisation != "tuned" or passes > _MANY_PASSES or length % 4 or length < 256:
+        elif shape.initialisation != "tuned" or passes > _MANY_PASSES or not can_be_cut:
             self.reasons["rows"] = "one length throughout"
         else:
             self.reasons["rows"] = f"short rows cost less, and do as well for the first {_SHORT_ROWS_SHARE:.0%}"
@@ -202,10 +239,15 @@ class Planner:
 
     def _dropout(self, shape: Shape, passes: float) -> float:
         many = passes > _MANY_PASSES
-        self.reasons["regularise"] = f"the text is seen {passes:.0f} times" if many else "little text repeats"
+        repeats = f"the text is seen {passes:.0f} times" if many else "little text repeats"
+        self.reasons["regularise"] = "as in --base" if self.base else repeats
         if self.options.model.dropout is not None:
             return self.options.model.dropout
         return round(min(0.3, 0.05 * math.log2(passes / 2)), 2) if many and not self.base else 0.0
+
+    def _base_rate(self, shape: Shape) -> float:
+        """Before scaling. It comes to about 5e-5 for BERT-base: narrow models have larger weights, and take more."""
+        return 1.5e-4 * max(1, 768 / shape.width) * (10 if self.options.lora.rank else 1)
 
     def _rates(self, shape: Shape, batch: int, steps: float, passes: float) -> Rates:
         given = self.options.optimizer
@@ -213,9 +255,10 @@ class Planner:
         scale = (_ANCHOR_WIDTH / shape.width) ** 0.5 * (batch / _ANCHOR_BATCH) ** 0.15
         tuned = shape.initialisation == "tuned"
         if tuned:
-            matrix, embedding, output, vector = 0.03 if name == "muon" else 0.004, 0.2, 0.008, 0.01
+            matrix, embedding, output, vector = self.traits.rates
+            matrix = matrix if name == "muon" else matrix / 7.5
         else:
-            adamw = 2e-4 if self.base else 3e-3
+            adamw = self._base_rate(shape) if self.base else 3e-3
             matrix, embedding, output, vector = (3 * adamw if name == "muon" else adamw), adamw, adamw, adamw
         matrix = given.matrix_lr or given.lr or matrix * scale
         # Weight decay is set so that, at the peak rate, weights would shrink by this many e-folds over the run.
@@ -225,7 +268,7 @@ class Planner:
             name=name,
             matrix_lr=matrix,
             embedding_lr=given.embedding_lr or given.lr or embedding * scale,
-            output_lr=given.output_lr or given.lr or output * scale,
+            output_lr=given.output_lr or given.lr or output * scale * self.traits.output_rate_scale,
             vector_lr=given.lr or vector * scale,
             momentum=0.9 if batch < 32768 else 0.95,
             betas=(given.betas[0], given.betas[1]) if given.betas else (0.8 if tuned else 0.9, 0.95),
@@ -252,16 +295,14 @@ class Planner:
         return Schedule(name=name, warmup=warmup, flat=flat)
 
     def _validation(self, tokens: float, passes: float) -> Validation:
-        keep_best = passes > _MANY_PASSES
-        least = max(1024, tokens / 4) if self.budget.is_time else max(4096, tokens)
+        keep_best = passes > _MANY_PASSES or self.traits.keeps_best
+        least = max(1024, tokens / (10 if self.base else 4)) if self.budget.is_time else max(4096, tokens)
         sample = round(min(4e6, max(tokens / 100, min(32768, least))))
         # A forward pass costs a third of a step. So this is a twentieth of the budget, or else a hundredth.
         times = int((0.15 if keep_best else 0.04) * tokens / sample)
-        self.reasons["validation"] = (
-            "repeated text can make a later model worse" if keep_best else "the same sample each time"
-        )
+        self.reasons["validation"] = "a later model can be worse" if keep_best else "the same sample each time"
         return Validation(
             tokens=sample,
-            times=min(16, max(4, times)) if keep_best else min(4, max(1, times)),
+            times=min(16, max(4 if passes > _MANY_PASSES else 2, times)) if keep_best else min(4, max(1, times)),
             keep_best=keep_best,
         )

@@ -9,6 +9,7 @@ from lmkiln import machine
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import Compiler, Setup
 from lmkiln.config.units import parse_duration
+from lmkiln.data.tokenizer_training import Role
 from lmkiln.devices.device import Device, is_out_of_memory
 from lmkiln.devices.selection import (
     available_devices,
@@ -34,6 +35,7 @@ class SetupChooser:
     options: TrainOptions
     avoid: Collection[str]
     reporter: Reporter
+    role: Role = "decoder"
     reasons: dict[str, str] = field(default_factory=dict)
 
     def start(self, recorded: Setup | None) -> tuple[Device, Setup]:
@@ -49,7 +51,7 @@ class SetupChooser:
         if not recorded or recorded.device != name:
             self.reasons["device"] = reason
         self.reporter.phase(f"checking {name}", trying="device" if asked == "auto" and name != "cpu" else None)
-        self._probe, self.device = Probe(), Device(name)
+        self._probe, self.device = Probe(self.role), Device(name)
         if problem := unsupported_gpu_problem(name):
             self.reporter.notice(problem)
         self._check(setup, f"--device {name}", asked == "auto" and name != "cpu")
@@ -114,7 +116,7 @@ class SetupChooser:
         setup.precision = "bf16"
         self._check(setup, "--precision bf16", automatic)
 
-    def choose_compiler(self, setup: Setup, seconds: float, has_kernels: bool) -> None:
+    def choose_compiler(self, setup: Setup, seconds: float, has_kernels: bool, fixed_shapes: bool = True) -> None:
         if self.options.compile is not None:
             self.reasons["compiler"] = "given"
             if self.options.compile:
@@ -122,6 +124,8 @@ class SetupChooser:
         elif has_kernels and self.device.is_cpu and seconds >= _KERNELS_REPAY_AFTER_SECONDS:
             self.reasons["compiler"] = "fused CPU kernels, which build in seconds"
             self._use_compiler(setup, "kernels")
+        elif not fixed_shapes:
+            self.reasons["compiler"] = "the batches' shapes vary"
         elif seconds >= self.device.compile_repays_after_seconds:
             self.reasons["compiler"] = "the budget repays compiling"
             self._use_compiler(setup, "torch.compile")

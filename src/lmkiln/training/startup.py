@@ -1,5 +1,6 @@
 """From prepared data to a trainer that is ready to step: check, plan, build, rehearse, and load any checkpoint."""
 
+import math
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,14 +9,14 @@ from lmkiln.clock import AwakeClock
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import Plan, Setup
 from lmkiln.config.units import format_bytes, parse_duration
+from lmkiln.data.rows import Batch
 from lmkiln.devices.device import Device, is_out_of_memory
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
 from lmkiln.models.building import Model
 from lmkiln.run_folder import RunFolder
-from lmkiln.tasks.protocol import Task
+from lmkiln.tasks.base import Task
 from lmkiln.training import memory
-from lmkiln.training.checking import random_batch
 from lmkiln.training.loop import Trainer
 from lmkiln.training.planning import Planner, flops_per_token
 from lmkiln.training.setup import SetupChooser
@@ -35,7 +36,7 @@ class Startup:
     clock: AwakeClock
 
     def trainer(self) -> Trainer:
-        chooser = SetupChooser(self.options, self.avoid, self.reporter)
+        chooser = SetupChooser(self.options, self.avoid, self.reporter, self.task.role)
         plan = recorded = self.run.plan()
         device, setup = chooser.start(plan.setup if plan else None)
         if plan:
@@ -54,23 +55,21 @@ class Startup:
         trainer = Trainer(self.run, self.options, self.task, plan, stepper, self.reporter, self.clock)
         trainer.trying = chooser.riskiest(setup)
         self.reporter.phase("rehearsing", opaque=True, trying=trainer.trying)
-        trainer.rehearse(random_batch(self._rehearsed_rows(plan), plan.block_length, plan.model.vocab_size))
+        trainer.rehearse(self._micro_batch(plan, plan.block_length))
         record_plan()
         stepper.on_shrink = record_plan
         if not recorded:
             self.reporter.say(plan.describe())
+            self.task.account(plan)  # Tells of any truncation now, and not only at the end.
         return trainer
 
-    @staticmethod
-    def _rehearsed_rows(plan: Plan) -> int:
-        return max(1, min(plan.batch_tokens, plan.setup.micro_batch_tokens) // plan.block_length)
+    def _micro_batch(self, plan: Plan, length: int) -> Batch:
+        rows = math.ceil(min(plan.batch_tokens, plan.setup.micro_batch_tokens) / length)
+        return self.task.rehearsal_batch(rows, length)
 
     def _new_plan(self, chooser: SetupChooser, device: Device, setup: Setup) -> tuple[Plan, Stepper]:
         options, task, budget = self.options, self.task, parse_duration(self.options.budget)
         self.reporter.phase("planning", opaque=True)
-        if budget.unit == "epochs" and task.data.streams:
-            self.reporter.notice("A budget in epochs needs the stream's length, so it is read through once first.")
-            task.blocks_per_epoch(2)
         base = task.base_shape() if options.base else None
         planner = Planner(
             options,
@@ -79,13 +78,16 @@ class Startup:
             task.settle,
             base,
             device.efficient_batch_tokens,
+            task.traits(),
         )
-        planner.reasons["vocabulary"] = task.data.vocabulary_reason
+        planner.reasons["vocabulary"] = task.data.basis.vocabulary_reason
         plan = planner.plan(setup, budget.amount * device.nominal_flops if budget.is_time else None)
         nominal = plan.expected_tokens * flops_per_token(plan.model, plan.block_length) / device.nominal_flops
         has_kernels = task.has_fused_kernels(plan.model)
         chooser.choose_precision(setup, None if budget.is_time else nominal)
-        chooser.choose_compiler(setup, budget.amount if budget.is_time else nominal, has_kernels)
+        chooser.choose_compiler(
+            setup, budget.amount if budget.is_time else nominal, has_kernels, not planner.traits.row_lengths
+        )
 
         self.reporter.phase("building the model", opaque=True, trying=chooser.riskiest(setup))
         if not budget.is_time:
@@ -106,22 +108,23 @@ class Startup:
 
     def _measure(self, stepper: Stepper, plan: Plan, budget_seconds: float) -> float:
         """FLOP/s in the quickest of some real passes: the first ones are slowed by memory that is new to them."""
-        batch = random_batch(self._rehearsed_rows(plan), plan.stages[0].length, plan.model.vocab_size)
+        length = min(plan.stages[0].length, math.ceil(plan.tokens_per_block))
+        batch = self._micro_batch(plan, length)
         times: list[float] = []
-        while len(times) < 2 or (len(times) < 6 and sum(times) < budget_seconds / 100):
+        while len(times) < 2 or (len(times) < 6 and sum(times) < min(0.6, budget_seconds / 100)):
             started = time.perf_counter()
             stepper.gradients(batch, 0)
             times.append(time.perf_counter() - started)
             if times[0] > budget_seconds / 20:
                 break
-        flops = batch.labels.size * flops_per_token(plan.model, plan.stages[0].length)
+        flops = batch.input_ids.size * flops_per_token(plan.model, length)
         return flops / min(times)
 
     def _fitted_stepper(self, plan: Plan, device: Device, model: Model | None = None) -> Stepper:
         plan.setup.recompute_activations = False
         stepper = self._stepper(plan, device, model)
         given = self.options.micro_batch_tokens
-        plan.reasons["micro-batch"] = memory.fit_micro_batch(stepper.objective, plan, device, given)
+        plan.reasons["micro-batch"] = memory.fit_micro_batch(self.task, stepper.objective, plan, device, given)
         return stepper
 
     def _stepper(self, plan: Plan, device: Device, model: Model | None = None) -> Stepper:

@@ -35,8 +35,9 @@ class TrainState(BaseModel):
     progress: float = 0.0  # Through the leg, at the start of the last step.
     factor: float = 0.0  # The last step's rate, as a share of its peak.
     loss: float | None = None
-    initial_valid_loss: float | None = None
-    best_valid_loss: float | None = None
+    frozen: str | None = None  # A hash of the weights that aren't trained, and so aren't in checkpoints.
+    initial_metrics: dict[str, float] | None = None
+    best_metrics: dict[str, float] | None = None
     best_step: int | None = None
     metrics_bytes: int = 0
     last_row: dict[str, Any] | None = None  # The last step's metrics, while they wait for the final validation.

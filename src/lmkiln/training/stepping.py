@@ -1,10 +1,10 @@
 """Forward and backward passes over a global batch, in micro-batches that shrink when memory runs out."""
 
 import gc
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable
 from typing import TypeVar
 
+import numpy as np
 import torch
 
 from lmkiln.config.plan import Plan
@@ -13,7 +13,7 @@ from lmkiln.data.rows import Batch
 from lmkiln.devices.device import DTYPES, Device, is_out_of_memory
 from lmkiln.errors import LmkilnError
 from lmkiln.events import Reporter
-from lmkiln.models.decoder_loss import Objective, summed_loss
+from lmkiln.models.objective import Objective, assess
 from lmkiln.training.optimizer import Optimizer
 
 T = TypeVar("T")
@@ -51,13 +51,8 @@ class Stepper:
         mean, norm = torch.stack([total, self.optimizer.gradient_norm()]).tolist()  # The step's one sync.
         return mean, norm
 
-    def mean_loss(self, batches: Iterable[Batch]) -> float:
-        self.objective.eval()
-        total, targets = 0.0, 0
-        for batch in batches:
-            total += self._retrying(partial(summed_loss, self.objective, batch, self._reporter))
-            targets += batch.targets
-        return total / targets
+    def assess(self, batch: Batch) -> tuple[float, np.ndarray]:
+        return self._retrying(lambda: assess(self.objective, self._reporter, batch))
 
     def _retrying(self, work: Callable[[], T]) -> T:
         while True:

@@ -37,17 +37,21 @@ def choose_column(name: str, sample: Sequence[Row], asked: str | None, reporter:
     else:
         if _is_one_column(found := matching(TEXT_NAMES[0], names), sample):
             return found[0]
-        prose = [column for column in names if _is_prose([row.fields.get(column) for row in sample])]
+        prose = [column for column in names if is_prose([row.fields.get(column) for row in sample])]
         found = [column for other in TEXT_NAMES[1:] for column in matching(other, prose)] or prose or names
         if len(found) == 1 and any(_has_words(row.fields.get(found[0])) for row in sample):
             reporter.notice(f"The text is read from the column {found[0]!r}. --data.column chooses another.")
             return found[0]
         problem = "several columns hold text." if len(prose) > 1 else "no column plainly holds the text."
-    shown = ", ".join(repr(column[:60]) for column in names[:_MOST_NAMES_SHOWN])
     raise InputError(
-        f"{name}: {problem}\nThe columns are {shown}{', ...' * (len(names) > _MOST_NAMES_SHOWN)}.\n"
+        f"{name}: {problem}\n{listed(names)}\n"
         "Choose one with --data.column, or read the file as plain text with --data.format text."
     )
+
+
+def listed(names: Sequence[str]) -> str:
+    shown = ", ".join(repr(column[:60]) for column in names[:_MOST_NAMES_SHOWN])
+    return f"The columns are {shown}{', ...' * (len(names) > _MOST_NAMES_SHOWN)}."
 
 
 def _is_one_column(spellings: list[str], sample: Sequence[Row]) -> bool:
@@ -58,7 +62,7 @@ def _has_words(value: Any) -> bool:
     return isinstance(value, str) and any(map(str.isalpha, value))
 
 
-def _is_prose(values: list[Any]) -> bool:
+def is_prose(values: list[Any]) -> bool:
     """Whether the values average 2.5 words or more. Nested text counts, so that it isn't overlooked."""
     texts = [text[:200] for text in _strings(values) if text.strip()]
     words = sum(len(_WORD.findall(text)) + len(_UNSPACED_SCRIPT.findall(text)) / 2 for text in texts)

@@ -20,7 +20,7 @@ _SAMPLE_ROWS = 200
 _SAMPLE_CHARACTERS = 1 << 22
 
 
-class _Unusable(Exception):
+class Unusable(Exception):
     """Why a row's text can't be used."""
 
 
@@ -46,10 +46,10 @@ def table_pieces(
     done, previous = (start[0], tuple(start[1:])) if start else (0, ())
     for row in read_rows(file, options, reporter, previous, [column]):
         try:
-            text = _text_of(row, column)
-        except _Unusable as error:
+            text = text_of(row, column)
+        except Unusable as error:
             if not options.skip_damaged:
-                raise _refusal(file, row, str(error)) from None
+                raise refusal(file, row, str(error)) from None
             yield Piece("", True, (0, *row.cursor), "damaged")
         else:
             if not text.strip(BLANKS):
@@ -61,7 +61,7 @@ def table_pieces(
         done, previous = 0, row.cursor
 
 
-def _refusal(file: SourceFile, row: Row, cause: str) -> InputError:
+def refusal(file: SourceFile, row: Row, cause: str) -> InputError:
     return damage_error(f"{file.name}, {'row' if file.format == 'parquet' else 'line'} {row.line}", cause)
 
 
@@ -72,7 +72,7 @@ def _text_column(file: SourceFile, options: ReadOptions, reporter: Reporter) -> 
     size = 0
     for row in read_rows(file, options, reporter):
         if row.damage and not options.skip_damaged:
-            raise _refusal(file, row, row.damage)
+            raise refusal(file, row, row.damage)
         if row.fields:
             sample.append(row)
             if wanted in row.fields:
@@ -83,14 +83,14 @@ def _text_column(file: SourceFile, options: ReadOptions, reporter: Reporter) -> 
     return choose_column(file.name, sample, options.column, reporter) if sample else wanted
 
 
-def _text_of(row: Row, column: str) -> str:
+def text_of(row: Row, column: str) -> str:
     if row.damage:
-        raise _Unusable(row.damage)
+        raise Unusable(row.damage)
     value: Any = row.fields.get(column)
     if value is None and row.fields and column not in row.fields:
         alike = matching(column, row.fields)
         if len(alike) != 1:
-            raise _Unusable(f"the record has no field {column!r} (--data.column chooses another)")
+            raise Unusable(f"the record has no field {column!r} (--data.column chooses another)")
         value = row.fields[alike[0]]
     try:
         if isinstance(value, str):
@@ -100,10 +100,10 @@ def _text_of(row: Row, column: str) -> str:
         if isinstance(value, bytes):
             return value.decode()
     except UnicodeError:
-        raise _Unusable(f"{column!r} is not valid Unicode") from None
+        raise Unusable(f"{column!r} is not valid Unicode") from None
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
-    raise _Unusable(f"{column!r} holds {str(value)[:40]}, which is not text (--data.column chooses another)")
+    raise Unusable(f"{column!r} holds {str(value)[:40]}, which is not text (--data.column chooses another)")
 
 
 def _cut(text: str, done: int, before: Cursor, after: Cursor) -> Iterator[Piece]:

@@ -60,6 +60,15 @@ class Piece(NamedTuple):
     dropped: str | None = None  # "empty" or "damaged": a whole record that isn't usable
 
 
+class Record(NamedTuple):
+    """A whole example: one text or two, perhaps with a label."""
+
+    texts: tuple[str, ...]
+    label: str | None = None
+    group: int = 0  # Records of one group are sampled together.
+    dropped: str | None = None
+
+
 class Row(NamedTuple):
     """A row of a table or a JSON object. An empty row has no fields."""
 

@@ -4,9 +4,9 @@ import ctypes
 import hashlib
 import os
 import subprocess
+import threading
+from contextlib import suppress
 from pathlib import Path
-
-import torch
 
 from lmkiln.files import cache_folder, staged
 from lmkiln.machine import find_compiler
@@ -14,6 +14,7 @@ from lmkiln.machine import find_compiler
 _SOURCE = Path(__file__).with_name("cpu.cpp")
 _FLAGS = ["-O3", "-std=c++17", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"]
 _DEADLINE_SECONDS = 300
+_BUILDING = threading.Lock()
 
 
 class BuildError(Exception):
@@ -31,11 +32,29 @@ def _run(command: list[str]) -> bytes:
     return result.stdout
 
 
-def load_library(dtype: torch.dtype) -> ctypes.CDLL:
+def build_meanwhile() -> None:
+    """Importing torch keeps one core busy for longer than building takes on another."""
+
+    def build() -> None:
+        with suppress(BuildError):
+            _built(bf16=False)
+
+    threading.Thread(target=build, daemon=True, name="kernels").start()
+
+
+def load_library(bf16: bool) -> ctypes.CDLL:
+    """Only after torch is imported, so that both use the same OpenMP."""
+    try:
+        return ctypes.CDLL(str(_built(bf16)))
+    except OSError as error:
+        raise BuildError(str(error)) from error
+
+
+def _built(bf16: bool) -> Path:
     compiler = find_compiler()
     if compiler is None:
         raise BuildError("no C++ compiler was found")
-    command = [compiler, *_FLAGS, f"-DSTORED={'bf16' if dtype == torch.bfloat16 else 'float'}"]
+    command = [compiler, *_FLAGS, f"-DSTORED={'bf16' if bf16 else 'float'}"]
     # The predefined macros name the compiler's version and this CPU's features, so machines can share a cache.
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
     if b"__AVX512F__" in macros:
@@ -43,10 +62,11 @@ def load_library(dtype: torch.dtype) -> ctypes.CDLL:
     name = hashlib.sha256(_SOURCE.read_bytes() + macros + " ".join(command).encode()).hexdigest()[:24]
     library = cache_folder() / "kernels" / f"{name}.so"
     try:
-        if not library.exists():
-            library.parent.mkdir(parents=True, exist_ok=True)
-            with staged(library) as staging:
-                _run([*command, "-shared", "-fPIC", str(_SOURCE), "-o", str(staging)])
-        return ctypes.CDLL(str(library))
+        with _BUILDING:
+            if not library.exists():
+                library.parent.mkdir(parents=True, exist_ok=True)
+                with staged(library) as staging:
+                    _run([*command, "-shared", "-fPIC", str(_SOURCE), "-o", str(staging)])
+        return library
     except OSError as error:
         raise BuildError(str(error)) from error

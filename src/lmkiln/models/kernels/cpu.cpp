@@ -1,4 +1,4 @@
-// Fused CPU kernels for the work between a decoder's matrix products. reference.py defines each in torch.
+// Fused CPU kernels for the work between a model's matrix products. reference.py defines each in torch.
 //
 // The file includes no headers, so that it compiles in seconds. STORED is the type of activations in
 // memory (float or bf16); arithmetic is always fp32. Sums over tokens go through per-task partial rows,
@@ -44,9 +44,15 @@ INLINE float exponential(float x) {
     return series * from_bits((to_bits(shifted) << 23) + 0x3f800000);
 }
 
-template <class T> INLINE float inverse_rms(const T* x, i64 width, float eps) {
+INLINE float mean_of(const float* x, i64 width) {
+    float total = 0;
+    SIMD_REDUCE(+ : total) for (i64 i = 0; i < width; i++) total += x[i];
+    return total / width;
+}
+
+template <class T> INLINE float inverse_rms(const T* x, i64 width, float eps, float mean = 0) {
     float squares = 0;
-    SIMD_REDUCE(+ : squares) for (i64 i = 0; i < width; i++) squares += load(x + i) * load(x + i);
+    SIMD_REDUCE(+ : squares) for (i64 i = 0; i < width; i++) squares += (load(x + i) - mean) * (load(x + i) - mean);
     return 1 / __builtin_sqrtf(squares / width + eps);
 }
 
@@ -90,8 +96,8 @@ static void multiply(float* c, i64 c_row, const float* a, i64 a_row, i64 a_colum
 // One row's attention for one key head and the query heads that share it.
 struct Attention {
     const stored* qkv;  // [token, query heads + key heads + value heads, size]
-    const float *query_gain, *key_gain, *cos, *sin;
-    const i64* starts;  // For each token, the column at which its document starts.
+    const float *query_gain, *key_gain, *cos, *sin;  // With no gains, queries and keys are not normalised.
+    const i64 *starts, *ends;  // For each token, the columns of its document. With no ends, attention is causal.
     i64 length, heads, key_heads, size;
     float eps;
 
@@ -101,9 +107,11 @@ struct Attention {
     void norm_and_rotate(float* out, const stored* in, const float* gain, float scale) const {
         const i64 half = size / 2;
         for (i64 t = 0; t < length; t++, in += stride(), out += size) {
-            const float r = inverse_rms(in, size, eps) * scale, *c = cos + t * half, *s = sin + t * half;
+            const float r = gain ? inverse_rms(in, size, eps) * scale : scale, *c = cos + t * half, *s = sin + t * half;
+            if (gain) { SIMD for (i64 i = 0; i < size; i++) out[i] = load(in + i) * r * gain[i]; }
+            else { SIMD for (i64 i = 0; i < size; i++) out[i] = load(in + i) * r; }
             SIMD for (i64 i = 0; i < half; i++) {
-                float a = load(in + i) * r * gain[i], b = load(in + half + i) * r * gain[half + i];
+                float a = out[i], b = out[half + i];
                 out[i] = a * c[i] - b * s[i], out[half + i] = b * c[i] + a * s[i];
             }
         }
@@ -113,11 +121,16 @@ struct Attention {
                                   float scale) const {
         const i64 half = size / 2;
         for (i64 t = 0; t < length; t++, in += stride(), d_in += stride(), d += size) {
-            const float r = inverse_rms(in, size, eps), *c = cos + t * half, *s = sin + t * half;
+            const float *c = cos + t * half, *s = sin + t * half;
             SIMD for (i64 i = 0; i < half; i++) {
                 float a = d[i] * scale, b = d[half + i] * scale;
                 d[i] = a * c[i] + b * s[i], d[half + i] = b * c[i] - a * s[i];
             }
+            if (!gain) {
+                SIMD for (i64 i = 0; i < size; i++) store(d_in + i, d[i]);
+                continue;
+            }
+            const float r = inverse_rms(in, size, eps);
             float along = 0;
             SIMD_REDUCE(+ : along) for (i64 i = 0; i < size; i++) {
                 float product = d[i] * load(in + i) * r;
@@ -151,10 +164,11 @@ struct Attention {
             multiply(out + j, seen, block, size, 1, transposed + (from + j) * size, BLOCK, BLOCK, BLOCK, size, false);
     }
 
-    // Causal softmax within documents, for the block of queries at column `first`.
-    void softmax(float* scores, const i64* row_starts, i64 first, i64 from, i64 seen) const {
+    // Softmax within documents, for the block of queries at column `first`.
+    void softmax(float* scores, i64 row, i64 first, i64 from, i64 seen) const {
         for (i64 t = first; t < first + BLOCK; t++, scores += seen) {
-            const int low = (t < length ? row_starts[t] : t) - from, high = t - from, count = seen;
+            const int low = (t < length ? starts[row * length + t] : t) - from, count = seen;
+            const int high = (ends && t < length ? ends[row * length + t] - 1 : t) - from;
             SIMD for (int j = 0; j < count; j++) scores[j] = (j < low) | (j > high) ? -3e38f : scores[j];
             float largest, share = 1 / exponentiate(scores, seen, largest);
             SIMD for (int j = 0; j < count; j++) scores[j] = (j < low) | (j > high) ? 0 : scores[j] * share;
@@ -165,7 +179,6 @@ struct Attention {
     void run(i64 row, i64 key_head, stored* out, const stored* d_out, stored* d_qkv, float* d_gains) const {
         const i64 area = padded() * size, base = row * length * stride(), group = heads / key_heads;
         const i64 key_at = base + (heads + key_head) * size, value_at = key_at + key_heads * size;
-        const i64* row_starts = starts + row * length;
         const float scale = 1 / __builtin_sqrtf(size);
         Scratch scratch((d_out ? 9 : 5) * area + 2 * BLOCK * padded());
         float *q = scratch.take(area), *k = scratch.take(area), *k_t = scratch.take(area), *v = scratch.take(area);
@@ -181,10 +194,11 @@ struct Attention {
             norm_and_rotate(q, qkv + query_at, query_gain, scale);
             if (d_out) gather(d_o, d_out + out_at, heads * size);
             for (i64 first = 0; first < length; first += BLOCK) {
-                const i64 from = row_starts[first] / BLOCK * BLOCK, seen = first + BLOCK - from;
+                const i64 until = ends ? ends[row * length + smaller(first + BLOCK, length) - 1] : first + 1;
+                const i64 from = starts[row * length + first] / BLOCK * BLOCK, seen = blocks(until) * BLOCK - from;
                 const i64 here = first * size, there = from * size;
                 products(weights, q + here, k_t, from, seen);
-                softmax(weights, row_starts, first, from, seen);
+                softmax(weights, row, first, from, seen);
                 if (!d_out) {
                     multiply(result + here, size, weights, seen, 1, v + there, size, BLOCK, size, seen, false);
                     continue;
@@ -227,37 +241,38 @@ extern "C" {
 
 int attention(stored* out, const stored* d_out, stored* d_qkv, float* d_gains, const stored* qkv,
               const float* query_gain, const float* key_gain, const float* cos, const float* sin, const i64* starts,
-              i64 rows, i64 length, i64 heads, i64 key_heads, i64 size, double eps) {
-    const Attention layer{qkv, query_gain, key_gain, cos, sin, starts, length, heads, key_heads, size, float(eps)};
+              const i64* ends, i64 rows, i64 length, i64 heads, i64 key_heads, i64 size, double eps) {
+    const Attention layer{
+        qkv, query_gain, key_gain, cos, sin, starts, ends, length, heads, key_heads, size, float(eps)};
     return each(rows * key_heads, [&](i64 task) {
         layer.run(task / key_heads, task % key_heads, out, d_out, d_qkv, d_out ? d_gains + task * 2 * size : 0);
     });
 }
 
 int add_norm(float* sum, stored* normed, const float* stream, const stored* update, const float* gain, i64 tokens,
-             i64 width, double eps) {
+             i64 width, double eps, i64 centred) {
     return each_token(tokens, [=](i64 t) {
         const i64 at = t * width;
         if (update) { SIMD for (i64 i = at; i < at + width; i++) sum[i] = stream[i] + load(update + i); }
         else { SIMD for (i64 i = at; i < at + width; i++) sum[i] = stream[i]; }
-        const float r = inverse_rms(sum + at, width, eps);
-        SIMD for (i64 i = 0; i < width; i++) store(normed + at + i, sum[at + i] * r * gain[i]);
+        const float mean = centred ? mean_of(sum + at, width) : 0, r = inverse_rms(sum + at, width, eps, mean);
+        SIMD for (i64 i = 0; i < width; i++) store(normed + at + i, (sum[at + i] - mean) * r * gain[i]);
     });
 }
 
 int add_norm_backward(float* d_stream, stored* d_update, float* d_gains, const float* d_sum, const stored* d_normed,
-                      const float* sum, const float* gain, i64 tokens, i64 width, double eps) {
+                      const float* sum, const float* gain, i64 tokens, i64 width, double eps, i64 centred) {
     return each_token(tokens, [=](i64 t) {
         const i64 at = t * width;
-        const float r = inverse_rms(sum + at, width, eps);
-        float along = 0, *d_gain = d_gains + t / BLOCK * width;
-        SIMD_REDUCE(+ : along) for (i64 i = 0; i < width; i++) {
-            float product = load(d_normed + at + i) * sum[at + i] * r;
-            d_gain[i] += product, along += product * gain[i];
+        const float mean = centred ? mean_of(sum + at, width) : 0, r = inverse_rms(sum + at, width, eps, mean);
+        float along = 0, shift = 0, *d_gain = d_gains + t / BLOCK * width;
+        SIMD_REDUCE(+ : along, shift) for (i64 i = 0; i < width; i++) {
+            float d = load(d_normed + at + i), product = d * (sum[at + i] - mean) * r;
+            d_gain[i] += product, along += product * gain[i], shift += d * gain[i];
         }
-        along *= r / width;
+        along *= r / width, shift = centred ? shift / width : 0;
         SIMD for (i64 i = 0; i < width; i++) {
-            float d = d_sum[at + i] + r * (load(d_normed + at + i) * gain[i] - sum[at + i] * along);
+            float d = d_sum[at + i] + r * (load(d_normed + at + i) * gain[i] - shift - (sum[at + i] - mean) * along);
             d_stream[at + i] = d, store(d_update + at + i, d);
         }
     });

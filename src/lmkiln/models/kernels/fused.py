@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lmkiln.models.kernels.build import load_library
-from lmkiln.models.kernels.reference import Layout, TorchKernels
+from lmkiln.models.kernels.reference import Gains, Layout, TorchKernels, apply
 
 _BLOCK = 32  # As in cpu.cpp.
 Call = Callable[..., None]
@@ -19,7 +19,7 @@ class FusedKernels(TorchKernels):
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(dtype)
-        self._library = load_library(dtype)
+        self._library = load_library(dtype == torch.bfloat16)
 
     def _call(self, name: str, *arguments: Tensor | int | float | None) -> None:
         def convert(value: Tensor | int | float | None) -> object:
@@ -33,12 +33,14 @@ class FusedKernels(TorchKernels):
         if getattr(self._library, name)(*map(convert, arguments)):
             raise MemoryError(f"no scratch memory for {name}")
 
-    def add_norm(self, stream: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        result: tuple[Tensor, Tensor] = _AddNorm.apply(self._call, self.dtype, stream, update, gain, float(eps))
+    def add_norm(
+        self, stream: Tensor, update: Tensor | None, gain: Tensor, eps: float, centred: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        result: tuple[Tensor, Tensor] = apply(_AddNorm, self._call, self.dtype, stream, update, gain, eps, centred)
         return result
 
     def swiglu(self, gate_and_up: Tensor) -> Tensor:
-        result: Tensor = _Swiglu.apply(self._call, gate_and_up)
+        result: Tensor = apply(_Swiglu, self._call, gate_and_up)
         return result
 
     def cross_entropy(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,12 +50,10 @@ class FusedKernels(TorchKernels):
         self._call("cross_entropy", losses, logits, targets.contiguous(), *logits.shape)
         return losses, logits
 
-    def attention(
-        self, qkv: Tensor, query_gain: Tensor, key_gain: Tensor, layout: Layout, heads: int, eps: float
-    ) -> Tensor:
-        if len(query_gain) % _BLOCK:
-            return super().attention(qkv, query_gain, key_gain, layout, heads, eps)
-        result: Tensor = _Attention.apply(self._call, qkv, query_gain, key_gain, layout, heads, float(eps))
+    def attention(self, qkv: Tensor, gains: Gains, layout: Layout, heads: int, eps: float) -> Tensor:
+        if layout.head_size % _BLOCK:
+            return super().attention(qkv, gains, layout, heads, eps)
+        result: Tensor = apply(_Attention, self._call, qkv, *gains, layout, heads, float(eps))
         return result
 
 
@@ -67,11 +67,12 @@ class _AddNorm(torch.autograd.Function):
         update: Tensor | None,
         gain: Tensor,
         eps: float,
+        centred: bool,
     ) -> tuple[Tensor, Tensor]:
+        ctx.call, ctx.settings = call, (float(eps), int(centred))
         total, normed = torch.empty_like(stream), torch.empty_like(stream, dtype=dtype)
-        call("add_norm", total, normed, stream, update, gain, *stream.shape, eps)
+        call("add_norm", total, normed, stream, update, gain, *stream.shape, *ctx.settings)
         ctx.save_for_backward(total, gain)
-        ctx.call, ctx.eps = call, eps
         return total, normed
 
     @staticmethod
@@ -80,8 +81,8 @@ class _AddNorm(torch.autograd.Function):
         d_stream, d_update = torch.empty_like(total), torch.empty_like(total, dtype=d_normed.dtype)
         d_gains = torch.zeros(-(-len(total) // _BLOCK), len(gain))
         inputs = d_total.contiguous(), d_normed.contiguous(), total, gain
-        ctx.call("add_norm_backward", d_stream, d_update, d_gains, *inputs, *total.shape, ctx.eps)
-        return None, None, d_stream, d_update if ctx.needs_input_grad[3] else None, d_gains.sum(0), None
+        ctx.call("add_norm_backward", d_stream, d_update, d_gains, *inputs, *total.shape, *ctx.settings)
+        return None, None, d_stream, d_update if ctx.needs_input_grad[3] else None, d_gains.sum(0), None, None
 
 
 class _Swiglu(torch.autograd.Function):
@@ -107,16 +108,26 @@ class _Attention(torch.autograd.Function):
         ctx: Any,
         call: Call,
         qkv: Tensor,
-        query_gain: Tensor,
-        key_gain: Tensor,
+        query_gain: Tensor | None,
+        key_gain: Tensor | None,
         layout: Layout,
         heads: int,
         eps: float,
     ) -> Tensor:
-        size = len(query_gain)
+        size = layout.head_size
         key_heads = (qkv.shape[1] // size - heads) // 2
-        ctx.shape = layout.cos, layout.sin, layout.starts, *layout.starts.shape, heads, key_heads, size, eps
-        ctx.call, ctx.tasks = call, len(layout.starts) * key_heads
+        ctx.shape = (
+            layout.cos,
+            layout.sin,
+            layout.starts,
+            layout.ends,
+            *layout.starts.shape,
+            heads,
+            key_heads,
+            size,
+            eps,
+        )
+        ctx.call, ctx.gains_shape = call, (len(layout.starts) * key_heads, 2, size)
         ctx.save_for_backward(qkv, query_gain, key_gain)
         out = qkv.new_empty(len(qkv), heads * size)
         call("attention", out, None, None, None, qkv, query_gain, key_gain, *ctx.shape)
@@ -125,6 +136,6 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         qkv, query_gain, key_gain = ctx.saved_tensors
-        d_qkv, d_gains = torch.empty_like(qkv), torch.zeros(ctx.tasks, 2, len(query_gain))
+        d_qkv, d_gains = torch.empty_like(qkv), torch.zeros(ctx.gains_shape)
         ctx.call("attention", None, d_out.contiguous(), d_qkv, d_gains, qkv, query_gain, key_gain, *ctx.shape)
-        return None, d_qkv, *d_gains.sum(0), None, None, None
+        return None, d_qkv, *((None, None) if query_gain is None else d_gains.sum(0)), None, None, None

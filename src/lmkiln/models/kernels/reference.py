@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from lmkiln.data.rows import Batch
+
+Gains = tuple[Tensor, Tensor] | tuple[None, None]  # Of the queries' and keys' norms, if they have any.
 
 
 @dataclass
@@ -15,6 +20,18 @@ class Layout:
     starts: Tensor  # [rows, length], on the CPU: the column at which each token's document starts.
     cos: Tensor  # [length, head size / 2]
     sin: Tensor
+    ends: Tensor | None = None  # Like `starts`, the column after each document. Without it, attention is causal.
+
+    @classmethod
+    def of(cls, batch: Batch, frequencies: Tensor, causal: bool) -> "Layout":
+        """Rotary attention sees only distances, so positions needn't restart with each document."""
+        angles = torch.arange(batch.starts.shape[1], device=frequencies.device)[:, None] * frequencies
+        ends = None if causal else torch.from_numpy(batch.ends)
+        return cls(torch.from_numpy(batch.starts), angles.cos(), angles.sin(), ends)
+
+    @property
+    def head_size(self) -> int:
+        return 2 * self.cos.shape[1]
 
     @cached_property
     def packed(self) -> bool:
@@ -23,6 +40,8 @@ class Layout:
     @cached_property
     def mask(self) -> Tensor:
         starts = self.starts.to(self.cos.device, non_blocking=True)
+        if self.ends is not None:
+            return (starts[:, None] == starts[:, :, None])[:, None]
         columns = torch.arange(starts.shape[1], device=starts.device)
         return ((columns <= columns[:, None]) & (columns >= starts[:, :, None]))[:, None]
 
@@ -34,6 +53,11 @@ class Layout:
         return boundaries.to(self.cos.device, non_blocking=True)
 
 
+def apply(function: Any, *arguments: Any) -> Any:
+    """Calls a torch.autograd.Function, whose own `apply` has no annotations."""
+    return function.apply(*arguments)
+
+
 def _norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x.float(), gain.shape, gain, eps)
 
@@ -42,10 +66,13 @@ class TorchKernels:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
-    def add_norm(self, stream: Tensor, update: Tensor | None, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def add_norm(
+        self, stream: Tensor, update: Tensor | None, gain: Tensor, eps: float, centred: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Add a block's output to the fp32 residual stream. Returns the sum, and the sum normalised."""
         stream = stream if update is None else stream + update
-        return stream, _norm(stream, gain, eps).to(self.dtype)
+        normed = F.layer_norm(stream, gain.shape, gain, eps=eps) if centred else _norm(stream, gain, eps)
+        return stream, normed.to(self.dtype)
 
     def swiglu(self, gate_and_up: Tensor) -> Tensor:
         gate, up = gate_and_up.chunk(2, dim=-1)
@@ -63,29 +90,28 @@ class TorchKernels:
             gradient.scatter_(1, index, gradient.gather(1, index) - 1)
         return losses, gradient.mul_(counted[:, None]).to(logits.dtype)
 
-    def norm_and_rotate(self, x: Tensor, gain: Tensor, cos: Tensor, sin: Tensor, eps: float) -> Tensor:
-        first, second = _norm(x, gain, eps).chunk(2, dim=-1)
+    def norm_and_rotate(self, x: Tensor, gain: Tensor | None, cos: Tensor, sin: Tensor, eps: float) -> Tensor:
+        first, second = (x if gain is None else _norm(x, gain, eps)).chunk(2, dim=-1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(self.dtype)
 
-    def attention(
-        self, qkv: Tensor, query_gain: Tensor, key_gain: Tensor, layout: Layout, heads: int, eps: float
-    ) -> Tensor:
-        """Causal attention within documents, from the joined projections [tokens, features]."""
+    def attention(self, qkv: Tensor, gains: Gains, layout: Layout, heads: int, eps: float) -> Tensor:
+        """Attention within documents, from the joined projections [tokens, features]."""
         rows, length = layout.starts.shape
-        qkv = qkv.view(rows * length, -1, len(query_gain))
+        qkv = qkv.view(rows * length, -1, layout.head_size)
         key_heads = (qkv.shape[1] - heads) // 2
         query, key, value = qkv.split([heads, key_heads, key_heads], dim=1)
         # Tokens stay flat until here, so that one compiled graph serves every row length.
         cos, sin = (table.repeat(rows, 1)[:, None] for table in (layout.cos, layout.sin))
-        query = self.norm_and_rotate(query, query_gain, cos, sin, eps)
-        key = self.norm_and_rotate(key, key_gain, cos, sin, eps)
+        query = self.norm_and_rotate(query, gains[0], cos, sin, eps)
+        key = self.norm_and_rotate(key, gains[1], cos, sin, eps)
         if key_heads < heads:
             key, value = (x.repeat_interleave(heads // key_heads, dim=1) for x in (key, value))
         if layout.packed and _has_flash_attention(query):
             return _variable_length_attention(query, key, value, layout).flatten(1)
         query, key, value = (x.unflatten(0, (rows, length)).transpose(1, 2) for x in (query, key, value))
         mask = layout.mask if layout.packed else None
-        mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, is_causal=mask is None)
+        causal = mask is None and layout.ends is None
+        mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, is_causal=causal)
         return mixed.transpose(1, 2).reshape(rows * length, -1)
 
     def compile(self) -> None:
@@ -110,6 +136,6 @@ def _variable_length_attention(query: Tensor, key: Tensor, value: Tensor, layout
     # has changed since. It has its own backward pass.
     boundaries, longest = layout.boundaries, layout.starts.shape[1]
     mixed: Tensor = torch.ops.aten._flash_attention_forward(
-        query, key, value, boundaries, boundaries, longest, longest, 0.0, True, False
+        query, key, value, boundaries, boundaries, longest, longest, 0.0, layout.ends is None, False
     )[0]
     return mixed

@@ -1,0 +1,181 @@
+"""Tokenized examples in the cache: shards of ids, each with an index that is read from disk as needed."""
+
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lmkiln.config.options import CleanOptions
+from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.cleaning import Cleaner
+from lmkiln.data.labels import Labels
+from lmkiln.data.ledger import Ledger
+from lmkiln.data.reading import Record
+from lmkiln.data.records import Records
+from lmkiln.data.rows import Tokens
+from lmkiln.data.store import StoredTokens
+from lmkiln.data.tokenizer import TextTokenizer
+from lmkiln.events import Reporter
+from lmkiln.files import name_for, read_json, staged, write_json
+
+# An example's ids begin at `start`: those of its first text, then those of its second.
+ENTRY = np.dtype([("start", "<i8"), ("first", "<i4"), ("second", "<i4"), ("label", "<f8"), ("group", "<i4")])
+_SHARD_BYTES = 4_000_000
+_ENCODED_AT_ONCE = 2000
+_IN_MEMORY_BYTES = 32_000_000
+
+
+class Examples:
+    def __init__(self, index: StoredTokens, ids: Tokens) -> None:
+        self._index = index[:] if len(index) * ENTRY.itemsize <= _IN_MEMORY_BYTES else index
+        self._ids = ids
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def entries(self, numbers: np.ndarray) -> np.ndarray:
+        if isinstance(self._index, np.ndarray):
+            return np.take(self._index, numbers)
+        return np.concatenate([self._index[number : number + 1] for number in numbers.tolist()])
+
+    def texts(self, entries: np.ndarray) -> Iterator[tuple[list[int], list[int]]]:
+        for start, first, second, _, _ in entries.tolist():
+            ids = self._ids[start : start + first + second].tolist()
+            yield ids[:first], ids[first:]
+
+
+class ExampleStore:
+    def __init__(self, folder: Path, manifest: Manifest, dtype: np.dtype) -> None:
+        self._folder, self._shards = folder, manifest["shards"]
+        self.ledger = Ledger(**manifest["ledger"])
+        self.lengths = {int(length): count for length, count in manifest["lengths"].items()}  # Of kept examples.
+        self.digest = name_for(self._shards)
+        ids = StoredTokens([(folder / f"{n:06}.bin", 0, shard["ids"]) for n, shard in enumerate(self._shards)], dtype)
+        self._ids: Tokens = ids[:] if len(ids) * dtype.itemsize <= _IN_MEMORY_BYTES else ids
+
+    def examples(self, group: int | None = None, *, held_out: bool = False) -> Examples:
+        spans = []
+        for number, shard in enumerate(self._shards):
+            first = 0
+            for part_held_out, part_group, count in shard["parts"]:
+                if part_held_out == held_out and group in (None, part_group):
+                    spans.append((self._folder / f"{number:06}.index", first, count))
+                first += count
+        return Examples(StoredTokens(spans, ENTRY), self._ids)
+
+
+@dataclass(frozen=True)
+class ExampleRecipe:
+    records: Records
+    tokenizer: TextTokenizer
+    clean: CleanOptions
+    held_out_share: float = 0.0
+    labels: Labels | None = None
+
+    def stored(self, reporter: Reporter) -> ExampleStore:
+        def make(folder: Path) -> Manifest:
+            reporter.phase("tokenizing")
+            return _Writer(self, folder, reporter).write()
+
+        clean = self.clean.model_dump(exclude_defaults=True)
+        key = [self.records.name, self.tokenizer.name, clean, self.held_out_share, self.labels and self.labels.classes]
+        about = f"{self.records.corpora[0].about}, vocabulary of {self.tokenizer.size:,}"
+        return ExampleStore(*cached("examples", key, about, make, reporter), self.tokenizer.dtype)
+
+
+class _Writer:
+    def __init__(self, recipe: ExampleRecipe, folder: Path, reporter: Reporter) -> None:
+        self.recipe, self.folder, self.reporter = recipe, folder, reporter
+        self.shards: list[dict[str, Any]] = []
+        self.ledger, self.lengths = Ledger(), Counter[str]()
+        self.judge: Callable[[str], str | None] = Cleaner(recipe.clean, recipe.tokenizer).judge
+        self.ids = bytearray()
+        self.parts: dict[tuple[bool, int], list[tuple[int, int, int, float, int]]] = defaultdict(list)
+
+    def write(self) -> Manifest:
+        self._find_finished_shards()
+        records = map(self._cleaned, self.recipe.records)
+        for _ in islice(records, self.ledger.read):  # The cleaner has to see these again, but not the tokenizer.
+            self.reporter.progress()
+        while batch := list(islice(records, _ENCODED_AT_ONCE)):
+            self._add(batch)
+            self.reporter.progress()
+            if len(self.ids) >= _SHARD_BYTES:
+                self._finish_shard()
+        if self.parts:
+            self._finish_shard()
+        return self._state()
+
+    def _state(self) -> Manifest:
+        return {"shards": self.shards, "ledger": self.ledger.model_dump(), "lengths": self.lengths}
+
+    def _find_finished_shards(self) -> None:
+        with suppress(OSError, ValueError):
+            state = read_json(self.folder / ".progress.json")
+            self.shards, self.ledger, self.lengths = (
+                state["shards"],
+                Ledger(**state["ledger"]),
+                Counter(state["lengths"]),
+            )
+            self.reporter.notice(f"Continuing an earlier preparation after shard {len(self.shards)}.")
+
+    def _cleaned(self, record: Record) -> Record:
+        return record if record.dropped else record._replace(dropped=self.judge("\n".join(record.texts)))
+
+    def _add(self, records: Sequence[Record]) -> None:
+        recipe, ledger, width = self.recipe, self.ledger, self.recipe.tokenizer.dtype.itemsize
+        encoded = iter(recipe.tokenizer.encode([text for each in records if not each.dropped for text in each.texts]))
+        done, about = sum(shard["ids"] for shard in self.shards), recipe.records.corpora[0].about
+        for record in records:
+            content = "".join(record.texts).encode()
+            sides = [] if record.dropped else [next(encoded) for _ in record.texts]
+            ledger.read += 1
+            ledger.bytes.read += len(content)
+            if reason := record.dropped or (None if all(sides) else "empty"):
+                ledger.drop(reason, 1)
+                ledger.bytes.drop(reason, len(content))
+                continue
+            # By the text, so that a record's repeats never land on both sides.
+            held_out = zlib.crc32(content) < recipe.held_out_share * 2**32
+            first, second = len(sides[0]) // width, sum(map(len, sides[1:])) // width
+            label = recipe.labels.value(record.label or "", about) if recipe.labels else 0.0
+            self.parts[held_out, record.group].append(
+                (done + len(self.ids) // width, first, second, label, record.group)
+            )
+            self.ids += b"".join(sides)
+            self._count(sides, len(content), held_out)
+
+    def _count(self, sides: list[bytes], size: int, held_out: bool) -> None:
+        ledger, tokenizer = self.ledger, self.recipe.tokenizer
+        if held_out:
+            ledger.held_out += 1
+            ledger.bytes.held_out += size
+            return
+        ids = np.frombuffer(b"".join(sides), tokenizer.dtype)
+        ledger.kept += 1
+        ledger.bytes.kept += size
+        ledger.kept_tokens += len(ids)
+        self.lengths[str(len(ids))] += 1
+        if tokenizer.unknown_id is not None:
+            ledger.unknown_tokens += int(np.count_nonzero(ids == tokenizer.unknown_id))
+
+    def _finish_shard(self) -> None:
+        index = b"".join(np.array(entries, ENTRY).tobytes() for entries in self.parts.values())
+        for suffix, content in ((".bin", bytes(self.ids)), (".index", index)):
+            with staged(self.folder / f"{len(self.shards):06}{suffix}") as staging:
+                staging.write_bytes(content)
+        self.shards.append(
+            {
+                "ids": len(self.ids) // self.recipe.tokenizer.dtype.itemsize,
+                "parts": [[*part, len(entries)] for part, entries in self.parts.items()],
+                "crc": zlib.crc32(index, zlib.crc32(self.ids)),
+            }
+        )
+        write_json(self.folder / ".progress.json", self._state())
+        self.ids, self.parts = bytearray(), defaultdict(list)

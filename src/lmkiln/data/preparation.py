@@ -1,0 +1,164 @@
+"""What preparing any kind of data has in common: finding it, the tokenizer, and what a run remembers of both."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmkiln.config.options import DataOptions, TrainOptions
+from lmkiln.config.units import format_count
+from lmkiln.data.corpus import Corpus
+from lmkiln.data.identity import DataIdentity
+from lmkiln.data.ledger import Ledger
+from lmkiln.data.survey import Survey
+from lmkiln.data.tokenizer import TextTokenizer
+from lmkiln.data.tokenizer_making import named_tokenizer, new_tokenizer
+from lmkiln.data.tokenizer_training import Role
+from lmkiln.errors import InputError
+from lmkiln.events import Reporter
+from lmkiln.files import staged
+
+_COPY_OVERLAP, _NOTABLE_OVERLAP = 0.99, 0.005
+
+VocabularyRule = Callable[[int], tuple[int, str]]  # From the characters of text to a size and its reason.
+
+
+@dataclass
+class Basis:
+    """What is settled before anything is tokenized."""
+
+    corpora: list[Corpus]  # The training data's come first.
+    surveyed: Survey
+    tokenizer: TextTokenizer
+    vocabulary_reason: str
+    identity: DataIdentity
+
+
+@dataclass(frozen=True)
+class Preparation:
+    options: TrainOptions
+    vocabulary: VocabularyRule
+    run: Path
+    known: DataIdentity | None  # What an earlier start saw. The run then also has its own copy of the tokenizer.
+    reporter: Reporter
+    read_only: bool = False
+
+    def find(self, reading: DataOptions | None = None) -> tuple[Corpus, Corpus | None]:
+        """The training data, and any validation data."""
+        self.reporter.phase("finding the data", opaque=True)
+        data, names = reading or self.options.data, self.options.valid
+        corpus = Corpus.find(data.sources, data, self.reporter, download=not data.stream)
+        valid_reading = data.model_copy(update={"limit": None, "split": "validation"})
+        valid = Corpus.find(names, valid_reading, self.reporter) if names else None
+        if self.known:
+            self.known.check_files([corpus, valid] if valid else [corpus], data.stream)
+        return corpus, valid
+
+    def basis(self, corpora: list[Corpus], surveyed: Survey, role: Role) -> Basis:
+        _check_overlap(surveyed.overlap, self.reporter)
+        if self.known:
+            return Basis(corpora, surveyed, TextTokenizer(self.run / "tokenizer"), "", self.known)
+        tokenizer, reason = self._make_tokenizer(surveyed, role)
+        with staged(self.run / "tokenizer") as staging:
+            tokenizer.copy_to(staging)
+        return Basis(corpora, surveyed, tokenizer, reason, DataIdentity.of(corpora))
+
+    def _make_tokenizer(self, surveyed: Survey, role: Role) -> tuple[TextTokenizer, str]:
+        options, reporter = self.options, self.reporter
+        if name := options.named_tokenizer:
+            tokenizer = named_tokenizer(name, reporter, role)
+            base = named_tokenizer(options.base, reporter) if options.base and options.tokenizer else None
+            if base and not base.vocabulary().items() <= tokenizer.vocabulary().items():
+                raise InputError(
+                    f"--tokenizer {name} ({tokenizer.size} tokens) gives other ids than the tokenizer that "
+                    f"--base {options.base} was trained with ({base.size} tokens).\nLeave out --tokenizer."
+                )
+            return tokenizer, f"from {'--tokenizer' if options.tokenizer else '--base'}"
+        size, reason = (options.vocab_size, "given") if options.vocab_size else self.vocabulary(surveyed.size)
+        tokenizer = new_tokenizer(surveyed, size, reporter, role, options.tokenizer or "bpe", options.lowercase)
+        if tokenizer.size < size:
+            reason = f"all that this text supports, of the {size:,} wanted"
+        return tokenizer, reason
+
+    def conclude(self, data: "Prepared", digests: Sequence[str]) -> None:
+        ledger = data.ledger
+        if ledger.unknown_tokens:
+            self.reporter.notice(
+                f"{ledger.unknown_tokens / ledger.kept_tokens:.2%} of the tokens ({ledger.unknown_tokens:,}) are the "
+                "tokenizer's unknown token: it can't spell all of this text. A new BPE tokenizer loses nothing."
+            )
+        if self.known:
+            self.known.check_prepared(list(digests))
+        data.basis.identity.prepared = list(digests)
+
+    def validate_on_training_data(self) -> None:
+        self.reporter.notice("There is too little text to hold any out, so validation uses the training text itself.")
+
+
+class Prepared(ABC):
+    """A run's data, ready to train on."""
+
+    basis: Basis
+    valid_ledger: Ledger | None = None
+    is_stream = False
+
+    @property
+    def tokenizer(self) -> TextTokenizer:
+        return self.basis.tokenizer
+
+    @property
+    @abstractmethod
+    def ledger(self) -> Ledger: ...
+
+    @property
+    @abstractmethod
+    def tokens(self) -> int:
+        """In one epoch."""
+
+    @property
+    @abstractmethod
+    def valid_tokens(self) -> int: ...
+
+    def account(self) -> dict[str, Any]:
+        corpus = self.basis.corpora[0]
+        return {
+            **self.ledger.model_dump(),
+            "files": {"read": len(corpus.files), "skipped": corpus.skipped},
+            "valid": self.valid_ledger.model_dump() if self.valid_ledger else None,
+            "valid_overlap": round(self.basis.surveyed.overlap, 6),
+        }
+
+    def describe(self) -> str:
+        files = self.account()["files"]
+        skipped = ", ".join(f"{count} {why.replace('_', ' ')}" for why, count in files["skipped"].items())
+        return (
+            f"Data{' so far' if self.is_stream else ''}: {self.ledger.describe()}\n"
+            f"  files: {files['read']:,}{f' (skipped: {skipped})' if skipped else ''}; "
+            f"tokens: {format_count(self.ledger.kept_tokens)} to train on, "
+            f"{format_count(self.valid_tokens)} for validation"
+        )
+
+
+def _check_overlap(share: float, reporter: Reporter) -> None:
+    if share >= _COPY_OVERLAP:
+        raise InputError(
+            f"The validation data is a copy of training data: {share:.0%} of it overlaps, so its loss would "
+            "mean nothing.\nGive other --valid data, or leave it out and a share will be held out."
+        )
+    if share >= _NOTABLE_OVERLAP:
+        reporter.notice(
+            f"Overlap: {share:.1%} of the validation data is also in the training data, "
+            "so validation loss will look better than it is."
+        )
+
+
+def nothing_left(where: str, ledger: Ledger) -> InputError:
+    return InputError(
+        f"Nothing is left to train on in {where}: {ledger.describe()}.\n"
+        "Check what is read with `lmkiln records`, and loosen any --clean or --data.limit option."
+    )
+
+
+def empty_validation(ledger: Ledger) -> InputError:
+    return InputError(f"The --valid data is empty: {ledger.describe()}.")

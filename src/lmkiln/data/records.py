@@ -1,0 +1,143 @@
+"""Corpora read as whole examples, and one quick pass over those before they are tokenized."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Protocol
+
+from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.corpus import Corpus
+from lmkiln.data.reading import Record, read_labelled
+from lmkiln.data.survey import Survey
+from lmkiln.errors import InputError
+from lmkiln.events import Reporter
+from lmkiln.files import name_for, write_json
+
+MOST_LABELS = 10_000
+_SAMPLE_CHARACTERS = 8_000_000
+_LONGEST_TEXT = 100_000  # No row holds more, so the rest of a longer text is never tokenized.
+_MOST_COMPARED = 100_000
+
+
+class Records(Protocol):
+    @property
+    def corpora(self) -> Sequence[Corpus]: ...
+
+    @property
+    def name(self) -> str:
+        """A hash of the content and of how it is read."""
+
+    def __iter__(self) -> Iterator[Record]: ...
+
+
+@dataclass(frozen=True)
+class PlainRecords:
+    """Each record of a text or table, with no label."""
+
+    corpus: Corpus
+
+    @property
+    def corpora(self) -> Sequence[Corpus]:
+        return [self.corpus]
+
+    @property
+    def name(self) -> str:
+        return name_for("plain", self.corpus.name)
+
+    def __iter__(self) -> Iterator[Record]:
+        text = ""
+        for file, piece in self.corpus.pieces():
+            text = (text + piece.text)[:_LONGEST_TEXT]
+            if piece.last:
+                yield Record((text,), None, self.corpus.files[file].source, piece.dropped)
+                text = ""
+
+
+@dataclass(frozen=True)
+class LabelledRecords:
+    corpus: Corpus
+    label: str | None
+    labelled: bool = True
+    trained_on: Sequence[str] = ()
+
+    @property
+    def corpora(self) -> Sequence[Corpus]:
+        return [self.corpus]
+
+    @property
+    def name(self) -> str:
+        return name_for("labelled", self.corpus.name, self.label, list(self.trained_on))
+
+    def columns(self) -> tuple[tuple[str, ...], str | None]:
+        return self._open(0)[0]
+
+    def _open(self, number: int) -> tuple[tuple[tuple[str, ...], str | None], Iterator[Record]]:
+        corpus = self.corpus
+        arguments = corpus.files[number], corpus.options, corpus.reporter, self.label
+        return read_labelled(*arguments, labelled=self.labelled, trained_on=self.trained_on)
+
+    def __iter__(self) -> Iterator[Record]:
+        return islice(self._all(), self.corpus.options.limit)
+
+    def _all(self) -> Iterator[Record]:
+        expected = self.trained_on
+        for number, file in enumerate(self.corpus.files):
+            (texts, _), records = self._open(number)
+            if len(texts) != len(expected := expected or texts):
+                kinds = {1: "single texts", 2: "pairs of texts"}
+                raise InputError(
+                    f"{file.name} holds {kinds[len(texts)]} ({', '.join(texts)}), but {kinds[len(expected)]} are "
+                    f"needed, like {', '.join(expected)}. Name the columns with --data.column."
+                )
+            for record in records:
+                texts = tuple(text[:_LONGEST_TEXT] for text in record.texts)
+                yield Record(texts, record.label, file.source, record.dropped)
+
+
+@dataclass(frozen=True)
+class RecordSurvey(Survey):
+    records: int
+    labels: dict[str, int]  # How often each is seen, up to MOST_LABELS and one more.
+
+
+def survey_records(records: Records, valid: Records | None, reporter: Reporter) -> RecordSurvey:
+    def make(folder: Path) -> Manifest:
+        reporter.phase("reading")
+        unseen = {hash(record.texts) for record in islice(valid or (), _MOST_COMPARED) if not record.dropped}
+        compared, labels, sampler = len(unseen), Counter[str](), _Sampler()
+        count = size = 0
+        for number, record in enumerate(records):
+            if number % 10_000 == 0:
+                reporter.progress()
+            if record.dropped:
+                continue
+            count, size = count + 1, size + sum(map(len, record.texts))
+            unseen.discard(hash(record.texts))
+            sampler.add(record.texts)
+            if record.label is not None and (len(labels) <= MOST_LABELS or record.label in labels):
+                labels[record.label] += 1
+        write_json(folder / "sample.json", [text for texts in sampler.kept for text in texts])
+        overlap = 1 - len(unseen) / compared if compared else 0.0
+        return {"size": size, "overlap": overlap, "records": count, "labels": labels}
+
+    about = records.corpora[0].about
+    folder, found = cached("survey", [records.name, valid and valid.name], about, make, reporter)
+    return RecordSurvey(folder, about, records.name, found["size"], found["overlap"], found["records"], found["labels"])
+
+
+class _Sampler:
+    """Keeps every nth record, doubling n whenever it holds too much."""
+
+    def __init__(self) -> None:
+        self.kept: list[tuple[str, ...]] = []
+        self._stride, self._seen, self._size = 1, 0, 0
+
+    def add(self, texts: tuple[str, ...]) -> None:
+        if self._seen % self._stride == 0:
+            self.kept.append(texts)
+            self._size += sum(map(len, texts)) + 20
+        self._seen += 1
+        if self._size > _SAMPLE_CHARACTERS:
+            self.kept, self._stride, self._size = self.kept[::2], self._stride * 2, self._size // 2

@@ -1,0 +1,83 @@
+"""Multiple choice in HellaSwag's format: a decoder picks the ending that it finds likeliest."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from lmkiln.data.corpus import Corpus
+from lmkiln.data.reading.tables import read_rows, refusal
+from lmkiln.data.rows import NO_TARGET, padded
+from lmkiln.data.tokenizer import TextTokenizer
+from lmkiln.errors import InputError
+from lmkiln.models.building import Model
+
+Question = tuple[str, list[str], int]  # The context, the endings, and the right one's number.
+
+
+def is_multiple_choice(corpus: Corpus) -> bool:
+    file = corpus.files[0]
+    if file.format not in ("jsonl", "json", "parquet") or corpus.options.column:
+        return False
+    rows = (row for row in read_rows(file, corpus.options, corpus.reporter) if row.fields)
+    return any("endings" in row.fields for row in islice(rows, 1))
+
+
+@torch.no_grad()
+def choose_endings(model: Model, tokenizer: TextTokenizer, corpus: Corpus, length: int) -> dict[str, float]:
+    """`accuracy` goes by an ending's summed loss, and `accuracy_norm` by its loss per token."""
+    corpus.reporter.phase("evaluating")
+    count = plain = normalised = 0
+    for context, endings, right in islice(_questions(corpus), corpus.options.limit):
+        prompt, continuations = tokenizer.prompt_ids(context), tokenizer.ids([" " + ending for ending in endings])
+        inputs = padded([(prompt + ids)[-length - 1 : -1] for ids in continuations], tokenizer.pad_id)
+        labels = padded([([NO_TARGET] * (len(prompt) - 1) + ids)[-length:] for ids in continuations], NO_TARGET)
+        targets = torch.from_numpy(labels).to(model.device)
+        logits = model(input_ids=torch.from_numpy(inputs).to(model.device), use_cache=False).logits
+        losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets).sum(1)
+        count += 1
+        plain += int(losses.argmin()) == right
+        normalised += int((losses / (targets != NO_TARGET).sum(1)).argmin()) == right
+        corpus.reporter.progress()
+    if not count:
+        raise InputError(f"No row of {corpus.about} is a whole question with its answer.")
+    return {"accuracy": plain / count, "accuracy_norm": normalised / count, "examples": count}
+
+
+def _questions(corpus: Corpus) -> Iterator[Question]:
+    skipped = 0
+    for file in corpus.files:
+        for row in read_rows(file, corpus.options, corpus.reporter):
+            if not (row.fields or row.damage):
+                continue
+            found = row.damage or _question(row.fields)
+            if not isinstance(found, str):
+                yield found
+            elif corpus.options.skip_damaged:
+                skipped += 1
+            else:
+                raise refusal(file, row, found)
+    if skipped:
+        corpus.reporter.notice(f"Damaged questions that were skipped: {skipped:,}.")
+
+
+def _question(fields: dict[str, Any]) -> Question | str:
+    """The question, or what is wrong with it."""
+    context, endings, label = (
+        fields.get("ctx"),
+        fields.get("endings"),
+        str(fields.get("label")).strip().removesuffix(".0"),
+    )
+    if not isinstance(context, str):
+        return "'ctx' must hold the text that the endings continue"
+    if not isinstance(endings, list) or len(endings) < 2 or not all(isinstance(each, str) for each in endings):
+        return "'endings' must be a list of two or more texts"
+    if not label.isdecimal() or int(label) >= len(endings):
+        return f"'label' must be the right ending's number, from 0 to {len(endings) - 1}"
+    try:
+        "".join([context, *endings]).encode()
+    except UnicodeError:
+        return "its text is not valid Unicode"
+    return context, endings, int(label)

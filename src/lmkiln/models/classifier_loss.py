@@ -1,0 +1,34 @@
+"""A classifier's summed loss, through the stock model's own forward pass."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmkiln.config.plan import Setup
+from lmkiln.data.rows import Batch
+from lmkiln.models.building import Model
+from lmkiln.models.objective import Objective
+
+
+class ClassifierLoss(Objective):
+    """Cross-entropy for classes. For a score, the squared error in units of the scores' deviation."""
+
+    def __init__(self, model: Model, setup: Setup) -> None:
+        super().__init__(model, setup)
+        self._deviation: float = getattr(model.config, "score_deviation", None) or 1.0
+        self._takes_types = (getattr(model.config, "type_vocab_size", None) or 0) > 1
+
+    def compile_for(self, tokens: int) -> None:
+        self._compile_layers()
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.assess(batch)[0]
+
+    def assess(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        names = ["attention_mask", *["token_type_ids"] * self._takes_types]
+        inputs = {name: self._tensor(batch.extra[name]) for name in names}
+        input_ids, labels = self._on_device(batch)
+        with self._stock_pass():
+            logits = self.model(input_ids=input_ids, **inputs).logits.float()
+        if logits.shape[1] > 1:
+            return F.cross_entropy(logits, labels, reduction="sum"), logits
+        return ((logits[:, 0] - labels) / self._deviation).square().sum(), logits

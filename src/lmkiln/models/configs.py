@@ -1,0 +1,201 @@
+"""Stock transformers configs: new from a shape, or read from a folder or the Hub, and checked either way."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
+from transformers.models.auto import modeling_auto
+
+from lmkiln.config.options import ModelOptions
+from lmkiln.config.plan import Shape
+from lmkiln.data.tokenizer import TextTokenizer
+from lmkiln.data.tokenizer_training import Role
+from lmkiln.errors import InputError, did_you_mean
+from lmkiln.hub import explain_loading
+
+Config = Any  # transformers' annotations don't describe what its Auto classes return.
+
+AUTO_CLASSES: dict[Role, Any] = {
+    "decoder": AutoModelForCausalLM,
+    "encoder": AutoModelForMaskedLM,
+    "classifier": AutoModelForSequenceClassification,
+}
+_MASKED = set(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES)
+_TWO_SIDED = set(modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)
+_ARCHITECTURES: dict[Role, set[str]] = {
+    "decoder": set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) - _MASKED - _TWO_SIDED,
+    "encoder": _MASKED - _TWO_SIDED,
+    "classifier": set(modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES) - _TWO_SIDED,
+}
+_WANTED: dict[Role, str] = {
+    "decoder": "a decoder, such as GPT-2 or Llama",
+    "encoder": "an encoder, such as BERT or RoBERTa",
+    "classifier": "an encoder or a decoder, such as BERT or GPT-2",
+}
+# These number their positions from one past the padding token's id.
+_OFFSET_POSITIONS = ("roberta", "camembert", "data2vec-text", "longformer", "mpnet", "ibert", "xmod", "luke")
+_DROPOUT_FIELDS = (
+    *("resid_pdrop", "embd_pdrop", "attn_pdrop", "dropout", "hidden_dropout", "attention_dropout"),
+    *("hidden_dropout_prob", "attention_probs_dropout_prob", "embedding_dropout", "mlp_dropout"),
+)
+
+
+def new_config(
+    shape: Shape, tokenizer: TextTokenizer | None, overrides: Mapping[str, Any], role: Role = "decoder"
+) -> Config:
+    if shape.arch not in _ARCHITECTURES[role]:
+        hint = did_you_mean(shape.arch, _ARCHITECTURES[role])
+        raise InputError(f"--model.arch {shape.arch} is not in transformers as {_WANTED[role]}.{hint}")
+    defaults = AutoConfig.for_model(shape.arch)
+    # A decoder needs no padding index, which would freeze that row of the embedding.
+    pad_id = None if role == "decoder" else tokenizer.pad_id if tokenizer else 1
+    wanted = {
+        "vocab_size": shape.vocab_size,
+        "hidden_size": shape.width,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.heads,
+        "head_dim": shape.width // shape.heads,
+        "max_position_embeddings": shape.context + _position_offset(shape.arch, pad_id),
+        **dict.fromkeys(("intermediate_size", "ffn_dim", "hidden_dim"), shape.mlp),
+        **dict.fromkeys((*_DROPOUT_FIELDS, "seq_classif_dropout"), 0.0),
+        **dict.fromkeys(("bos_token_id", "cls_token_id"), tokenizer and tokenizer.start_id),
+        **dict.fromkeys(("eos_token_id", "sep_token_id"), tokenizer and tokenizer.end_id),
+        "pad_token_id": pad_id,
+    }
+    known = defaults.to_dict()
+    fields: dict[str, Any] = {defaults.attribute_map.get(key, key): value for key, value in wanted.items()}
+    fields = {key: value for key, value in fields.items() if key in known} | _tuned_fields(shape)
+    return _configured(defaults, fields, overrides, role, shape.dropout or None)
+
+
+def _tuned_fields(shape: Shape) -> dict[str, Any]:
+    if shape.arch == "qwen3":
+        base = 4.0 * max(shape.context, 256) if shape.context <= 1024 else 10.0 * shape.context
+        return {"rope_parameters": {"rope_type": "default", "rope_theta": base}}
+    if shape.arch != "modernbert":
+        return {}
+    base = 2.0 * max(shape.context, 128)
+    return {
+        "layer_types": ["full_attention"] * shape.layers,
+        "rope_parameters": {
+            kind: {"rope_type": "default", "rope_theta": base} for kind in ("full_attention", "sliding_attention")
+        },
+        "hidden_activation": "silu",
+        "attention_bias": True,  # The biases start each head on a neighbouring position.
+        "tie_word_embeddings": False,
+        "decoder_bias": False,
+        "classifier_pooling": "mean",  # A new tokenizer puts no token of its own first.
+    }
+
+
+def read_config(place: str) -> Config:
+    with explain_loading(place, "model"):
+        return AutoConfig.from_pretrained(place, trust_remote_code=False)
+
+
+def role_of(config: Config) -> Role | None:
+    """What a trained model is, or None if lmkiln has no use for it."""
+    if config.is_encoder_decoder:
+        return None
+    if any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
+        return "classifier"
+    if config.model_type in _MASKED:
+        return "decoder" if getattr(config, "is_decoder", False) else "encoder"
+    return "decoder" if config.model_type in _ARCHITECTURES["decoder"] else None
+
+
+def base_config(place: str, role: Role, options: ModelOptions | None = None) -> Config:
+    config = read_config(place)
+    actual = role_of(config)
+    if actual != role and not (role == "classifier" and actual and config.model_type in _ARCHITECTURES[role]):
+        kind = actual or ("encoder-decoder" if config.is_encoder_decoder else "model")
+        raise InputError(f"{place} is a {config.model_type} {kind}, but this needs {_WANTED[role]}.")
+    if options is None:
+        return config
+    if options.context and options.context > context_of(config):
+        raise InputError(
+            f"--model.context {options.context} is longer than the {context_of(config)} positions of {place}. "
+            "Leave it out."
+        )
+    return _configured(config, config.to_dict(), options.set, role, options.dropout)
+
+
+def _configured(
+    like: Config, fields: dict[str, Any], overrides: Mapping[str, Any], role: Role, dropout: float | None
+) -> Config:
+    known = [*like.to_dict(), *like.attribute_map]
+    for key, value in overrides.items():
+        if key == "rope_theta" and "rope_parameters" in known:
+            rope = {**like.rope_parameters, **fields.get("rope_parameters", {})}
+            by_layer = all(isinstance(each, dict) for each in rope.values())
+            fields["rope_parameters"] = (
+                {k: x | {key: value} for k, x in rope.items()} if by_layer else rope | {key: value}
+            )
+        elif key in known:
+            fields[like.attribute_map.get(key, key)] = value
+        else:
+            hint = did_you_mean(key, [*known, "rope_theta"])
+            raise InputError(f"--model.set {key}: the {like.model_type} config has no such field.{hint}")
+    try:
+        config = type(like)(**fields)
+        if dropout is not None and (role == "classifier" or not has_fast_forward(config)):
+            config.update({key: dropout for key in _DROPOUT_FIELDS if key in known and key not in overrides})
+        heads = config.num_attention_heads
+        if heads % (getattr(config, "num_key_value_heads", None) or heads):
+            raise ValueError(f"num_key_value_heads must divide the {heads} attention heads")
+        _count_parameters(config, role)
+    except Exception as error:  # Each config and model checks its fields in its own way.
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(f"These --model options don't make a {like.model_type} model: {cause}") from error
+    return config
+
+
+def has_fast_forward(config: Config) -> bool:
+    """Whether lmkiln has its own forward pass for this model. That one applies dropout itself."""
+    if config.model_type not in ("qwen3", "modernbert") or _dropout_of(config):
+        return False
+    if config.model_type == "qwen3":
+        activation, rope, unusual = config.hidden_act, config.rope_parameters, config.attention_bias
+    else:
+        activation, rope = config.hidden_activation, config.rope_parameters["full_attention"]
+        unusual = config.norm_bias or config.decoder_bias
+    is_global = set(config.layer_types) == {"full_attention"}
+    return bool(activation == "silu" and rope["rope_type"] == "default" and is_global and not unusual)
+
+
+def shape_of(config: Config, role: Role) -> Shape:
+    mlp = next(filter(None, (getattr(config, name, None) for name in ("intermediate_size", "ffn_dim"))), None)
+    return Shape(
+        arch=config.model_type,
+        layers=config.num_hidden_layers,
+        width=config.hidden_size,
+        heads=config.num_attention_heads,
+        mlp=mlp or 4 * config.hidden_size,
+        context=context_of(config),
+        vocab_size=config.vocab_size,
+        parameters=_count_parameters(config, role),
+        dropout=_dropout_of(config),
+    )
+
+
+def _dropout_of(config: Config) -> float:
+    return float(max(getattr(config, name, None) or 0 for name in _DROPOUT_FIELDS))
+
+
+def _count_parameters(config: Config, role: Role) -> int:
+    with torch.device("meta"):
+        return int(AUTO_CLASSES[role].from_config(config).num_parameters())
+
+
+def _position_offset(arch: str, pad_id: int | None) -> int:
+    return (pad_id or 0) + 1 if any(family in arch for family in _OFFSET_POSITIONS) else 0
+
+
+def first_position(config: Config) -> int:
+    return _position_offset(config.model_type, getattr(config, "pad_token_id", None))
+
+
+def context_of(config: Config) -> int:
+    return int(getattr(config, "max_position_embeddings", None) or 2048) - first_position(config)

@@ -1,0 +1,58 @@
+"""Low-rank adapters, through peft. A saved model has them merged in, so it needs no peft."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from lmkiln.config.options import LoraOptions
+from lmkiln.errors import InputError, did_you_mean, import_extra
+from lmkiln.models.building import Model
+
+
+def has_adapters(model: Model) -> bool:
+    return any(hasattr(module, "lora_A") for module in model.modules())
+
+
+def add_adapters(model: Model, options: LoraOptions, also_trained: list[nn.Parameter]) -> None:
+    """Freezes all but the adapters and `also_trained`, which are the weights that the base model lacked."""
+    peft = import_extra("peft", "lora", "--lora.rank")
+    assert options.rank
+    settings = peft.LoraConfig(
+        r=options.rank,
+        lora_alpha=options.alpha or 2 * options.rank,
+        lora_dropout=options.dropout,
+        target_modules=_targets(model, options.targets),
+    )
+    with warnings.catch_warnings(action="ignore"):  # Such as that it has noticed GPT-2's transposed weights.
+        peft.inject_adapter_in_model(settings, model)
+    for parameter in also_trained:
+        parameter.requires_grad_()
+
+
+def _targets(model: Model, wanted: list[str] | None) -> list[str]:
+    inside = set(model.base_model.modules())
+    layers = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module in inside and "pooler" not in name
+    ]
+    known = sorted({name.rpartition(".")[2] for name in layers})
+    for ending in wanted or []:
+        if not any(name.endswith("." + ending) for name in layers):
+            raise InputError(
+                f"--lora.targets {ending}: this model has no such layer.{did_you_mean(ending, known)} "
+                f"Its layers are: {', '.join(known)}."
+            )
+    return [name for name in layers if not wanted or name.endswith(tuple("." + ending for ending in wanted))]
+
+
+@torch.no_grad()
+def merged_weights(model: Model) -> dict[str, Tensor]:
+    """Under the stock names, leaving the model as it is."""
+    weights = {name.replace(".base_layer", ""): x for name, x in model.state_dict().items() if ".lora_" not in name}
+    for name, module in model.named_modules():
+        if hasattr(module, "lora_A"):
+            weights[f"{name}.weight"] = (module.base_layer.weight + module.get_delta_weight("default")).cpu()
+    return weights

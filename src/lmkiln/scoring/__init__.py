@@ -1,0 +1,1 @@
+"""Metrics of outputs against their references. No torch here."""

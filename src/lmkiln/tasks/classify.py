@@ -1,0 +1,186 @@
+"""Predicting a class or a real-valued score, for a text or a pair of texts."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lmkiln.config.plan import Plan, Setup, Shape, Traits
+from lmkiln.data.example_store import Examples
+from lmkiln.data.grouping import GroupedExamples
+from lmkiln.data.labels import Labels
+from lmkiln.data.preparation import Preparation
+from lmkiln.data.prepared_examples import PreparedExamples, row_sizes
+from lmkiln.data.records import LabelledRecords, survey_records
+from lmkiln.data.rows import Batch, padded
+from lmkiln.data.tokenizer import Template, TextTokenizer
+from lmkiln.errors import InputError
+from lmkiln.hub import locate
+from lmkiln.scoring.labels import class_metrics, score_metrics
+from lmkiln.tasks.base import Assess, Metrics, Task
+
+if TYPE_CHECKING:
+    from lmkiln.models.building import Model
+    from lmkiln.models.configs import Config
+    from lmkiln.models.objective import Objective
+
+LONGEST_DEFAULT_ROW = 512
+
+
+class Classify(Task):
+    role, pipeline = "classifier", "text-classification"
+    data: PreparedExamples
+
+    def __init__(self, preparation: Preparation) -> None:
+        super().__init__(preparation)
+        reading = self.options.data
+        corpus, valid_corpus = preparation.find()
+        records = LabelledRecords(corpus, reading.label)
+        self._columns, label = records.columns()
+        valid = LabelledRecords(valid_corpus, reading.label, trained_on=self._columns) if valid_corpus else None
+        surveyed = survey_records(records, valid, self.reporter)
+        if not surveyed.records:
+            raise InputError(f"No row of {corpus.about} has both a text and a label in {label!r}. See --data.label.")
+        self._labels = Labels.of(surveyed.labels, label or "", reading.label_kind, self.reporter)
+        self.data = PreparedExamples(preparation, records, valid, surveyed, self.role, self._labels)
+        self._template = template_for(self.data.tokenizer, len(self._columns))
+        self._grouped = cache(self._make_grouped)
+
+    def _make_grouped(self, length: int, batch_tokens: int, mean: float) -> GroupedExamples:
+        return self.data.grouped(partial(row_sizes, self._template.size, length), batch_tokens, mean)
+
+    def _examples(self, plan: Plan) -> GroupedExamples:
+        return self._grouped(plan.block_length, plan.batch_tokens, plan.tokens_per_block)
+
+    def traits(self) -> Traits:
+        return Traits(
+            arch="modernbert",
+            head_size=32,
+            output_share=0.0,
+            signal=0.1,
+            rates=(0.003, 0.05, 0.003, 0.003),
+            batch_scale=0.5,
+            # This makes Adam treat scores of any size as it would standardised ones.
+            output_rate_scale=self._labels.deviation * (10 if self.options.base else 1),
+            contexts=(LONGEST_DEFAULT_ROW,) * 4,
+            keeps_best=True,
+            row_lengths=self.data.row_lengths(self._template.size),
+        )
+
+    def config(self, shape: Shape | None) -> "Config":
+        config, names = super().config(shape), self._labels.classes or ("score",)
+        config.id2label, config.label2id = dict(enumerate(names)), {name: number for number, name in enumerate(names)}
+        config.problem_type = "single_label_classification" if self._labels.classes else "regression"
+        config.pad_token_id = self.data.tokenizer.pad_id  # A decoder finds each row's last token by it.
+        config.text_columns = list(self._columns)
+        config.score_deviation = None if self._labels.classes else self._labels.deviation
+        return config
+
+    def has_fused_kernels(self, shape: Shape) -> bool:
+        return False
+
+    def model(self, shape: Shape) -> "Model":
+        from lmkiln.models.building import output_layer
+        from lmkiln.models.configs import read_config, role_of
+
+        model = super().model(shape)
+        output = output_layer(model).requires_grad_()
+        base = read_config(locate(self.options.base, "model")) if self.options.base else None
+        if base is None or role_of(base) != "classifier" or base.id2label != model.config.id2label:
+            output.weight.detach().zero_()
+            if output.bias is not None:
+                output.bias.detach().fill_(self._labels.mean)
+        return model
+
+    def objective(self, model: "Model", setup: Setup, dropout: float) -> "Objective":
+        from lmkiln.models.classifier_loss import ClassifierLoss
+
+        return ClassifierLoss(model, setup)
+
+    def blocks_per_epoch(self, plan: Plan) -> int:
+        return self._examples(plan).per_epoch
+
+    def blocks_in_step(self, plan: Plan, position: int, tokens: int) -> int:
+        return self._examples(plan).in_batch(position)
+
+    def batch(self, plan: Plan, position: int, blocks: int, length: int) -> Batch:
+        return self._batch(self.data.groups[0], self._examples(plan).entries(position, blocks), length)
+
+    def _batch(self, examples: Examples, entries: np.ndarray, length: int) -> Batch:
+        texts, labels = list(examples.texts(entries)), typed_labels(entries["label"], self._labels)
+        return labelled_batch(texts, labels, self._template, self.data.tokenizer, length)
+
+    def rehearsal_batch(self, rows: int, length: int) -> Batch:
+        ids = np.random.default_rng(0).integers(0, self.data.tokenizer.size, (rows, length)).tolist()
+        labels = typed_labels(np.zeros(rows), self._labels)
+        return labelled_batch([(row, []) for row in ids], labels, self._template, self.data.tokenizer, length)
+
+    def _validation_batches(self, tokens: int, length: int) -> Iterator[Batch]:
+        for entries in self.data.validation_entries(tokens, partial(row_sizes, self._template.size, length)):
+            yield self._batch(self.data.valid, entries, length)
+
+    def validate(self, assess: Assess, plan: Plan, length: int) -> Metrics:
+        length = self.options.data.length or max(plan.block_length, min(plan.model.context, LONGEST_DEFAULT_ROW))
+        return classifier_metrics(assess, self._validation_batches(plan.validation.tokens, length))
+
+    def badness(self, metrics: Metrics) -> tuple[float, ...]:
+        """The loss rises with mere overconfidence, so it only breaks ties."""
+        return (-metrics["matthews"], metrics["loss"]) if self._labels.classes else (metrics["loss"],)
+
+    def sample(self, model: "Model") -> str:
+        from lmkiln.models.classifier_loss import ClassifierLoss
+        from lmkiln.models.objective import assess
+
+        valid, lines = self.data.valid, []
+        entries = valid.entries(np.unique(np.arange(3) * len(valid) // 3))
+        batch = self._batch(valid, entries, min(128, self.options.data.length or self.options.model.context or 128))
+        _, logits = assess(ClassifierLoss(model, Setup()), self.reporter, batch)
+        for texts, row in zip(valid.texts(entries), logits, strict=True):
+            text = " | ".join(" ".join(self.data.tokenizer.decode(ids).split())[:80] for ids in texts if ids)
+            lines.append(f"{label_of(row, self._labels)}: {text}")
+        return "\n".join(lines)
+
+    def usage(self) -> str:
+        example = '"An example."' if len(self._columns) == 1 else '{"text": "One.", "text_pair": "Another."}'
+        return f"print(model({example}))"
+
+    def account(self, plan: Plan) -> dict[str, Any]:
+        return self.data.account() | self.data.truncation(self._template.size, plan.block_length)
+
+
+def template_for(tokenizer: TextTokenizer, texts: int) -> Template:
+    return tokenizer.pair if texts == 2 else tokenizer.single
+
+
+def typed_labels(values: np.ndarray, labels: Labels) -> np.ndarray:
+    return values.astype(np.int64 if labels.classes else np.float32)
+
+
+def label_of(logits: np.ndarray, labels: Labels) -> str:
+    return labels.classes[logits.argmax()] if labels.classes else f"{logits[0]:.6g}"
+
+
+def labelled_batch(
+    texts: Sequence[tuple[list[int], list[int]]],
+    labels: np.ndarray,
+    template: Template,
+    tokenizer: TextTokenizer,
+    length: int,
+) -> Batch:
+    rows, types = zip(*(template.fill(first, second, length) for first, second in texts), strict=True)
+    real = padded([[1] * len(row) for row in rows], 0)
+    extra = {"attention_mask": real, "token_type_ids": padded(types, 0)}
+    return Batch(padded(rows, tokenizer.pad_id), labels, np.zeros_like(real), extra, int(real.sum()))
+
+
+def classifier_metrics(assess: Assess, batches: Iterable[Batch]) -> Metrics:
+    total, outputs, predicted, right = 0.0, 1, [], []
+    for batch in batches:
+        loss, logits = assess(batch)
+        total, outputs = total + loss, logits.shape[1]
+        predicted.append(logits.argmax(1) if outputs > 1 else logits[:, 0])
+        right.append(batch.labels)
+    both = np.concatenate(predicted), np.concatenate(right)
+    scores = class_metrics(*both, outputs) if outputs > 1 else score_metrics(*both)
+    return {"loss": total / len(both[0]), **scores, "examples": len(both[0])}

@@ -1,0 +1,163 @@
+"""Predicting masked tokens, on packed rows or one record a row."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lmkiln.config.plan import Plan, Setup, Traits
+from lmkiln.data.grouping import GroupedExamples
+from lmkiln.data.masking import VALIDATION_RATE, Masker
+from lmkiln.data.preparation import Preparation
+from lmkiln.data.prepared_examples import PreparedExamples, row_sizes
+from lmkiln.data.prepared_text import PreparedText
+from lmkiln.data.records import PlainRecords, survey_records
+from lmkiln.data.rows import NO_TARGET, Batch, Blocks, TokenBlocks, Tokens, random_batch, spaced_blocks
+from lmkiln.data.tokenizer import TextTokenizer
+from lmkiln.errors import InputError
+from lmkiln.tasks.base import Assess, Metrics, Task
+
+if TYPE_CHECKING:
+    from lmkiln.models.building import Model
+    from lmkiln.models.objective import Objective
+
+_VALIDATION_KEY = 2**63  # No seed is this large, so validation's masks are nobody else's.
+
+
+class Masked(Task):
+    role, pipeline = "encoder", "fill-mask"
+    data: PreparedText | PreparedExamples
+
+    def __init__(self, preparation: Preparation) -> None:
+        super().__init__(preparation)
+        options = self.options
+        self.data = PreparedText(preparation, self.role) if options.data.pack else _one_record_a_row(preparation)
+        # A trained model goes on as it most likely began. A new one learns faster from more masks.
+        rate = options.mask.rate or (VALIDATION_RATE if options.base else 0.3)
+        masked, swapped, _ = map(int, (options.mask.split or ("80/10/10" if options.base else "100/0/0")).split("/"))
+        self._masker = Masker(self.data.tokenizer, rate, (masked / 100, swapped / 100), options.mask.whole_word)
+        self._added = self.data.tokenizer.single.size
+        self._blocks, self._grouped = cache(self._make_blocks), cache(self._make_grouped)
+
+    def _make_blocks(self, length: int) -> Blocks:
+        assert isinstance(self.data, PreparedText)
+        return self.data.blocks(text_room(self.data.tokenizer, length))
+
+    def _make_grouped(self, length: int, batch_tokens: int, mean: float) -> GroupedExamples:
+        assert isinstance(self.data, PreparedExamples)
+        return self.data.grouped(partial(row_sizes, self._added, length), batch_tokens, mean)
+
+    def _examples(self, plan: Plan) -> GroupedExamples:
+        return self._grouped(plan.block_length, plan.batch_tokens, plan.tokens_per_block)
+
+    def traits(self) -> Traits:
+        return Traits(
+            arch="modernbert",
+            head_size=32,
+            output_share=self._masker.rate,
+            signal=0.5,
+            contexts=(128, 128, 512, 512),
+            short_rows=not self._added,  # Special tokens would take more of a block's room when it is cut.
+            row_lengths=self.data.row_lengths(self._added) if isinstance(self.data, PreparedExamples) else None,
+        )
+
+    def objective(self, model: "Model", setup: Setup, dropout: float) -> "Objective":
+        from lmkiln.models.encoder_loss import encoder_loss
+
+        return encoder_loss(model, setup, dropout)
+
+    def blocks_per_epoch(self, plan: Plan) -> int:
+        if isinstance(self.data, PreparedExamples):
+            return self._examples(plan).per_epoch
+        return self._blocks(plan.block_length).per_epoch()
+
+    def blocks_in_step(self, plan: Plan, position: int, tokens: int) -> int:
+        if isinstance(self.data, PreparedExamples):
+            return self._examples(plan).in_batch(position)
+        return super().blocks_in_step(plan, position, tokens)
+
+    def batch(self, plan: Plan, position: int, blocks: int, length: int) -> Batch:
+        positions = range(position, position + blocks)
+        keys = [(self.options.seed, each) for each in positions]
+        if isinstance(self.data, PreparedExamples):
+            texts = self.data.texts(self._examples(plan).entries(position, blocks))
+            return self._masker.one_a_row([ids for ids, _ in texts], keys, length)
+        source = self._blocks(plan.block_length)
+        return self._masker.packed([source[each][1:] for each in positions], keys, length)
+
+    def rehearsal_batch(self, rows: int, length: int) -> Batch:
+        batch = random_batch(rows, length, self.data.tokenizer.size)
+        batch.labels[:, int(length * self._masker.rate) + 1 :] = NO_TARGET
+        extra = {} if self.options.data.pack else {"attention_mask": 1 * (batch.starts == 0)}
+        return Batch(batch.input_ids, batch.labels, batch.starts, extra)
+
+    def _validation_batches(self, tokens: int, length: int) -> Iterator[Batch]:
+        data = self.data
+        if isinstance(data, PreparedText):
+            yield from fixed_masks(data.valid, data.separator, data.tokenizer, length, tokens)
+            return
+        for entries in data.validation_entries(tokens, partial(row_sizes, self._added, length)):
+            keys = [(_VALIDATION_KEY, start) for start in entries["start"].tolist()]
+            yield Masker(data.tokenizer).one_a_row([ids for ids, _ in data.valid.texts(entries)], keys, length)
+
+    def validate(self, assess: Assess, plan: Plan, length: int) -> Metrics:
+        return masked_metrics(assess, self._validation_batches(plan.validation.tokens, plan.block_length))[0]
+
+    def sample(self, model: "Model") -> str:
+        from lmkiln.models.filling import fill_masks
+
+        tokenizer, length = self.data.tokenizer, min(40, self.options.data.length or self.options.model.context or 40)
+        batch = next(self._validation_batches(1, length))
+        kept = [
+            token
+            for token in batch.input_ids[0].tolist()
+            if token == tokenizer.mask_id or token not in tokenizer.special_ids
+        ]
+        shown, filled = tokenizer.decode(kept, keep_special=True), fill_masks(model, tokenizer, [kept])[0][0]
+        return "\n".join(" ".join(text.split()) for text in (shown, tokenizer.decode(filled)))
+
+    def usage(self) -> str:
+        return 'print(model(f"It was a {model.tokenizer.mask_token} day.")[0]["sequence"])'
+
+    def account(self, plan: Plan) -> dict[str, Any]:
+        if isinstance(self.data, PreparedExamples):
+            return self.data.account() | self.data.truncation(self._added, plan.block_length)
+        return self.data.account()
+
+
+def _one_record_a_row(preparation: Preparation) -> PreparedExamples:
+    reading = preparation.options.data
+    if "documents" not in reading.model_fields_set:
+        reading = reading.model_copy(update={"documents": "line"})
+    corpus, valid_corpus = preparation.find(reading)
+    records, valid = PlainRecords(corpus), PlainRecords(valid_corpus) if valid_corpus else None
+    return PreparedExamples(
+        preparation, records, valid, survey_records(records, valid, preparation.reporter), "encoder"
+    )
+
+
+def text_room(tokenizer: TextTokenizer, length: int) -> int:
+    if length <= tokenizer.single.size:
+        raise InputError(f"Rows of {length} tokens have no room for text beside the special ones. Raise --data.length.")
+    return length - tokenizer.single.size
+
+
+def fixed_masks(
+    tokens: Tokens, separator: int | None, tokenizer: TextTokenizer, length: int, most_tokens: int | None = None
+) -> Iterator[Batch]:
+    masker = Masker(tokenizer)
+    for chosen in spaced_blocks(TokenBlocks(tokens, text_room(tokenizer, length), separator), most_tokens):
+        keys = [(_VALIDATION_KEY, number) for number, _ in chosen]
+        yield masker.packed([block[1:] for _, block in chosen], keys, length)
+
+
+def masked_metrics(assess: Assess, batches: Iterable[Batch]) -> tuple[Metrics, int]:
+    """Also the number of masks that they are over."""
+    total, right, targets = 0.0, 0, 0
+    for batch in batches:
+        loss, hits = assess(batch)
+        total, right, targets = total + loss, right + int(np.count_nonzero(hits)), targets + batch.targets
+    if not targets:
+        raise InputError("The data to evaluate holds only special or unknown tokens, so none can be masked.")
+    return {"loss": total / targets, "accuracy": right / targets}, targets

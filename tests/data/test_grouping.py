@@ -1,0 +1,68 @@
+from functools import partial
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lmkiln.data import example_store
+from lmkiln.data.example_store import ENTRY, Examples
+from lmkiln.data.grouping import GroupedExamples
+from lmkiln.data.order import shuffled, shuffled_all
+from lmkiln.data.prepared_examples import row_sizes
+
+
+def examples_of(count, group=0):
+    index = np.zeros(count, ENTRY)
+    index["start"], index["group"] = np.arange(count), group
+    index["first"] = np.random.default_rng(count).integers(1, 40, count)
+    return Examples(index, None)
+
+
+def batches(grouped, start, stop):
+    while start < stop:
+        count = grouped.in_batch(start)
+        yield grouped.entries(start, count)
+        start += count
+
+
+@settings(derandomize=True, max_examples=25, deadline=None)
+@given(st.integers(1, 3000), st.integers(1, 300), st.integers(0, 9) | st.none())
+def test_each_example_comes_once_an_epoch(count, batch_tokens, seed):
+    grouped = GroupedExamples([examples_of(count)], None, partial(row_sizes, 0, 99), batch_tokens, 20, seed)
+    for epoch in (0, 1):
+        seen = np.concatenate(list(batches(grouped, epoch * count, (epoch + 1) * count)))["start"].tolist()
+        assert (seen if seed is None else sorted(seen)) == list(range(count))
+
+
+def test_batches_keep_to_their_tokens_with_little_padding():
+    grouped = GroupedExamples([examples_of(9000)], None, partial(row_sizes, 2, 99), 512, 22, 0)
+    lengths = [entries["first"] + 2 for entries in batches(grouped, 0, 9000)]
+    padded = [len(each) * each.max() for each in lengths]
+    assert max(padded) <= 512 and sum(map(sum, lengths)) > 0.97 * sum(padded)
+    assert abs(np.corrcoef([each.max() for each in lengths[:200]], range(200))[0, 1]) < 0.3
+
+
+def test_groups_come_in_their_shares():
+    grouped = GroupedExamples([examples_of(100), examples_of(900, 1)], [1, 1], partial(row_sizes, 0, 99), 256, 20, 0)
+    assert np.concatenate(list(batches(grouped, 0, 1000)))["group"].mean() == pytest.approx(0.5)
+
+
+def test_an_index_too_large_for_memory_gives_the_same_entries(monkeypatch):
+    numbers = np.array([5, 1, 7])
+    expected = examples_of(10).entries(numbers)
+
+    class OnDisk:
+        def __len__(self):
+            return 10
+
+        def __getitem__(self, wanted):
+            assert wanted.stop - wanted.start == 1
+            return examples_of(10).entries(np.arange(10))[wanted]
+
+    monkeypatch.setattr(example_store, "_IN_MEMORY_BYTES", 0)
+    assert (Examples(OnDisk(), None).entries(numbers) == expected).all()
+
+
+def test_shuffling_many_is_shuffling_each():
+    assert shuffled_all(np.arange(1000), 1000, (3, 4)).tolist() == [shuffled(n, 1000, (3, 4)) for n in range(1000)]
