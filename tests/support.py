@@ -21,7 +21,19 @@ ROOT = Path(__file__).parents[1]
 TINY = ["--model.layers", "1", "--model.width", "32", "--data.length", "32", "--batch-tokens", "128"]
 # Dropout is on, and 40 steps cross the end of an epoch, so that resuming has something to get wrong.
 REFERENCE = [*TINY, "--budget", "40steps", "--model.dropout", "0.1", "--checkpoint-every", "5steps"]
-ENCODER = [*TINY, "--model.width", "64", "--budget", "300steps", "--checkpoint-every", "50steps", "--out", "run"]
+ENCODER = [
+    *TINY,
+    "--model.width",
+    "64",
+    "--batch-tokens",
+    "512",
+    "--budget",
+    "200steps",
+    "--checkpoint-every",
+    "50steps",
+    "--out",
+    "run",
+]
 CLASSIFY = ["--budget", "60steps", "--checkpoint-every", "10steps", "--evaluate-every", "20steps", "--out", "run"]
 
 needs_compiler = pytest.mark.skipif(sys.platform != "linux" or not machine.find_compiler(), reason="needs g++")
