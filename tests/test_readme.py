@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from support import ROOT, sentences, write_lines
+from support import ROOT, reviews, sentences, write_lines
 
 README = (ROOT / "README.md").read_text(encoding="utf-8")
 
@@ -11,6 +11,7 @@ README = (ROOT / "README.md").read_text(encoding="utf-8")
 def test_the_commands_run(kiln):
     write_lines(kiln.folder / "books/one.txt", sentences(2000))
     write_lines(kiln.folder / "held-out/two.txt", sentences(50, seed=100))
+    write_lines(kiln.folder / "reviews.csv", reviews(100))
     blocks = "\n".join(re.findall(r"```sh\n(.*?)```", README, re.S))
     commands = [shlex.split(line, comments=True) for line in re.findall(r"(?:^|&& (?:\S*/)?)lmkiln (.*)", blocks, re.M)]
     assert {"demo", "train", "generate", "evaluate", "resume"} <= {command[0] for command in commands}
