@@ -14,12 +14,19 @@ import psutil
 LMKILN = [sys.executable, "-m", "lmkiln"]
 
 
+def read_file(path):
+    """A UTF-8 file's text, gzipped or not, with no help from lmkiln."""
+    content = Path(path).read_bytes()
+    content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+    return content.decode("utf-8-sig").replace("\r\n", "\n")
+
+
+def read_lines(path):
+    return read_file(path).removesuffix("\n").split("\n")
+
+
 def read_folder(folder):
-    """Each UTF-8 file's text, gzipped or not, with no help from lmkiln."""
-    for path in sorted(path for path in Path(folder).rglob("*") if path.is_file()):
-        content = path.read_bytes()
-        content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
-        yield content.decode("utf-8-sig").replace("\r\n", "\n")
+    return map(read_file, sorted(path for path in Path(folder).rglob("*") if path.is_file()))
 
 
 @dataclass

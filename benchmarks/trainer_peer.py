@@ -114,6 +114,31 @@ class TimedSchedule(transformers.TrainerCallback):
         control.should_training_stop = self.progress() >= 1
 
 
+def timed_training(model, rows, collator, rate, seconds, **settings):
+    """Returns the number of steps."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
+    schedule = TimedSchedule(seconds)
+    trainer = transformers.Trainer(
+        model=model,
+        args=transformers.TrainingArguments(
+            max_steps=10**8,
+            max_grad_norm=1.0,
+            use_cpu=not (torch.cuda.is_available() or torch.backends.mps.is_available()),
+            save_strategy="no",
+            logging_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            **settings,
+        ),
+        data_collator=collator,
+        train_dataset=rows,
+        optimizers=(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedule.factor)),
+        callbacks=[schedule],
+    )
+    trainer.train()
+    return trainer.state.global_step
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("train", type=Path)
@@ -139,34 +164,14 @@ def main():
         tokenizer, tokens = prepare(arguments.train, arguments.vocabulary, arguments.work)
     transformers.set_seed(arguments.seed)
     model = new_model(arguments, tokenizer)
-    optimizer = torch.optim.AdamW(
-        model.parameters(), lr=arguments.rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True
-    )
-    schedule = TimedSchedule(arguments.seconds)
-    trainer = transformers.Trainer(
-        model=model,
-        args=transformers.TrainingArguments(
-            output_dir=str(arguments.out),
-            per_device_train_batch_size=arguments.rows,
-            max_steps=10**8,
-            max_grad_norm=1.0,
-            bf16=arguments.precision == "bf16",
-            use_cpu=not (torch.cuda.is_available() or torch.backends.mps.is_available()),
-            seed=arguments.seed,
-            save_strategy="no",
-            logging_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        ),
-        data_collator=Masking(tokenizer.mask_token_id, arguments.masked) if arguments.masked else None,
-        train_dataset=Rows(tokens, arguments.length),
-        optimizers=(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, schedule.factor)),
-        callbacks=[schedule],
-    )
-    trainer.train()
+    collator = Masking(tokenizer.mask_token_id, arguments.masked) if arguments.masked else None
+    settings = {"output_dir": str(arguments.out), "per_device_train_batch_size": arguments.rows}
+    settings |= {"bf16": arguments.precision == "bf16", "seed": arguments.seed}
+    rows = Rows(tokens, arguments.length)
+    steps = timed_training(model, rows, collator, arguments.rate, arguments.seconds, **settings)
     model.save_pretrained(arguments.out)
     tokenizer.save_pretrained(arguments.out)
-    print(json.dumps({"tokens": trainer.state.global_step * arguments.rows * arguments.length}))
+    print(json.dumps({"tokens": steps * arguments.rows * arguments.length}))
 
 
 if __name__ == "__main__":

@@ -35,6 +35,9 @@ ENCODER = [
     "run",
 ]
 CLASSIFY = ["--budget", "60steps", "--checkpoint-every", "10steps", "--evaluate-every", "20steps", "--out", "run"]
+TRANSLATOR = ["--source", "train.en", "--target", "train.de", "--source", "train.en", "--target", "train.fr"]
+TRANSLATOR += ["--model.layers", "1", "--model.width", "64", "--model.dropout", "0.05", "--batch-tokens", "512"]
+TRANSLATOR += ["--budget", "250steps", "--checkpoint-every", "100steps", "--evaluate-every", "80steps", "--out", "run"]
 
 needs_compiler = pytest.mark.skipif(sys.platform != "linux" or not machine.find_compiler(), reason="needs g++")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or limits")
@@ -49,6 +52,17 @@ def sentences(count, seed=0):
         f"{number}: The {choose(who)} {choose(does)} the {choose(who)} {choose(where)}."
         for number in range(seed * count, (seed + 1) * count)
     ]
+
+
+def toy_pairs(count, seed=0):
+    """Lines in English, and word for word in two made-up languages that are filed as German and French."""
+    english = [line.partition(" ")[2] for line in sentences(count, seed)]
+    german = [" ".join(word[::-1] for word in line[:-1].lower().split()) + "." for line in english]
+    return {"en": english, "de": german, "fr": [line.upper().replace("THE", "LÈ") for line in english]}
+
+
+def write_pairs(folder, stem, count, seed=0):
+    return {code: write_lines(folder / f"{stem}.{code}", lines) for code, lines in toy_pairs(count, seed).items()}
 
 
 def reviews(count, seed=0):
@@ -94,12 +108,14 @@ def assert_same_gradients(actual, expected, tolerance):
     assert (actual[1] - expected[1]).norm() < tolerance * expected[1].norm()
 
 
-def assert_card_runs(kiln, run):
+def assert_card_runs(kiln, run, text=""):
     """Offline, from a copy of the model folder."""
     kiln.folder = shutil.copytree(run / "model", kiln.folder / "moved")
     card = (kiln.folder / "README.md").read_text(encoding="utf-8")
-    assert kiln(program=["-c", re.search(r"```python\n(.*?)```", card, re.S)[1]], HF_HUB_OFFLINE="1").stdout.strip()
-    assert str(run.parents[1]) not in card
+    code = re.search(r"```python\n(.*?)```", card, re.S)[1].replace("A dog runs in the park.", text)
+    output = kiln(program=["-c", code], HF_HUB_OFFLINE="1", PYTHONUTF8="1").stdout.strip()
+    assert output and str(run.parents[1]) not in card
+    return output
 
 
 def wait_until(condition, seconds=120):

@@ -5,7 +5,20 @@ from typing import TYPE_CHECKING, Any
 from lmkiln.errors import InputError, LmkilnError, Stopped
 
 if TYPE_CHECKING:
-    from lmkiln.api import batches, cache, demo, doctor, evaluate, generate, predict, prepare, records, resume, train
+    from lmkiln.api import (
+        batches,
+        cache,
+        demo,
+        doctor,
+        evaluate,
+        generate,
+        predict,
+        prepare,
+        records,
+        resume,
+        score,
+        train,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,6 +35,7 @@ __all__ = [
     "prepare",
     "records",
     "resume",
+    "score",
     "train",
 ]
 

@@ -25,10 +25,13 @@ from lmkiln.config.options import (
     PredictOptions,
     RecordsOptions,
     ResumeOptions,
+    ScoreOptions,
     TrainOptions,
 )
 from lmkiln.data import cache as data_cache
 from lmkiln.data.corpus import Corpus
+from lmkiln.data.languages import language_of
+from lmkiln.data.parallel import PartFinder
 from lmkiln.data.reading import read_lines
 from lmkiln.demo_text import write_demo_text
 from lmkiln.display import display
@@ -40,6 +43,7 @@ from lmkiln.run_folder import RunFolder
 from lmkiln.runtime import runs
 from lmkiln.runtime.doctor import diagnose
 from lmkiln.runtime.jobs import open_data
+from lmkiln.scoring.texts import text_metrics
 from lmkiln.suites import run_glue
 from lmkiln.tasks import task_class
 
@@ -81,8 +85,9 @@ def demo(**options: Any) -> dict[str, Any]:
     return train("causal", text, budget=settings.budget, out=out)
 
 
-def generate(model: Location, prompt: str | Iterable[str] | None = None, **options: Any) -> str | list[str]:
-    """The prompt with its continuation; or for several prompts, or an `input` file, a list of them.
+def generate(model: Location, prompt: str | Iterable[str] | None = None, **options: Any) -> Any:
+    """A decoder's prompt with its continuation, or an encoder-decoder's output. For several prompts, or an `input`
+    file, a list of them. With `n_best` or `score`, each is a dict.
 
     With `output`, they are written there instead, one a line, and the list is empty.
     """
@@ -90,7 +95,7 @@ def generate(model: Location, prompt: str | Iterable[str] | None = None, **optio
     return outputs[0] if isinstance(prompt, str) and outputs else outputs
 
 
-def stream_generated(model: Location, prompt: str | Iterable[str] | None, options: dict[str, Any]) -> Iterator[str]:
+def stream_generated(model: Location, prompt: str | Iterable[str] | None, options: dict[str, Any]) -> Iterator[Any]:
     settings, place = build(GenerateOptions, options), locate(os.fspath(model), "model")
     if (prompt is None) == (settings.input is None):
         raise InputError("Give either a --prompt, or an --input file with one prompt a line.")
@@ -99,12 +104,13 @@ def stream_generated(model: Location, prompt: str | Iterable[str] | None, option
         prompts: Iterable[str | None] = [prompt] if isinstance(prompt, str) else prompt or []
         if settings.input:
             prompts = (line or None for line in _lines(settings.input, stack, reporter))
+        targets = _lines(settings.score, stack, reporter) if settings.score else None
         output = _output(settings.output, stack)
         from lmkiln.inference import generating
 
-        for text in generating.generate(place, prompts, settings, reporter):
+        for text in generating.generate(place, prompts, targets, settings, reporter):
             if output:
-                output.write(one_line(text).encode() + b"\n")
+                output.write(result_line(text).encode() + b"\n")
             else:
                 yield text
 
@@ -175,10 +181,42 @@ def evaluate(model: Location, *sources: Sources, **options: Any) -> dict[str, An
         raise InputError("--suite-data, --budget and --out are for a suite. Add --suite glue, or leave them out.")
     with display() as sink:
         reporter = Reporter(sink)
+        if settings.source or settings.target or settings.references:
+            return _evaluate_files(place, sources, settings, reporter)
         corpus = Corpus.find(_locations(sources, required=True), settings.data, reporter)
         from lmkiln.inference import evaluating
 
         return evaluating.evaluate(place, corpus, settings, reporter)
+
+
+def _evaluate_files(
+    place: str, sources: Sequence[Sources], settings: EvaluateOptions, reporter: Reporter
+) -> dict[str, Any]:
+    if sources or not settings.source or not (settings.target or settings.references):
+        raise InputError("Give either DATA, or --source FILE with its --target FILE.")
+    finder = PartFinder(settings.data, (settings.source_language, settings.target_language), reporter)
+    parts = finder.aligned([settings.source], [settings.target] if settings.target else [], settings.references)
+    from lmkiln.inference import converting
+
+    return converting.evaluate_pairs(place, parts, settings, reporter)
+
+
+def score(**options: Any) -> dict[str, Any]:
+    """The `metric`s of a file of `hypotheses` against files of `references`, line by line."""
+    settings = build(ScoreOptions, options)
+    if not (settings.hypotheses and settings.references):
+        raise InputError("Give both files: lmkiln score --hypotheses FILE --references FILE...")
+    with ExitStack() as stack:
+        reporter, names = (
+            Reporter(stack.enter_context(display(live=False))),
+            [settings.hypotheses, *settings.references],
+        )
+        hypotheses, *references = files = [list(_lines(name, stack, reporter)) for name in names]
+    if len(set(map(len, files))) > 1:
+        counts = ", ".join(f"{name} has {len(lines):,}" for name, lines in zip(names, files, strict=True))
+        raise InputError(f"The files have unequal line counts: {counts}. Line i of each must belong together.")
+    language = settings.target_language or language_of(settings.references[0])
+    return text_metrics(settings.metric, hypotheses, list(zip(*references, strict=True)), language)
 
 
 def records(*sources: Sources, **options: Any) -> Iterator[dict[str, str]]:

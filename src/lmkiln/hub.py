@@ -35,6 +35,8 @@ def explain_loading(place: str, what: str) -> Iterator[None]:
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
         if "trust_remote_code" in str(error):
             fix = "It needs its own code to run, which lmkiln never does. Choose a stock architecture."
+        elif "sentencepiece" in str(error).lower():
+            fix = 'It needs SentencePiece. Install it with: pip install "lmkiln[marian]"'
         elif Path(place).exists():
             fix = "Give a run folder, or a folder that transformers saved."
         else:

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TINY, read_json, sentences, write_lines
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 import lmkiln
-from lmkiln.data.tokenizer import TextTokenizer
+from lmkiln.data.tokenizer import SPLIT_PATTERN, TextTokenizer, _split_at_spaces
 
 AWKWARD = [
     *" \t\r\n\x0b\x0c\x1c\x85\xa0\u2028",
@@ -38,6 +38,15 @@ def test_any_text_survives_and_gets_the_ids_that_stock_transformers_gives(ours_a
     ours, stock = ours_and_stock
     ids = np.frombuffer(ours.encode([text])[0], ours.dtype).tolist()
     assert ids == stock(text)["input_ids"] and ours.decode(ids) == text and ours.end_id not in ids
+
+
+@settings(derandomize=True, deadline=None, max_examples=200, database=None)
+@given(ending=st.lists(st.sampled_from([" ", " ", "\n", "\n", "The", ".", "'s", "1"]), max_size=20).map("".join))
+def test_long_plain_text_splits_as_the_pattern_does(ending):
+    text = "word " * 200 + "word" + ending
+    pattern = pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated")
+    in_pieces = [match for piece in _split_at_spaces(text) for match, _ in pattern.pre_tokenize_str(piece)]
+    assert in_pieces == [match for match, _ in pattern.pre_tokenize_str(text)]
 
 
 def test_ten_lines_get_a_smaller_vocabulary(tmp_path):

@@ -18,6 +18,8 @@ _NEXT_COMMANDS = {
     "causal": 'generate {} --prompt "The"',
     "masked": 'predict {} --text "It was a [MASK] day."',
     "classify": "predict {} --input FILE",
+    "denoise": "train seq2seq --source FILE --target FILE --base {}",
+    "seq2seq": "generate {} --input FILE",
 }
 
 
@@ -43,7 +45,7 @@ def _generate(call: Invocation) -> None:
         print(json.dumps({"text": texts[0]} if prompt is not None and texts else {"texts": texts}))
         return
     for text in outputs:
-        shown = text if prompt is not None else api.one_line(text)
+        shown = text if prompt is not None and isinstance(text, str) else api.result_line(text)
         print(printable(shown) if sys.stdout.isatty() else shown, flush=True)
 
 
@@ -87,7 +89,12 @@ def _metrics_of(result: Result, prefix: str) -> str:
 def _describe_run(result: Result) -> str:
     if "plan" in result:
         return f"Dry run: one step on {result['tokens']:,} tokens gave a loss of {result['loss']}. No run was written."
-    kept = f" (the best model, of step {result['best_step']:,})" if result["best_step"] != result["steps"] else ""
+    step = result["best_step"]
+    kept = (
+        " (an average of weights)"
+        if step is None
+        else f" (the best model, of step {step:,})" * (step != result["steps"])
+    )
     before = f"Before: {_metrics_of(result, 'initial_valid_')}.\n" if "initial_valid_loss" in result else ""
     sample = "\n".join(f"  {line}" for line in result["sample"].split("\n"))
     return (
@@ -105,7 +112,7 @@ def _describe_demo(result: Result) -> str:
 
 def _describe_scores(result: Result) -> str:
     if "tasks" not in result:
-        return "\n".join(f"{name:<15}{_number(value)}" for name, value in result.items())
+        return "\n".join(f"{name:<16}{_number(value)}" for name, value in result.items())
     rows = [f"{name:<9}{100 * task['score']:>6.1f}  {task['metric']}" for name, task in result["tasks"].items()]
     return "\n".join([f"{'task':<9}{'score':>6}  metric", *rows, f"{'average':<9}{100 * result['average']:>6.1f}"])
 
@@ -152,6 +159,7 @@ _DESCRIBED: dict[str, Callable[[Result], str]] = {
     "demo": _describe_demo,
     "prepare": _describe_prepared,
     "evaluate": _describe_scores,
+    "score": _describe_scores,
     "doctor": _describe_doctor,
     "cache": _describe_cache,
 }

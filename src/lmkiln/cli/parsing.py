@@ -17,14 +17,15 @@ from lmkiln.config.options import (
     PredictOptions,
     RecordsOptions,
     ResumeOptions,
+    ScoreOptions,
     TrainOptions,
 )
 from lmkiln.errors import InputError, did_you_mean
 
 _BOOLEANS = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False, "auto": None}
-_MANY_VALUES = ("valid", "data.weights", "optimizer.betas", "model.set", "batch_ramp", "lora.targets")
+_MANY_VALUES = ("model.set",)
 _REPEATED = ("data.column",)
-_TEXT_FLAGS = ("--prompt", "--text", "--data.column", "--data.label")
+_TEXT_FLAGS = ("--prompt", "--text", "--prefix", "--data.column", "--data.label")
 _POSITIONAL_OPTIONS = ("task", "data.sources")
 
 
@@ -42,14 +43,17 @@ _CONFIG = {"config": "A TOML file with the same names. Flags win over it."}
 _COMMANDS = {
     "demo": _Command("", "Train for a minute on Python's own documentation, offline.", DemoOptions),
     "train": _Command(
-        "TASK DATA...", "Train within a budget. TASK: causal, masked or classify.", TrainOptions, (0, _ANY), _CONFIG
+        "TASK DATA...", "TASK: causal, masked, classify, denoise or seq2seq.", TrainOptions, (0, _ANY), _CONFIG
     ),
     "resume": _Command("RUN", "Go on with a run, or extend it.", ResumeOptions, (1, 1)),
-    "generate": _Command("MODEL", "Continue text.", GenerateOptions, (1, 1), {"prompt": "The text to continue."}),
+    "generate": _Command(
+        "MODEL", "Continue, translate or summarise text.", GenerateOptions, (1, 1), {"prompt": "The text to continue."}
+    ),
     "predict": _Command(
         "MODEL", "Give labels or scores, or fill masks.", PredictOptions, (1, 1), {"text": "One input."}
     ),
     "evaluate": _Command("MODEL DATA...", "Score a model on data, or on a suite.", EvaluateOptions, (1, _ANY)),
+    "score": _Command("", "BLEU, chrF or ROUGE of a file of outputs.", ScoreOptions),
     "records": _Command("DATA...", "Print each record as it is read.", RecordsOptions, (1, _ANY)),
     "prepare": _Command("TASK DATA...", "Fill the cache for a train command.", TrainOptions, (0, _ANY), _CONFIG),
     "batches": _Command("RUN", "Print the rows that a run trained on.", BatchesOptions, (1, 1)),
@@ -133,10 +137,15 @@ def _parser(name: str, command: _Command) -> tuple[_Parser, list[str], dict[str,
         ]
         text += f" One of: {', '.join(choices)}." if choices else ""
         text += f" Default: {info.default}." if info.default not in (None, [], {}) else ""
-        many: dict[str, Any] = {"nargs": "+", "action": "extend"} if key in _MANY_VALUES else {}
+        many: dict[str, Any] = {"nargs": "+", "action": "extend"} if key in _MANY_VALUES or _is_list(kinds) else {}
         many = {"action": "append"} if key in _REPEATED else many
         group.add_argument(flag(key), dest=key, metavar=last.split("_")[-1].upper(), help=text, **many)
     return parser, flags, switches
+
+
+def _is_list(kinds: Sequence[Any]) -> bool:
+    plain = (typing.get_args(kind)[0] if typing.get_origin(kind) is typing.Annotated else kind for kind in kinds)
+    return any(typing.get_origin(kind) is list for kind in plain)
 
 
 def _normalised(words: Sequence[str], flags: list[str], switches: dict[str, str]) -> list[str]:

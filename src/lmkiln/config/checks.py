@@ -6,21 +6,35 @@ from lmkiln.errors import InputError, require_extra
 
 SMALLEST_VOCABULARY = 257  # Every byte, and the end of a document.
 
-
+_TWO_SIDED = ("seq2seq", "denoise")
 # Options, or groups of them, that only some tasks have a use for.
 _TASKS_OF = {
     "mask": ("masked",),
     "data.pack": ("masked",),
     "data.label": ("classify",),
     "data.label_kind": ("classify",),
-    "data.documents": ("causal", "masked"),
+    "data.documents": ("causal", "masked", "denoise"),
+    "data.weights": ("causal", "masked", "classify"),
+    "noise": ("denoise",),
+    **dict.fromkeys(("source", "target", "valid_source", "valid_target", "valid_references"), _TWO_SIDED),
+    **dict.fromkeys(("language", "source_language", "target_language", "data.temperature"), _TWO_SIDED),
+    **dict.fromkeys(("prefix", "add_vocab", "label_smoothing", "metric"), _TWO_SIDED),
     "data.stream": ("causal", "masked"),
     "batch_ramp": ("causal", "masked"),
 }
 
 
 def check_train_options(options: TrainOptions) -> None:
-    checks = (_check_task, _check_data, _check_tokenizer, _check_shape, _check_batch, _check_optimizer, _check_lora)
+    checks = (
+        _check_task,
+        _check_pairs,
+        _check_data,
+        _check_tokenizer,
+        _check_shape,
+        _check_batch,
+        _check_optimizer,
+        _check_lora,
+    )
     for check in checks:
         if problem := check(options):
             raise InputError(problem)
@@ -38,6 +52,20 @@ def _check_task(options: TrainOptions) -> str | None:
     return None
 
 
+def _check_pairs(options: TrainOptions) -> str | None:
+    if len(options.source) != len(options.target):
+        return f"There are {len(options.source)} --source files and {len(options.target)} --target. Give them in pairs."
+    if options.valid_references and len(options.valid_source) != 1:
+        return "--valid-references are alternative targets for exactly one --valid-source. Give that one."
+    if len(options.valid_source) != len(options.valid_target or options.valid_references[:1]):
+        return "Give one --valid-target for each --valid-source, in the same order."
+    if options.add_vocab and not options.named_tokenizer:
+        return "--add-vocab extends the tokenizer of --base. For a new tokenizer, give --vocab-size."
+    if options.task == "seq2seq" and not (options.source or options.data.sources):
+        return "No data was given. Name a table of pairs, or: lmkiln train seq2seq --source train.en --target train.de"
+    return None
+
+
 def _check_lora(options: TrainOptions) -> str | None:
     if options.lora.model_dump(exclude_defaults=True) and not options.lora.rank:
         return "The --lora options need --lora.rank, such as --lora.rank 16."
@@ -48,7 +76,7 @@ def _check_lora(options: TrainOptions) -> str | None:
 
 def _check_data(options: TrainOptions) -> str | None:
     data, clean = options.data, options.clean
-    if not data.sources:
+    if not (data.sources or options.source):
         return f"No data was given. Name files or folders: lmkiln train {options.task} books/"
     if data.weights and len(data.weights) != len(data.sources):
         return (

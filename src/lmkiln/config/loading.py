@@ -79,7 +79,8 @@ def _explain(problem: Mapping[str, Any], known: Mapping[str, FieldInfo]) -> str:
         return f"{flag(key)}: {problem['ctx']['error']}"
     message = f"{flag(key)}: {problem['input']!r} is not valid. "
     if problem["type"] == "string_pattern_mismatch":
-        return f"{message}It takes {known[key].description}"
+        wanted = "a language code, such as en or hin_Deva." if key.endswith("language") else known[key].description
+        return f"{message}It takes {wanted}"
     if problem["type"] == "literal_error":
         choices = problem["ctx"]["expected"].split("'")[1::2]
         return f"{message}It takes {', '.join(choices)}.{did_you_mean(str(problem['input']), choices)}"

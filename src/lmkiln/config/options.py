@@ -97,6 +97,9 @@ Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+Language = Annotated[str, Field(pattern=r"^[a-z]{2,3}([_-][A-Za-z]{2,4})?$")]
+TextMetric = Literal["bleu", "chrf", "rouge"]
+TextMetrics = Annotated[list[TextMetric], BeforeValidator(_numbers)]
 TRAINED_TOKENIZERS = ("bpe", "wordpiece", "unigram")
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "llmc", "uint16", "int32"]
 
@@ -131,6 +134,7 @@ class DataOptions(RowOptions):
     pack: bool = option(True, "Fill each row with text. Without it, an encoder gets one record a row.")
     shuffle: bool = option(True, "Visit the data in a new random order each epoch.")
     stream: bool = option(False, "Train while reading, without storing the prepared data.")
+    temperature: Positive | None = option(None, "Languages are sampled by size^(1 / this). Default: 5.")
     weights: Annotated[list[Positive], BeforeValidator(_numbers)] | None = option(
         None, "Each source's share of the training tokens, in the order given."
     )
@@ -164,6 +168,13 @@ class MaskOptions(Options):
         None, "The percentages of those that are masked, swapped at random and left alone, such as 80/10/10."
     )
     whole_word: bool = option(False, "Choose all of a word's tokens together.")
+
+
+class NoiseOptions(Options):
+    kind: Literal["infill", "span"] | None = option(None, "BART's text infilling, or T5's span corruption.")
+    rate: Annotated[float, Field(gt=0, lt=1)] | None = option(None, "The share of the text that is hidden.")
+    span: Annotated[float, Field(ge=1, le=1000)] | None = option(None, "A hidden span's mean length.")
+    shuffle: bool | None = option(None, "Shuffle the sentences too. By default, unless a record is a line.")
 
 
 class LoraOptions(Options):
@@ -202,6 +213,21 @@ class TrainOptions(Options):
     budget: Amount = option("10min", "90s, 10min, 24h, 2000steps, 500M-tokens or 3epochs.")
     out: Location | None = option(None, "The run folder. By default a new one under runs/.")
     valid: Locations = option([], "Validation data. Without it a share of the data is held out.")
+    source: Locations = option([], "A file of source lines. Repeat it, with --target, for more directions.")
+    target: Locations = option([], "The file whose lines answer those of --source.")
+    valid_source: Locations = option([], "The same, for validation.")
+    valid_target: Locations = option([], "The same, for validation.")
+    valid_references: Locations = option([], "Alternative targets for one --valid-source.")
+    language: Language | None = option(None, "The data's one language, such as en.")
+    source_language: Language | None = option(None, "Where the files' names don't say.")
+    target_language: Language | None = option(None, "Where the files' names don't say.")
+    prefix: str | None = option(None, "Text to put before each source, such as T5's `summarize:`.")
+    add_vocab: Count | None = option(None, "Add up to this many tokens, learnt from the data, to those of --base.")
+    label_smoothing: Share | None = option(None, "By default 0.1 if the data is seen several times.")
+    metric: TextMetric | None = option(None, "What picks an encoder-decoder's best step.")
+    patience: Annotated[int, Field(ge=0)] | None = option(
+        None, "Stop after this many validations with no better model; 0 for never."
+    )
     base: Location | None = option(None, "Start from this run folder, model folder or Hub model.")
     tokenizer: Location | None = option(None, "bpe, wordpiece, unigram, bytes, or a tokenizer's name or path.")
     lowercase: bool = option(False, "Make a new tokenizer that lower-cases its input.")
@@ -224,6 +250,7 @@ class TrainOptions(Options):
     clean: CleanOptions = Field(default_factory=CleanOptions)
     model: ModelOptions = Field(default_factory=ModelOptions)
     mask: MaskOptions = Field(default_factory=MaskOptions)
+    noise: NoiseOptions = Field(default_factory=NoiseOptions)
     lora: LoraOptions = Field(default_factory=LoraOptions)
     optimizer: OptimizerOptions = Field(default_factory=OptimizerOptions)
     schedule: ScheduleOptions = Field(default_factory=ScheduleOptions)
@@ -243,21 +270,44 @@ class DemoOptions(Options):
     out: Location | None = option(None, "The run folder. By default runs/demo, or the next free name.")
 
 
-class GenerateOptions(Options):
+class DecodingOptions(Options):
+    max_new_tokens: Count | None = option(
+        None, "The most tokens to add: by default 100, or for an encoder-decoder three times its input's and 10."
+    )
+    greedy: bool = option(False, "Always take the likeliest token.")
+    beams: Count | None = option(None, "Beam search's width: by default 4 for an encoder-decoder, and else off.")
+    length_penalty: float = option(1.0, "A beam's score is its log probability over its length to this power.")
+    no_repeat_ngram: Annotated[int, Field(ge=0)] = option(0, "Never repeat a run of this many tokens; 0 for off.")
+    source_language: Language | None = option(None, "A language code, such as en.")
+    target_language: Language | None = option(None, "A language code, such as de.")
+    prefix: str | None = option(None, "Text to put before each source, such as T5's `summarize:`.")
+    batch_size: Count | None = option(None, "Inputs decoded at once.")
+    device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
+
+
+class GenerateOptions(DecodingOptions):
     input: Location | None = option(None, "A file with one prompt a line; - is standard input.")
     output: Location | None = option(None, "A file to write, with one line for each prompt.")
-    max_new_tokens: Count = option(100, "The most tokens to add.")
-    greedy: bool = option(False, "Always take the likeliest token. The same as a temperature of 0.")
-    temperature: Annotated[float, Field(ge=0)] = option(0.8, "Higher is more varied.")
+    temperature: Annotated[float, Field(ge=0)] = option(0.8, "Higher is more varied, and 0 is greedy.")
     top_k: Annotated[int, Field(ge=0)] = option(0, "Sample among the K likeliest tokens; 0 for all.")
     top_p: Annotated[float, Field(gt=0, le=1)] = option(0.95, "Sample within this much probability.")
     seed: Seed | None = option(None, "Makes sampling repeatable.")
-    batch_size: Count = option(16, "Prompts decoded at once.")
-    device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
+    n_best: Count = option(1, "Give this many outputs for each input, with their scores, as JSON Lines.")
+    score: Location | None = option(None, "Instead of generating, give the log probability of this file's lines.")
 
 
-class EvaluateOptions(Options):
-    device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
+class ScoreOptions(Options):
+    metric: TextMetrics = option(["bleu", "chrf"], "Any of bleu, chrf and rouge.")
+    hypotheses: Location | None = option(None, "A file of outputs, one a line.")
+    references: Locations = option([], "Files of right answers, line by line.")
+    target_language: Language | None = option(None, "A language code. BLEU splits zh, ja, ko and th by character.")
+
+
+class EvaluateOptions(DecodingOptions):
+    source: Location | None = option(None, "For an encoder-decoder, a file of source lines.")
+    target: Location | None = option(None, "Their right answers.")
+    references: Locations = option([], "Further right answers.")
+    metric: TextMetrics | None = option(None, "Any of bleu, chrf and rouge.")
     suite: Literal["glue"] | None = option(None, "Instead of scoring DATA, fine-tune on each task of a suite.")
     suite_data: Location | None = option(None, "The folder that holds the suite's tasks.")
     budget: Amount | None = option(None, "The budget for each task of a suite (default: 3epochs).")

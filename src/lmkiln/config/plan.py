@@ -37,6 +37,7 @@ class Setup(BaseModel):
 class Shape(BaseModel):
     arch: str
     layers: int
+    decoder_layers: int = 0  # Of an encoder-decoder, whose `layers` are its encoder's.
     width: int
     heads: int
     mlp: int
@@ -79,6 +80,9 @@ class Validation(BaseModel):
     tokens: int
     times: int
     keep_best: bool
+    averages: bool = False
+    patience: int = 0
+    cost: float = 1 / 3  # Of a token, beside training on one.
 
 
 @dataclass(frozen=True)
@@ -87,16 +91,22 @@ class Traits:
 
     arch: str = "qwen3"
     head_size: int = 64
+    has_two_sides: bool = False
     output_share: float = 1.0
     signal: float = 1.0  # What a token teaches, beside a decoder's.
     rates: tuple[float, float, float, float] = (0.03, 0.2, 0.008, 0.01)  # Matrix, embedding, output, vector.
     batch_scale: float = 1.0
     output_rate_scale: float = 1.0
     contexts: tuple[int, int, int, int] = (256, 512, 1024, 2048)  # As the budget grows.
+    warmup: float = 0.0
+    dropout_from_passes: float = 2
+    smooths_labels: bool = False
+    validation_cost: float = 1 / 3
     short_rows: bool = True
     starts_from_bigrams: bool = False
     keeps_best: bool = False
     row_lengths: dict[int, int] | None = None  # Where a block is an example, how many there are of each length.
+    longest_side: int | None = None  # Where such a length is a source's and a target's together.
 
 
 class Plan(BaseModel):
@@ -110,6 +120,7 @@ class Plan(BaseModel):
     stages: list[Stage]
     optimizer: Rates
     schedule: Schedule
+    label_smoothing: float = 0.0
     validation: Validation
     setup: Setup
     reasons: dict[str, str]
@@ -127,13 +138,16 @@ class Plan(BaseModel):
     def _values(self) -> dict[str, str]:
         model, rates, setup, validation = self.model, self.optimizer, self.setup, self.validation
 
+        layers = f"{model.layers} + {model.decoder_layers}" if model.decoder_layers else model.layers
+        smoothing = f", smoothing {self.label_smoothing:.2g}" if self.label_smoothing else ""
+
         def ramp(values: list[Any]) -> str:
             return " > ".join(f"{value:,}" for value in dict.fromkeys([values[0], values[-1]]))
 
         return {
             "tokens": f"about {format_count(self.expected_tokens)}",
             "vocabulary": f"{model.vocab_size:,}",
-            "model": f"{model.arch} {model.layers} x {model.width}, {format_count(model.parameters)}",
+            "model": f"{model.arch} {layers} x {model.width}, {format_count(model.parameters)}",
             **({"start": f"bigrams of {format_count(self.bigram_tokens)} tokens"} if self.bigram_tokens else {}),
             "context": f"{model.context:,}",
             "rows": ramp([stage.length for stage in self.stages]),
@@ -142,7 +156,7 @@ class Plan(BaseModel):
             "optimizer": rates.name,
             "rates": "/".join(f"{lr:.2g}" for lr in (rates.matrix_lr, rates.embedding_lr, rates.output_lr)),
             "schedule": self.schedule.name,
-            "regularise": f"dropout {model.dropout:.2g}, decay {rates.weight_decay:.2g}",
+            "regularise": f"dropout {model.dropout:.2g}, decay {rates.weight_decay:.2g}{smoothing}",
             "validation": f"{format_count(validation.tokens)} tokens" + ", keep best" * validation.keep_best,
             "device": setup.device + (f", {setup.threads} threads" if setup.device == "cpu" else ""),
             "precision": setup.precision,

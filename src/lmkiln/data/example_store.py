@@ -1,10 +1,11 @@
 """Tokenized examples in the cache: shards of ids, each with an index that is read from disk as needed."""
 
+import math
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -54,10 +55,22 @@ class ExampleStore:
     def __init__(self, folder: Path, manifest: Manifest, dtype: np.dtype) -> None:
         self._folder, self._shards = folder, manifest["shards"]
         self.ledger = Ledger(**manifest["ledger"])
-        self.lengths = {int(length): count for length, count in manifest["lengths"].items()}  # Of kept examples.
+        self.lengths: dict[tuple[int, int], int] = {}  # How many kept examples have each pair of lengths.
+        for key, count in manifest["lengths"].items():
+            first, second = map(int, key.split())
+            self.lengths[first, second] = count
         self.digest = name_for(self._shards)
         ids = StoredTokens([(folder / f"{n:06}.bin", 0, shard["ids"]) for n, shard in enumerate(self._shards)], dtype)
         self._ids: Tokens = ids[:] if len(ids) * dtype.itemsize <= _IN_MEMORY_BYTES else ids
+
+    def references(self, entries: np.ndarray) -> list[list[str]]:
+        """The targets of pairs that are for validation, as they were written."""
+        starts = list(map(str, entries["start"].tolist()))
+        found: dict[str, list[str]] = {}
+        for file in sorted(self._folder.glob("*.targets")):
+            targets = read_json(file)
+            found |= {start: targets[start] for start in starts if start in targets}
+        return [found[start] for start in starts]
 
     def examples(self, group: int | None = None, *, held_out: bool = False) -> Examples:
         spans = []
@@ -71,12 +84,30 @@ class ExampleStore:
 
 
 @dataclass(frozen=True)
+class PairLimits:
+    """What is done with an encoder-decoder's examples that don't fit. A text with no target is cut into several."""
+
+    longest: int
+    translates: tuple[bool, ...]  # For each group.
+    drops: bool = True  # Validation keeps everything.
+
+    def verdict(self, group: int, source: int, target: int) -> str | None:
+        """A summary's source may lose its end, but a translation would then no longer match."""
+        if not (self.drops and target):
+            return None
+        if target > self.longest or (self.translates[group] and source > self.longest):
+            return "too_long"
+        return "unequal" if self.translates[group] and max(source, target) > 4 * min(source, target) + 10 else None
+
+
+@dataclass(frozen=True)
 class ExampleRecipe:
     records: Records
     tokenizer: TextTokenizer
     clean: CleanOptions
     held_out_share: float = 0.0
     labels: Labels | None = None
+    limits: PairLimits | None = None
 
     def stored(self, reporter: Reporter) -> ExampleStore:
         def make(folder: Path) -> Manifest:
@@ -84,7 +115,14 @@ class ExampleRecipe:
             return _Writer(self, folder, reporter).write()
 
         clean = self.clean.model_dump(exclude_defaults=True)
-        key = [self.records.name, self.tokenizer.name, clean, self.held_out_share, self.labels and self.labels.classes]
+        key: list[Any] = [
+            self.records.name,
+            self.tokenizer.name,
+            clean,
+            self.held_out_share,
+            self.labels and self.labels.classes,
+        ]
+        key.append(self.limits and astuple(self.limits))
         about = f"{self.records.corpora[0].about}, vocabulary of {self.tokenizer.size:,}"
         return ExampleStore(*cached("examples", key, about, make, reporter), self.tokenizer.dtype)
 
@@ -96,10 +134,12 @@ class _Writer:
         self.ledger, self.lengths = Ledger(), Counter[str]()
         self.judge: Callable[[str], str | None] = Cleaner(recipe.clean, recipe.tokenizer).judge
         self.ids = bytearray()
+        self.targets: dict[int, tuple[str, ...]] = {}
         self.parts: dict[tuple[bool, int], list[tuple[int, int, int, float, int]]] = defaultdict(list)
 
     def write(self) -> Manifest:
         self._find_finished_shards()
+        self.stored_ids: int = sum(shard["ids"] for shard in self.shards)
         records = map(self._cleaned, self.recipe.records)
         for _ in islice(records, self.ledger.read):  # The cleaner has to see these again, but not the tokenizer.
             self.reporter.progress()
@@ -129,47 +169,56 @@ class _Writer:
         return record if record.dropped else record._replace(dropped=self.judge("\n".join(record.texts)))
 
     def _add(self, records: Sequence[Record]) -> None:
-        recipe, ledger, width = self.recipe, self.ledger, self.recipe.tokenizer.dtype.itemsize
-        encoded = iter(recipe.tokenizer.encode([text for each in records if not each.dropped for text in each.texts]))
-        done, about = sum(shard["ids"] for shard in self.shards), recipe.records.corpora[0].about
+        recipe, ledger, limits = self.recipe, self.ledger, self.recipe.limits
+        usable = [record.texts for record in records if not record.dropped]
+        firsts = iter(recipe.tokenizer.encode([texts[0] for texts in usable]))
+        seconds = iter(recipe.tokenizer.encode([texts[1] for texts in usable if texts[1:]], target=bool(limits)))
         for record in records:
-            content = "".join(record.texts).encode()
-            sides = [] if record.dropped else [next(encoded) for _ in record.texts]
+            content = "".join(record.texts[:2]).encode()
+            sides = (
+                [] if record.dropped else [next(side) for side, _ in zip((firsts, seconds), record.texts, strict=False)]
+            )
+            first, second = (np.frombuffer(side, recipe.tokenizer.dtype) for side in [*sides, b"", b""][:2])
             ledger.read += 1
             ledger.bytes.read += len(content)
-            if reason := record.dropped or (None if all(sides) else "empty"):
+            reason = record.dropped or (None if all(sides) else "empty")
+            if reason := reason or (limits.verdict(record.group, len(first), len(second)) if limits else None):
                 ledger.drop(reason, 1)
                 ledger.bytes.drop(reason, len(content))
                 continue
-            # By the text, so that a record's repeats never land on both sides.
-            held_out = zlib.crc32(content) < recipe.held_out_share * 2**32
-            first, second = len(sides[0]) // width, sum(map(len, sides[1:])) // width
-            label = recipe.labels.value(record.label or "", about) if recipe.labels else 0.0
-            self.parts[held_out, record.group].append(
-                (done + len(self.ids) // width, first, second, label, record.group)
+            pieces = (
+                np.array_split(first, math.ceil(len(first) / limits.longest)) if limits and not len(second) else [first]
             )
-            self.ids += b"".join(sides)
-            self._count(sides, len(content), held_out)
+            # By the text, so that a record's repeats never land on both sides.
+            keys = [content] if len(pieces) == 1 else [piece.tobytes() for piece in pieces]
+            held_out = [zlib.crc32(key) < recipe.held_out_share * 2**32 for key in keys]
+            for piece, is_held_out in zip(pieces, held_out, strict=True):
+                self._store(record, piece, second, is_held_out)
+            for tally, amount in ((ledger, 1), (ledger.bytes, len(content))):
+                tally.held_out += amount * all(held_out)
+                tally.kept += amount * (not all(held_out))
 
-    def _count(self, sides: list[bytes], size: int, held_out: bool) -> None:
-        ledger, tokenizer = self.ledger, self.recipe.tokenizer
-        if held_out:
-            ledger.held_out += 1
-            ledger.bytes.held_out += size
-            return
-        ids = np.frombuffer(b"".join(sides), tokenizer.dtype)
-        ledger.kept += 1
-        ledger.bytes.kept += size
-        ledger.kept_tokens += len(ids)
-        self.lengths[str(len(ids))] += 1
-        if tokenizer.unknown_id is not None:
-            ledger.unknown_tokens += int(np.count_nonzero(ids == tokenizer.unknown_id))
+    def _store(self, record: Record, first: np.ndarray, second: np.ndarray, held_out: bool) -> None:
+        recipe, ledger, start = self.recipe, self.ledger, self.stored_ids + len(self.ids) // first.itemsize
+        label = recipe.labels.value(record.label or "", recipe.records.corpora[0].about) if recipe.labels else 0.0
+        self.parts[held_out, record.group].append((start, len(first), len(second), label, record.group))
+        self.ids += first.tobytes() + second.tobytes()
+        # With nothing held out, the first training examples may have to stand in for validation.
+        if recipe.limits and len(second) and (held_out or not recipe.limits.drops or ledger.read <= 1000):
+            self.targets[start] = record.texts[1:]
+        if not held_out:
+            ledger.kept_tokens += len(first) + len(second)
+            self.lengths[f"{len(first)} {len(second)}"] += 1
+            if (unknown := recipe.tokenizer.unknown_id) is not None:
+                ledger.unknown_tokens += int(np.count_nonzero(first == unknown) + np.count_nonzero(second == unknown))
 
     def _finish_shard(self) -> None:
         index = b"".join(np.array(entries, ENTRY).tobytes() for entries in self.parts.values())
         for suffix, content in ((".bin", bytes(self.ids)), (".index", index)):
             with staged(self.folder / f"{len(self.shards):06}{suffix}") as staging:
                 staging.write_bytes(content)
+        if self.targets:
+            write_json(self.folder / f"{len(self.shards):06}.targets", self.targets)
         self.shards.append(
             {
                 "ids": len(self.ids) // self.recipe.tokenizer.dtype.itemsize,
@@ -178,4 +227,5 @@ class _Writer:
             }
         )
         write_json(self.folder / ".progress.json", self._state())
-        self.ids, self.parts = bytearray(), defaultdict(list)
+        self.stored_ids += self.shards[-1]["ids"]
+        self.ids, self.parts, self.targets = bytearray(), defaultdict(list), {}

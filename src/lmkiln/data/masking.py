@@ -1,6 +1,5 @@
 """An encoder's rows and their masks: a pure function of the tokens and a key."""
 
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +8,7 @@ import numpy as np
 
 from lmkiln.data.rows import NO_TARGET, Batch, padded, starts_of
 from lmkiln.data.tokenizer import TextTokenizer
+from lmkiln.data.words import Words
 
 VALIDATION_RATE = 0.15
 
@@ -53,7 +53,7 @@ class Masker:
         draws = np.stack([np.random.default_rng(list(key)).random((ids.shape[1], 3)) for key in keys])
         luck, fate, swap = np.moveaxis(draws, 2, 0)
         if self.whole_word:
-            luck = np.take_along_axis(luck, starts_of(~self._continues_a_word(ids)), axis=1)
+            luck = np.take_along_axis(luck, starts_of(self._words.starts(ids)), axis=1)
         eligible = real & self._is_ordinary[ids]
         luck = np.where(eligible, luck, 2)
         # The lowest draw is always chosen, as a short row might otherwise teach nothing.
@@ -72,25 +72,6 @@ class Masker:
     def _ordinary_ids(self) -> np.ndarray:
         return np.flatnonzero(self._is_ordinary)
 
-    def _continues_a_word(self, ids: np.ndarray) -> np.ndarray:
-        joins_left, joins_right = self._edges
-        continues = np.zeros(ids.shape, bool)
-        continues[:, 1:] = joins_right[ids[:, :-1]] & joins_left[ids[:, 1:]]
-        return continues
-
     @cached_property
-    def _edges(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each token, whether it can continue a word, and whether a word can go on after it.
-
-        Decoding it after a letter shows that for every kind of tokenizer, however it marks spaces.
-        """
-        tokenizer = self.tokenizer
-        letter = tokenizer.ids(["a"])[0]
-        before = len(tokenizer.decode(letter))
-        texts = [tokenizer.decode([*letter, token])[before:] or " " for token in range(tokenizer.size)]
-        return np.array([_in_a_word(text[0]) for text in texts]), np.array([_in_a_word(text[-1]) for text in texts])
-
-
-def _in_a_word(character: str) -> bool:
-    """A token that holds only part of a character decodes to U+FFFD."""
-    return unicodedata.category(character)[0] in "LMN" or character == "\N{REPLACEMENT CHARACTER}"
+    def _words(self) -> Words:
+        return Words(self.tokenizer)

@@ -1,6 +1,7 @@
 """What preparing any kind of data has in common: finding it, the tokenizer, and what a run remembers of both."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +29,7 @@ VocabularyRule = Callable[[int], tuple[int, str]]  # From the characters of text
 class Basis:
     """What is settled before anything is tokenized."""
 
-    corpora: list[Corpus]  # The training data's come first.
+    corpora: Sequence[Corpus]  # The training data's.
     surveyed: Survey
     tokenizer: TextTokenizer
     vocabulary_reason: str
@@ -44,27 +45,43 @@ class Preparation:
     reporter: Reporter
     read_only: bool = False
 
+    def readings(self, data: DataOptions | None = None) -> tuple[DataOptions, DataOptions]:
+        """How to read the training data, and the validation data."""
+        data = data or self.options.data
+        return data, data.model_copy(update={"limit": None, "split": "validation"})
+
     def find(self, reading: DataOptions | None = None) -> tuple[Corpus, Corpus | None]:
         """The training data, and any validation data."""
         self.reporter.phase("finding the data", opaque=True)
-        data, names = reading or self.options.data, self.options.valid
+        (data, valid_reading), names = self.readings(reading), self.options.valid
         corpus = Corpus.find(data.sources, data, self.reporter, download=not data.stream)
-        valid_reading = data.model_copy(update={"limit": None, "split": "validation"})
         valid = Corpus.find(names, valid_reading, self.reporter) if names else None
-        if self.known:
-            self.known.check_files([corpus, valid] if valid else [corpus], data.stream)
+        self.check([corpus, valid] if valid else [corpus])
         return corpus, valid
 
-    def basis(self, corpora: list[Corpus], surveyed: Survey, role: Role) -> Basis:
+    def check(self, corpora: list[Corpus]) -> None:
+        if self.known:
+            self.known.check_files(corpora, self.options.data.stream)
+
+    def basis(
+        self,
+        corpora: Sequence[Corpus],
+        valid: Sequence[Corpus],
+        surveyed: Survey,
+        role: Role,
+        extend: Callable[[TextTokenizer], TextTokenizer] = lambda tokenizer: tokenizer,
+        languages: int = 1,
+    ) -> Basis:
         _check_overlap(surveyed.overlap, self.reporter)
         if self.known:
             return Basis(corpora, surveyed, TextTokenizer(self.run / "tokenizer"), "", self.known)
-        tokenizer, reason = self._make_tokenizer(surveyed, role)
+        tokenizer, reason = self._make_tokenizer(surveyed, role, languages)
+        tokenizer = extend(tokenizer)
         with staged(self.run / "tokenizer") as staging:
             tokenizer.copy_to(staging)
-        return Basis(corpora, surveyed, tokenizer, reason, DataIdentity.of(corpora))
+        return Basis(corpora, surveyed, tokenizer, reason, DataIdentity.of([*corpora, *valid]))
 
-    def _make_tokenizer(self, surveyed: Survey, role: Role) -> tuple[TextTokenizer, str]:
+    def _make_tokenizer(self, surveyed: Survey, role: Role, languages: int) -> tuple[TextTokenizer, str]:
         options, reporter = self.options, self.reporter
         if name := options.named_tokenizer:
             tokenizer = named_tokenizer(name, reporter, role)
@@ -75,7 +92,9 @@ class Preparation:
                     f"--base {options.base} was trained with ({base.size} tokens).\nLeave out --tokenizer."
                 )
             return tokenizer, f"from {'--tokenizer' if options.tokenizer else '--base'}"
-        size, reason = (options.vocab_size, "given") if options.vocab_size else self.vocabulary(surveyed.size)
+        size, reason = (
+            (options.vocab_size, "given") if options.vocab_size else self.vocabulary(surveyed.size * languages)
+        )
         tokenizer = new_tokenizer(surveyed, size, reporter, role, options.tokenizer or "bpe", options.lowercase)
         if tokenizer.size < size:
             reason = f"all that this text supports, of the {size:,} wanted"
@@ -121,10 +140,14 @@ class Prepared(ABC):
     def valid_tokens(self) -> int: ...
 
     def account(self) -> dict[str, Any]:
-        corpus = self.basis.corpora[0]
+        corpora = self.basis.corpora
+        skipped = sum(
+            (Counter(each) for each in {id(corpus.skipped): corpus.skipped for corpus in corpora}.values()),
+            Counter[str](),
+        )
         return {
             **self.ledger.model_dump(),
-            "files": {"read": len(corpus.files), "skipped": corpus.skipped},
+            "files": {"read": sum(len(corpus.files) for corpus in corpora), "skipped": dict(skipped)},
             "valid": self.valid_ledger.model_dump() if self.valid_ledger else None,
             "valid_overlap": round(self.basis.surveyed.overlap, 6),
         }

@@ -1,19 +1,20 @@
 """A run's data as separate examples, each of which becomes one row."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from lmkiln.config.options import CleanOptions
-from lmkiln.data.example_store import ExampleRecipe
+from lmkiln.config.plan import Plan
+from lmkiln.data.example_store import ExampleRecipe, PairLimits
 from lmkiln.data.grouping import GroupedExamples, Sizes, spaced_batches
 from lmkiln.data.labels import Labels
 from lmkiln.data.ledger import Ledger
-from lmkiln.data.preparation import Preparation, Prepared, empty_validation, nothing_left
+from lmkiln.data.preparation import Basis, Preparation, Prepared, empty_validation, nothing_left
 from lmkiln.data.records import Records, RecordSurvey
-from lmkiln.data.tokenizer_training import Role
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_RECORDS = 0.1, 1000, 30
 _EVALUATION_BATCH_TOKENS = 2048
@@ -25,30 +26,37 @@ def row_sizes(added: int, length: int, entries: np.ndarray) -> np.ndarray:
 
 
 class PreparedExamples(Prepared):
+    _grouped: GroupedExamples | None = None
+
     def __init__(
         self,
         preparation: Preparation,
+        basis: Basis,
         records: Records,
         valid: Records | None,
         surveyed: RecordSurvey,
-        role: Role,
+        *,
         labels: Labels | None = None,
+        limits: PairLimits | None = None,
+        weights: list[float] | None = None,
     ) -> None:
-        options, reporter = preparation.options, preparation.reporter
-        self.basis = preparation.basis([*records.corpora, *(valid.corpora if valid else [])], surveyed, role)
-        holds_out = not valid and surveyed.records >= _FEWEST_RECORDS
-        share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / surveyed.records) if holds_out else 0.0
-        recipe = ExampleRecipe(records, self.tokenizer, options.clean, share, labels)
-        self.store = recipe.stored(reporter)
-        self._seed, self._weights = options.seed if options.data.shuffle else None, options.data.weights
-        self.groups = [self.store.examples(n) for n in range(len(self._weights))] if self._weights else []
-        self.groups = self.groups or [self.store.examples()]
-        for source, examples in zip(options.data.sources, self.groups, strict=False):
-            if not len(examples):
-                raise nothing_left(source, self.ledger)
+        """With `weights`, the groups of records are sampled in those shares."""
+        options, reporter, self.basis = preparation.options, preparation.reporter, basis
+        # A long record with no target becomes many examples.
+        count = max(surveyed.records, surveyed.size // (4 * limits.longest) if limits else 0)
+        share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / count) if not valid and count >= _FEWEST_RECORDS else 0.0
+        recipe = ExampleRecipe(records, self.tokenizer, options.clean, share, labels, limits)
+        self.store = self._valid_store = recipe.stored(reporter)
+        self._seed, self._weights = options.seed if options.data.shuffle else None, weights or options.data.weights
+        self.groups = [self.store.examples(n) for n in range(len(self._weights or []))] or [self.store.examples()]
+        if not all(map(len, self.groups)):
+            raise nothing_left(records.corpora[0].about if len(self.groups) == 1 else "one of the sources", self.ledger)
         self.valid, digests = self.store.examples(held_out=True), [self.store.digest]
         if valid:
-            store = replace(recipe, records=valid, clean=CleanOptions()).stored(reporter)
+            keeping_all = limits and replace(limits, drops=False)
+            store = self._valid_store = replace(recipe, records=valid, clean=CleanOptions(), limits=keeping_all).stored(
+                reporter
+            )
             self.valid, self.valid_ledger = store.examples(), store.ledger
             digests.append(store.digest)
             if not len(self.valid):
@@ -70,14 +78,22 @@ class PreparedExamples(Prepared):
     def valid_tokens(self) -> int:
         if self.valid_ledger:
             return self.valid_ledger.kept_tokens
-        return round(len(self.valid) * self.tokens / self.ledger.kept)
+        return round(len(self.valid) * self.tokens / sum(self.store.lengths.values()))
 
     def row_lengths(self, added: int) -> dict[int, int]:
         """How many rows there are of each length, with `added` special tokens."""
-        return {length + added: count for length, count in self.store.lengths.items()}
+        lengths = Counter[int]()
+        for sides, count in self.store.lengths.items():
+            lengths[sum(sides) + added] += count
+        return lengths
 
-    def truncation(self, added: int, length: int) -> dict[str, int]:
-        cut = sum(count for each, count in self.row_lengths(added).items() if each > length)
+    def longer_than(self, added: int, length: int) -> int:
+        return sum(count for each, count in self.row_lengths(added).items() if each > length)
+
+    def references(self, entries: np.ndarray) -> list[list[str]]:
+        return self._valid_store.references(entries)
+
+    def truncation(self, cut: int, length: int) -> dict[str, int]:
         if cut:
             self.basis.corpora[0].reporter.notice(
                 f"{cut:,} of {self.ledger.kept:,} records are longer than a row of {length} tokens, and lose their "
@@ -89,8 +105,12 @@ class PreparedExamples(Prepared):
         """Of training examples."""
         return list(self.groups[0].texts(entries))
 
-    def grouped(self, sizes: Sizes, batch_tokens: int, mean_length: float) -> GroupedExamples:
-        return GroupedExamples(self.groups, self._weights, sizes, batch_tokens, mean_length, self._seed)
+    def grouped(self, plan: Plan, sizes: Sizes) -> GroupedExamples:
+        """The order of training. A run has one plan, so it is made once."""
+        if self._grouped is None:
+            batch = plan.batch_tokens, plan.tokens_per_block
+            self._grouped = GroupedExamples(self.groups, self._weights, sizes, *batch, self._seed)
+        return self._grouped
 
     def validation_entries(self, tokens: int, sizes: Sizes) -> Iterator[np.ndarray]:
         count = math.ceil(len(self.valid) * tokens / self.valid_tokens)

@@ -28,7 +28,7 @@ class PreparedText(Prepared):
         corpus, valid = preparation.find()
         _check_kinds(options, corpus, valid)
         surveyed = survey(corpus, valid, options.data.stream, reporter)
-        self.basis = preparation.basis([corpus, valid] if valid else [corpus], surveyed, role)
+        self.basis = preparation.basis([corpus], [valid] if valid else [], surveyed, role)
         self._options, self.is_stream = options, options.data.stream
         # The id between documents. Token files are one continuous stream, and have none.
         self.separator = None if corpus.holds_tokens else self.tokenizer.end_id

@@ -1,6 +1,6 @@
 """Corpora read as whole examples, and one quick pass over those before they are tokenized."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -99,14 +99,19 @@ class LabelledRecords:
 @dataclass(frozen=True)
 class RecordSurvey(Survey):
     records: int
+    group_sizes: list[int]  # In records.
     labels: dict[str, int]  # How often each is seen, up to MOST_LABELS and one more.
 
 
-def survey_records(records: Records, valid: Records | None, reporter: Reporter) -> RecordSurvey:
+def survey_records(
+    records: Records, valid: Records | None, reporter: Reporter, temperature: float = 1.0
+) -> RecordSurvey:
+    """In the sample, each group has its share of the text to the power of 1 / temperature."""
+
     def make(folder: Path) -> Manifest:
         reporter.phase("reading")
-        unseen = {hash(record.texts) for record in islice(valid or (), _MOST_COMPARED) if not record.dropped}
-        compared, labels, sampler = len(unseen), Counter[str](), _Sampler()
+        unseen = {hash(record.texts[:2]) for record in islice(valid or (), _MOST_COMPARED) if not record.dropped}
+        compared, labels, samplers = len(unseen), Counter[str](), defaultdict[int, _Sampler](_Sampler)
         count = size = 0
         for number, record in enumerate(records):
             if number % 10_000 == 0:
@@ -115,16 +120,18 @@ def survey_records(records: Records, valid: Records | None, reporter: Reporter) 
                 continue
             count, size = count + 1, size + sum(map(len, record.texts))
             unseen.discard(hash(record.texts))
-            sampler.add(record.texts)
+            samplers[record.group].add(record.texts, _SAMPLE_CHARACTERS // len(samplers))
             if record.label is not None and (len(labels) <= MOST_LABELS or record.label in labels):
                 labels[record.label] += 1
-        write_json(folder / "sample.json", [text for texts in sampler.kept for text in texts])
+        write_json(folder / "sample.json", _mixed(list(samplers.values()), temperature))
         overlap = 1 - len(unseen) / compared if compared else 0.0
-        return {"size": size, "overlap": overlap, "records": count, "labels": labels}
+        sizes = [samplers[group].seen for group in range(max(samplers, default=0) + 1)]
+        return {"size": size, "overlap": overlap, "records": count, "group_sizes": sizes, "labels": labels}
 
     about = records.corpora[0].about
-    folder, found = cached("survey", [records.name, valid and valid.name], about, make, reporter)
-    return RecordSurvey(folder, about, records.name, found["size"], found["overlap"], found["records"], found["labels"])
+    folder, found = cached("survey", [records.name, valid and valid.name, temperature], about, make, reporter)
+    facts = (found[name] for name in ("size", "overlap", "records", "group_sizes", "labels"))
+    return RecordSurvey(folder, about, f"{records.name} {temperature}", *facts)
 
 
 class _Sampler:
@@ -132,12 +139,22 @@ class _Sampler:
 
     def __init__(self) -> None:
         self.kept: list[tuple[str, ...]] = []
-        self._stride, self._seen, self._size = 1, 0, 0
+        self.stride, self.seen, self.size = 1, 0, 0
 
-    def add(self, texts: tuple[str, ...]) -> None:
-        if self._seen % self._stride == 0:
+    def add(self, texts: tuple[str, ...], room: int) -> None:
+        if self.seen % self.stride == 0:
             self.kept.append(texts)
-            self._size += sum(map(len, texts)) + 20
-        self._seen += 1
-        if self._size > _SAMPLE_CHARACTERS:
-            self.kept, self._stride, self._size = self.kept[::2], self._stride * 2, self._size // 2
+            self.size += sum(map(len, texts)) + 20
+        self.seen += 1
+        if self.size > room:
+            self.kept, self.stride, self.size = self.kept[::2], self.stride * 2, self.size // 2
+
+
+def _mixed(samplers: Sequence[_Sampler], temperature: float) -> list[str]:
+    """A small group's records are repeated to make up its share."""
+    weights = [(sampler.size * sampler.stride) ** (1 / temperature) for sampler in samplers]
+    total, sample = sum(sampler.size for sampler in samplers), list[str]()
+    for sampler, weight in zip(samplers, weights, strict=True):
+        count = max(1, round(len(sampler.kept) * total * weight / sum(weights) / sampler.size))
+        sample += (text for number in range(count) for text in sampler.kept[number * len(sampler.kept) // count])
+    return sample

@@ -86,6 +86,15 @@ class Batch:
         return self.targets if self.text_tokens is None else self.text_tokens
 
     @property
+    def row_size(self) -> int:
+        """With a decoder's own input, both sides count."""
+        return sum(x.shape[1] for x in (self.input_ids, self.extra.get("decoder_input_ids")) if x is not None)
+
+    @property
+    def size(self) -> int:
+        return len(self.input_ids) * self.row_size
+
+    @property
     def ends(self) -> np.ndarray:
         """The column after each token's document."""
         length = self.starts.shape[1]
@@ -95,7 +104,7 @@ class Batch:
 
     def split(self, tokens: int) -> list["Batch"]:
         """Whole rows, in parts of at most this many tokens, or of one row."""
-        rows = max(1, tokens // self.input_ids.shape[1])
+        rows = max(1, tokens // self.row_size)
         parts = (slice(start, start + rows) for start in range(0, len(self.labels), rows))
         return [
             Batch(

@@ -6,11 +6,12 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, compress
+from operator import not_
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 from lmkiln.data.cache import BOOKKEEPING
 from lmkiln.files import checksum, name_for, read_json
@@ -23,6 +24,8 @@ SPLIT_PATTERN = (
 )
 # No match of SPLIT_PATTERN crosses the edge of one of these words. Python alone counts \x1c-\x1f as space.
 WORD = re.compile(r"[^\S\x1c-\x1f]*+[\S\x1c-\x1f]++(?:[^\S\x1c-\x1f]*[\r\n])?|\s+")
+_UNUSUAL_SPACES = ["\0", *(each for each in map(chr, range(0x3001)) if each.isspace() and each not in " \n")]
+MARIAN_FILES = ("source-tokenizer.json", "target-tokenizer.json")  # It splits the two sides differently.
 _MOST_WORDS, _LONGEST_WORD = 500_000, 40
 _MOST_THREADS_FOR_WORDS = 8  # With more, the library's own threads are faster than one Python loop.
 
@@ -53,10 +56,11 @@ class Template:
 class TextTokenizer:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self._backend.no_padding()
-        self._backend.no_truncation()
-        self._backend.encode_special_tokens = True  # A special token's spelling in the text stays text.
+        files = [
+            folder / name for name in (MARIAN_FILES if (folder / MARIAN_FILES[0]).exists() else ["tokenizer.json"])
+        ]
+        backends = [_loaded(file) for file in files]
+        self._backend, self._target_backend = backends[0], backends[-1]
         config = read_json(folder / "tokenizer_config.json")
 
         def special(role: str) -> int | None:
@@ -76,9 +80,9 @@ class TextTokenizer:
         self.pad_id: int = end if pad is None else pad
         self.size: int = max(self._backend.get_vocab().values()) + 1
         self.dtype = np.dtype("<u2" if self.size <= 2**16 else "<u4")
-        self.name = name_for(checksum(folder / "tokenizer.json"), end, self.start_id)
+        self.name = name_for(*map(checksum, files), end, self.start_id)
         self._by_word = _splits_as_ours(self._backend) and thread_count() <= _MOST_THREADS_FOR_WORDS
-        self._words: dict[str, bytes] = {}
+        self._words: dict[str, str] = {}  # Packed ids as Latin-1, because strings join faster than bytes.
 
     def copy_to(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -117,27 +121,30 @@ class TextTokenizer:
         first_type = sum(not types[index] for index in middle)
         return Template(ids[: own[0]], [ids[index] for index in middle], ids[own[-1] + 1 :], first_type, types[-1])
 
-    def ids(self, texts: Sequence[str]) -> list[list[int]]:
-        return [np.frombuffer(packed, self.dtype).tolist() for packed in self.encode(texts)]
+    def ids(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
+        return [np.frombuffer(packed, self.dtype).tolist() for packed in self.encode(texts, target)]
 
-    def encode(self, texts: Sequence[str]) -> list[bytes]:
+    def encode(self, texts: Sequence[str], target: bool = False) -> list[bytes]:
         """Each text's ids, packed as `dtype`, with no special tokens added."""
         if not self._by_word:
-            return self._encode_whole(texts)
+            return self._encode_whole(texts, target)
         # Most words have been seen before, and looking one up is several times faster than encoding it.
         if len(self._words) > _MOST_WORDS:
             self._words.clear()
-        split = [WORD.findall(text) for text in texts]
-        new = list(set(chain.from_iterable(split)).difference(self._words))
-        self._words.update(zip(new, self._encode_whole(new), strict=True))
-        encoded = [b"".join(map(self._words.__getitem__, words)) for words in split]
-        for word in new:
-            if len(word) > _LONGEST_WORD:
-                del self._words[word]
-        return encoded
+        split = list(map(_split_at_spaces, texts))
+        found = [list(map(self._words.get, words)) for words in split]
+        unseen = (compress(words, map(not_, ids)) for words, ids in zip(split, found, strict=True))
+        new = list(set(chain.from_iterable(unseen)))
+        fresh = {word: ids.decode("latin-1") for word, ids in zip(new, self._encode_whole(new), strict=True)}
+        self._words.update((word, ids) for word, ids in fresh.items() if len(word) <= _LONGEST_WORD)
+        return [
+            "".join([known or fresh[word] for known, word in zip(ids, words, strict=True)]).encode("latin-1")
+            for words, ids in zip(split, found, strict=True)
+        ]
 
-    def _encode_whole(self, texts: Sequence[str]) -> list[bytes]:
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+    def _encode_whole(self, texts: Sequence[str], target: bool = False) -> list[bytes]:
+        backend = self._target_backend if target else self._backend
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, self.dtype).tobytes() for encoding in encodings]
 
     def prompt_ids(self, text: str) -> list[int]:
@@ -147,6 +154,31 @@ class TextTokenizer:
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=not keep_special))
+
+
+def _split_at_spaces(text: str) -> list[str]:
+    """Pieces whose edges no match of SPLIT_PATTERN crosses. Plain text needs no regular expression for that."""
+    if len(text) < 1000 or any(character in text for character in _UNUSUAL_SPACES):
+        return WORD.findall(text)
+    marked = text.replace(" ", "\0 ").replace("\n", "\n\0").replace(" \0", " ").replace("\n\0\0", "\n")
+    pieces = marked.replace("\n\0\n", "\n\n").replace("\n\0\n", "\n\n").split("\0")
+    return list(filter(None, pieces))
+
+
+def _loaded(file: Path) -> Tokenizer:
+    backend = Tokenizer.from_file(str(file))
+    backend.no_padding()
+    backend.no_truncation()
+    backend.encode_special_tokens = True  # A special token's spelling in the text stays text.
+    # A Unigram model would still find that spelling among its own pieces.
+    if isinstance(backend.model, models.Unigram):
+        content = json.loads(backend.to_str())
+        special = {token["content"] for token in content["added_tokens"] if token["special"]}
+        pieces = content["model"]["vocab"]
+        lowest = min(score for _, score in pieces)
+        content["model"]["vocab"] = [[x, 100 * lowest if x in special else score] for x, score in pieces]
+        backend.model = Tokenizer.from_str(json.dumps(content)).model
+    return backend
 
 
 def _splits_as_ours(backend: Tokenizer) -> bool:

@@ -9,16 +9,19 @@ from tokenizers import Tokenizer
 
 from lmkiln.config.checks import SMALLEST_VOCABULARY
 from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.framing import FRAMING_FILE, Direction, Framer, Framing
+from lmkiln.data.marian import convert_marian
 from lmkiln.data.survey import Survey
 from lmkiln.data.tokenizer import TextTokenizer
+from lmkiln.data.tokenizer_extending import add_pieces, add_special_tokens
 from lmkiln.data.tokenizer_training import END_TOKEN, MASK_TOKEN, Role, train_tokenizer
 from lmkiln.events import Reporter
-from lmkiln.files import checksum, read_json, staged
+from lmkiln.files import checksum, read_json, staged, write_json
 from lmkiln.hub import explain_loading, locate
 
 _SAMPLE_CHARACTERS_PER_TOKEN = 2000
 _READY = ("tokenizer.json", "tokenizer_config.json")
-_TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "*.model")
+_TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "*.model", "*.spm")
 
 
 def new_tokenizer(
@@ -46,8 +49,40 @@ def named_tokenizer(name: str, reporter: Reporter, role: Role = "decoder") -> Te
     key: Any = place
     if name != "bytes" and (path := Path(place)).exists():
         files = [path] if path.is_file() else [file for pattern in _TOKENIZER_FILES for file in path.glob(pattern)]
+        files += [path / FRAMING_FILE, path / "config.json"] if role == "seq2seq" else []
         key = sorted(checksum(file) for file in files if file.is_file())
     return _tokenizer(["named", key, role], name, make, reporter)
+
+
+def framed_tokenizer(
+    tokenizer: TextTokenizer,
+    directions: list[Direction],
+    prefix: str | None,
+    special: list[str],
+    pieces: int | None,
+    survey: Survey,
+    reporter: Reporter,
+) -> TextTokenizer:
+    """With the tags, special tokens and new pieces that a run needs, and the frame of each of its directions."""
+    tags = Framer(tokenizer).missing_tags(directions, prefix)
+    if tags and Framing.of(tokenizer.folder).family != "lmkiln":
+        reporter.notice(f"The base model gets new language tags: {' '.join(tags)}")
+
+    def make(folder: Path) -> None:
+        reporter.phase("extending the tokenizer", opaque=True)
+        with tempfile.TemporaryDirectory() as name:
+            scratch = Path(name)
+            tokenizer.copy_to(scratch)
+            if pieces:
+                add_pieces(scratch, survey.sample(0), pieces)
+            add_special_tokens(scratch, tags + special)
+            framer = Framer(TextTokenizer(scratch))
+            frames = [framer.frame(direction, directions, prefix) for direction in directions]
+            write_json(scratch / FRAMING_FILE, framer.framing.model_copy(update={"frames": frames}).model_dump())
+            _copy(scratch.iterdir(), folder)
+
+    key = [tokenizer.folder.name, directions, prefix, special, pieces, pieces and survey.name]
+    return _tokenizer(key, f"{tokenizer.size:,} tokens and language tags, for {survey.about}", make, reporter)
 
 
 def _tokenizer(key: list[Any], about: str, make: Callable[[Path], None], reporter: Reporter) -> TextTokenizer:
@@ -65,12 +100,27 @@ def _is_ready(source: Path, role: Role) -> bool:
         return bool(
             config["tokenizer_class"] == "PreTrainedTokenizerFast"
             and "split_special_tokens" in config
+            and role != "seq2seq"
             and (role != "encoder" or "mask_token" in config)
             and {config["eos_token"], config["pad_token"]}
             <= Tokenizer.from_file(str(source / _READY[0])).get_vocab().keys()
         )
     except Exception:  # tokenizers raises plain Exception. The full import will explain what is wrong.
         return False
+
+
+def _published_framing(place: str, tokenizer: Any) -> Framing:
+    import transformers
+
+    name = type(tokenizer).__name__.removesuffix("Fast").removesuffix("Tokenizer")
+    family = {"MBart": "mbart", "MBart50": "mbart50", "Nllb": "mbart50", "Marian": "marian", "T5": "t5"}.get(name)
+    if Path(place).is_file() or (Path(place).is_dir() and not (Path(place) / "config.json").exists()):
+        return Framing(
+            family=family or "lmkiln", decoder_start=tokenizer.pad_token_id if name in ("T5", "Marian") else None
+        )
+    config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
+    start = getattr(config, "decoder_start_token_id", None)
+    return Framing(family=family or ("plain" if config.is_encoder_decoder else "lmkiln"), decoder_start=start)
 
 
 def _copy(files: Iterable[Path], folder: Path) -> None:
@@ -80,6 +130,11 @@ def _copy(files: Iterable[Path], folder: Path) -> None:
 
 
 def _import(place: str, role: Role, folder: Path) -> None:
+    if role == "seq2seq" and (Path(place) / FRAMING_FILE).exists():
+        not_the_tokenizers = ("config.json", "generation_config.json", "README.md")
+        files = (file for file in Path(place).glob("[!.]*") if file.name not in not_the_tokenizers and file.is_file())
+        _copy((file for file in files if ".safetensors" not in file.name), folder)
+        return
     if _is_ready(Path(place), role):
         _copy((Path(place) / name for name in _READY), folder)
         return
@@ -91,7 +146,8 @@ def _import(place: str, role: Role, folder: Path) -> None:
             tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=place)
         else:
             tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
-        if not tokenizer.is_fast or len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+        is_marian = type(tokenizer).__name__ == "MarianTokenizer"
+        if not (tokenizer.is_fast or is_marian) or len(tokenizer) <= len(set(tokenizer.all_special_ids)):
             raise ValueError("it has no vocabulary that the tokenizers library can read")
     if tokenizer.eos_token is None:
         tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or END_TOKEN})
@@ -102,4 +158,9 @@ def _import(place: str, role: Role, folder: Path) -> None:
         tokenizer.init_kwargs["split_special_tokens"] = tokenizer.split_special_tokens = False
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
+        with explain_loading(place, "tokenizer"):
+            if is_marian:
+                convert_marian(Path(scratch))
+            if role == "seq2seq":
+                write_json(Path(scratch) / FRAMING_FILE, _published_framing(place, tokenizer).model_dump())
         _copy((path for path in Path(scratch).iterdir() if path.is_file()), folder)

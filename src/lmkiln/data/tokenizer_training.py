@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from lmkiln.data.tokenizer import SPLIT_PATTERN, WORD
 from lmkiln.files import write_json, write_text
 
-Role = Literal["decoder", "encoder", "classifier"]  # The kind of model that the tokenizer is for.
+Role = Literal["decoder", "encoder", "classifier", "seq2seq"]  # The kind of model that the tokenizer is for.
 
 END_TOKEN, PAD_TOKEN, MASK_TOKEN, UNKNOWN_TOKEN = "<|endoftext|>", "<pad>", "<mask>", "<unk>"
 _MOST_DISTINCT_BYTES = 3_000_000  # The trainer's memory follows the distinct words, not the sample's size.
@@ -30,7 +30,9 @@ def train_tokenizer(passages: Iterable[str], size: int, role: Role, kind: str, l
     # A word's token holds the space before it, so the mask that stands for one must take that space too.
     tokenizer.add_special_tokens([AddedToken(each, special=True, lstrip=each == MASK_TOKEN) for each in spellings])
     tokenizer.post_processor = processors.TemplateProcessing(
-        single="$A", pair=f"$A {END_TOKEN} $B", special_tokens=[(END_TOKEN, tokenizer.token_to_id(END_TOKEN))]
+        single=f"$A {END_TOKEN}" if role == "seq2seq" else "$A",
+        pair=f"$A {END_TOKEN} $B",
+        special_tokens=[(END_TOKEN, tokenizer.token_to_id(END_TOKEN))],
     )
     write_text(folder / "tokenizer.json", tokenizer.to_str())
     config = {

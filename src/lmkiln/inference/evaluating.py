@@ -9,6 +9,7 @@ from lmkiln.data.example_store import ExampleRecipe
 from lmkiln.data.grouping import spaced_batches
 from lmkiln.data.holding_out import HoldOut
 from lmkiln.data.labels import Labels
+from lmkiln.data.parallel import PartFinder
 from lmkiln.data.prepared_examples import row_sizes
 from lmkiln.data.records import LabelledRecords
 from lmkiln.data.rows import TokenBlocks
@@ -18,6 +19,7 @@ from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
 from lmkiln.inference.choosing import choose_endings, is_multiple_choice
+from lmkiln.inference.converting import evaluate_pairs
 from lmkiln.inference.loading import load, role_at
 from lmkiln.models.building import Model
 from lmkiln.models.classifier_loss import ClassifierLoss
@@ -35,6 +37,11 @@ _LONGEST_DEFAULT_ROW = {"decoder": 2048, "encoder": 512, "classifier": classify.
 
 def evaluate(place: str, corpus: Corpus, options: EvaluateOptions, reporter: Reporter) -> Metrics:
     role = role_at(place)
+    if role == "seq2seq":
+        languages = options.source_language, options.target_language
+        return evaluate_pairs(
+            place, PartFinder(options.data, languages, reporter).tables(corpus.sources), options, reporter
+        )
     model, tokenizer = load(place, role, options.device, reporter)
     context = context_of(model.config)
     length = options.data.length or min(context, _LONGEST_DEFAULT_ROW[role])

@@ -14,7 +14,9 @@ def role_at(place: str) -> Role:
     config = read_config(place)
     if role := role_of(config):
         return role
-    raise InputError(f"{place} is a {config.model_type} model. lmkiln runs decoders, encoders and classifiers.")
+    raise InputError(
+        f"{place} is a {config.model_type} model. lmkiln runs decoders, encoders, classifiers and encoder-decoders."
+    )
 
 
 def load(place: str, role: Role, device: str, reporter: Reporter) -> tuple[Model, TextTokenizer]:

@@ -33,8 +33,8 @@ def predict(
     place: str, inputs: Iterable[str | Sequence[str]] | Corpus, options: PredictOptions, reporter: Reporter
 ) -> Iterator[Any]:
     role = role_at(place)
-    if role == "decoder":
-        raise InputError(f"{place} is a decoder, which has no labels or masks. Use `lmkiln generate`.")
+    if role in ("decoder", "seq2seq"):
+        raise InputError(f"{place} writes text, and has no labels or masks. Use `lmkiln generate`.")
     model, tokenizer = load(place, role, options.device, reporter)
     kind = _Classifier if role == "classifier" else _Filler
     predictor = kind(model, tokenizer, options.probabilities, reporter)

@@ -39,7 +39,9 @@ def output_layer(model: Model) -> Any:
 
 
 def can_start_tuned(config: Config, role: Role) -> bool:
-    """The tuned initialisation zeroes the output layer, which a tied embedding can't share."""
+    """Except in mBART, the tuned initialisation zeroes the output layer, which a tied embedding can't share."""
+    if config.model_type == "mbart":
+        return bool(config.tie_word_embeddings)
     return config.model_type in ("qwen3", "modernbert") and (role == "classifier" or not config.tie_word_embeddings)
 
 
@@ -48,7 +50,7 @@ def new_model(config: Config, tuned: bool, seed: int, role: Role = "decoder") ->
     torch.manual_seed(seed)
     model = AUTO_CLASSES[role].from_config(config, dtype=torch.float32)
     if tuned:
-        _initialise(model)
+        (_initialise_mbart if config.model_type == "mbart" else _initialise)(model)
     return _with_fused_gelu(model)
 
 
@@ -65,6 +67,25 @@ def _initialise(model: Model) -> None:
             module.weight.normal_(std=module.in_features**-0.5)
     if model.config.model_type == "modernbert" and model.config.attention_bias:
         _aim_heads_at_neighbours(model)
+
+
+@torch.no_grad()
+def _initialise_mbart(model: Model) -> None:
+    """Blocks start as the identity, and positions as waves, so that nearby ones are alike from the start."""
+    width = model.config.d_model
+    deviation = 0.7 * width**-0.5
+    for name, module in model.named_modules():
+        if name.endswith(("out_proj", "fc2")):
+            module.weight.zero_()
+        elif isinstance(module, nn.Linear) and module is not model.lm_head:
+            module.weight.normal_(std=module.in_features**-0.5)
+    model.model.shared.weight.normal_(std=deviation)
+    for side in (model.model.encoder, model.model.decoder):
+        positions = side.embed_positions.weight
+        angles = torch.arange(len(positions))[:, None] * 200 ** -torch.linspace(0, 1, width // 2) * 1.5
+        positions.copy_(1.4 * deviation * torch.cat([angles.sin(), angles.cos()], 1))
+    # Otherwise the tied output layer would begin by predicting its own input.
+    model.model.decoder.layer_norm.weight[::2] = -1
 
 
 def _aim_heads_at_neighbours(model: Model) -> None:

@@ -4,7 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSequenceClassification
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+)
 from transformers.models.auto import modeling_auto
 
 from lmkiln.config.options import ModelOptions
@@ -20,6 +26,7 @@ AUTO_CLASSES: dict[Role, Any] = {
     "decoder": AutoModelForCausalLM,
     "encoder": AutoModelForMaskedLM,
     "classifier": AutoModelForSequenceClassification,
+    "seq2seq": AutoModelForSeq2SeqLM,
 }
 _MASKED = set(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES)
 _TWO_SIDED = set(modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)
@@ -27,17 +34,19 @@ _ARCHITECTURES: dict[Role, set[str]] = {
     "decoder": set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) - _MASKED - _TWO_SIDED,
     "encoder": _MASKED - _TWO_SIDED,
     "classifier": set(modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES) - _TWO_SIDED,
+    "seq2seq": _TWO_SIDED,
 }
 _WANTED: dict[Role, str] = {
     "decoder": "a decoder, such as GPT-2 or Llama",
     "encoder": "an encoder, such as BERT or RoBERTa",
     "classifier": "an encoder or a decoder, such as BERT or GPT-2",
+    "seq2seq": "an encoder-decoder, such as BART or T5",
 }
 # These number their positions from one past the padding token's id.
 _OFFSET_POSITIONS = ("roberta", "camembert", "data2vec-text", "longformer", "mpnet", "ibert", "xmod", "luke")
 _DROPOUT_FIELDS = (
     *("resid_pdrop", "embd_pdrop", "attn_pdrop", "dropout", "hidden_dropout", "attention_dropout"),
-    *("hidden_dropout_prob", "attention_probs_dropout_prob", "embedding_dropout", "mlp_dropout"),
+    *("hidden_dropout_prob", "attention_probs_dropout_prob", "embedding_dropout", "mlp_dropout", "dropout_rate"),
 )
 
 
@@ -58,7 +67,14 @@ def new_config(
         "num_key_value_heads": shape.heads,
         "head_dim": shape.width // shape.heads,
         "max_position_embeddings": shape.context + _position_offset(shape.arch, pad_id),
-        **dict.fromkeys(("intermediate_size", "ffn_dim", "hidden_dim"), shape.mlp),
+        **dict.fromkeys(
+            ("intermediate_size", "ffn_dim", "hidden_dim", "encoder_ffn_dim", "decoder_ffn_dim", "d_ff"), shape.mlp
+        ),
+        **dict.fromkeys(("decoder_layers", "num_decoder_layers"), shape.decoder_layers),
+        "decoder_attention_heads": shape.heads,
+        "decoder_start_token_id": tokenizer and tokenizer.end_id,
+        "decoder_vocab_size": shape.vocab_size,
+        "forced_eos_token_id": None,
         **dict.fromkeys((*_DROPOUT_FIELDS, "seq_classif_dropout"), 0.0),
         **dict.fromkeys(("bos_token_id", "cls_token_id"), tokenizer and tokenizer.start_id),
         **dict.fromkeys(("eos_token_id", "sep_token_id"), tokenizer and tokenizer.end_id),
@@ -98,7 +114,8 @@ def read_config(place: str) -> Config:
 def role_of(config: Config) -> Role | None:
     """What a trained model is, or None if lmkiln has no use for it."""
     if config.is_encoder_decoder:
-        return None
+        is_classifier = any(name.endswith("Classification") for name in config.architectures or ())
+        return "seq2seq" if config.model_type in _TWO_SIDED and not is_classifier else None
     if any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
         return "classifier"
     if config.model_type in _MASKED:
@@ -106,11 +123,11 @@ def role_of(config: Config) -> Role | None:
     return "decoder" if config.model_type in _ARCHITECTURES["decoder"] else None
 
 
-def base_config(place: str, role: Role, options: ModelOptions | None = None) -> Config:
+def base_config(place: str, role: Role, options: ModelOptions | None = None, least_dropout: float = 0.0) -> Config:
     config = read_config(place)
     actual = role_of(config)
     if actual != role and not (role == "classifier" and actual and config.model_type in _ARCHITECTURES[role]):
-        kind = actual or ("encoder-decoder" if config.is_encoder_decoder else "model")
+        kind = "encoder-decoder" if actual == "seq2seq" else actual or "model"
         raise InputError(f"{place} is a {config.model_type} {kind}, but this needs {_WANTED[role]}.")
     if options is None:
         return config
@@ -119,7 +136,8 @@ def base_config(place: str, role: Role, options: ModelOptions | None = None) -> 
             f"--model.context {options.context} is longer than the {context_of(config)} positions of {place}. "
             "Leave it out."
         )
-    return _configured(config, config.to_dict(), options.set, role, options.dropout)
+    dropout = least_dropout if options.dropout is None and least_dropout > _dropout_of(config) else options.dropout
+    return _configured(config, config.to_dict(), options.set, role, dropout)
 
 
 def _configured(
@@ -141,7 +159,8 @@ def _configured(
     try:
         config = type(like)(**fields)
         if dropout is not None and (role == "classifier" or not has_fast_forward(config)):
-            config.update({key: dropout for key in _DROPOUT_FIELDS if key in known and key not in overrides})
+            names = ("dropout", "dropout_rate") if role == "seq2seq" else _DROPOUT_FIELDS
+            config.update({key: dropout for key in names if key in known and key not in overrides})
         heads = config.num_attention_heads
         if heads % (getattr(config, "num_key_value_heads", None) or heads):
             raise ValueError(f"num_key_value_heads must divide the {heads} attention heads")
@@ -166,10 +185,16 @@ def has_fast_forward(config: Config) -> bool:
 
 
 def shape_of(config: Config, role: Role) -> Shape:
-    mlp = next(filter(None, (getattr(config, name, None) for name in ("intermediate_size", "ffn_dim"))), None)
+    mlp = next(
+        filter(
+            None, (getattr(config, name, None) for name in ("intermediate_size", "ffn_dim", "encoder_ffn_dim", "d_ff"))
+        ),
+        None,
+    )
     return Shape(
         arch=config.model_type,
         layers=config.num_hidden_layers,
+        decoder_layers=getattr(config, "decoder_layers", 0) or getattr(config, "num_decoder_layers", 0),
         width=config.hidden_size,
         heads=config.num_attention_heads,
         mlp=mlp or 4 * config.hidden_size,

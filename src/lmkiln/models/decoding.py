@@ -24,7 +24,9 @@ def continue_ids(
 ) -> list[list[int]]:
     """The new ids. When a text fills the model's context, the model goes on from the later half of it."""
     context = context_of(model.config)
-    texts = [_Text(list(ids), len(ids) + options.max_new_tokens, max(0, len(ids) - context + 1)) for ids in prompts]
+    texts = [
+        _Text(list(ids), len(ids) + (options.max_new_tokens or 100), max(0, len(ids) - context + 1)) for ids in prompts
+    ]
     stops = model.generation_config.eos_token_id
     stops = {tokenizer.end_id, *(stops if isinstance(stops, list) else [stops])} - {None}
     while active := [text for text in texts if len(text.ids) < text.wanted]:
@@ -53,15 +55,18 @@ def _generate(
     ids = [[tokenizer.end_id] * (longest - len(window)) + window for window in windows]
     mask = [[0] * (longest - len(window)) + [1] * len(window) for window in windows]
     sampling = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.top_p}
-    sample = not options.greedy and options.temperature > 0
+    beams = 1 if options.greedy else options.beams or 1
+    sample = not options.greedy and options.temperature > 0 and beams == 1
     config = GenerationConfig(
         max_new_tokens=count,
         do_sample=sample,
+        num_beams=beams,
+        no_repeat_ngram_size=options.no_repeat_ngram,
         eos_token_id=sorted(stops),
         pad_token_id=tokenizer.end_id,
         # Rows that only pad the output layer have no text.
         suppress_tokens=list(range(tokenizer.size, model.config.vocab_size)) or None,
-        **(sampling if sample else {}),
+        **(sampling if sample else {"length_penalty": options.length_penalty} if beams > 1 else {}),
     )
     output = model.eval().generate(
         input_ids=torch.tensor(ids, device=model.device),

@@ -34,13 +34,6 @@ class MaskedObjective(Objective):
         logits, targets = self.logits(batch).float(), self._targets(batch)
         return F.cross_entropy(logits, targets, reduction="sum"), logits.argmax(1) == targets
 
-    def _targets(self, batch: Batch) -> Tensor:
-        return self._tensor(batch.labels[batch.labels != NO_TARGET])
-
-    def _positions(self, batch: Batch) -> Tensor:
-        """Found on the CPU, so that the device is never asked how many there are."""
-        return self._tensor(np.flatnonzero(batch.labels != NO_TARGET))
-
 
 class ModernBertLoss(FastObjective, MaskedObjective):
     """With fused kernels. After the last layer's attention, it drops the positions that have no target."""

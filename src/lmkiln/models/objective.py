@@ -1,6 +1,6 @@
 """A task's loss as one module around the stock model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lmkiln.config.plan import Setup
-from lmkiln.data.rows import Batch
+from lmkiln.data.rows import NO_TARGET, Batch
 from lmkiln.devices.device import DTYPES
 from lmkiln.events import Reporter
 from lmkiln.models.building import Model
@@ -44,7 +44,7 @@ class Objective(nn.Module):
                 module.compile()
 
     def _runs_compiled(self, batch: Batch) -> bool:
-        return torch.is_grad_enabled() and batch.input_ids.size == self._compiled_tokens
+        return torch.is_grad_enabled() and batch.size == self._compiled_tokens
 
     def _stock_pass(self) -> AbstractContextManager[Any]:
         model = self.model
@@ -61,6 +61,13 @@ class Objective(nn.Module):
 
     def _on_device(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self._tensor(batch.input_ids), self._tensor(batch.labels).flatten()
+
+    def _targets(self, batch: Batch) -> Tensor:
+        return self._tensor(batch.labels[batch.labels != NO_TARGET])
+
+    def _positions(self, batch: Batch) -> Tensor:
+        """Found on the CPU, so that the device is never asked how many there are."""
+        return self._tensor(np.flatnonzero(batch.labels != NO_TARGET))
 
 
 class FastObjective(Objective):
@@ -86,14 +93,19 @@ class FastObjective(Objective):
         return layer(*inputs)
 
     def _project(self, hidden: Tensor, *linears: nn.Linear) -> Tensor:
-        def joined(tensors: list[nn.Parameter]) -> Tensor:
+        def joined(tensors: Sequence[Tensor]) -> Tensor:
             return (torch.cat([*tensors]) if len(tensors) > 1 else tensors[0]).to(self.dtype)
 
         biases = [linear.bias for linear in linears if linear.bias is not None]
         return F.linear(hidden, joined([linear.weight for linear in linears]), joined(biases) if biases else None)
 
     def _drop(self, x: Tensor) -> Tensor:
-        return F.dropout(x, self._dropout, self.training)
+        if not (self.training and self._dropout and x.is_cpu and x.numel() % 8 == 0):
+            return F.dropout(x, self._dropout, self.training)
+        # A CPU draws random numbers one at a time, so each is made to serve eight values.
+        draws = torch.randint(-(2**63), 2**63 - 1, (x.numel() // 8,)).view(torch.uint8).view(x.shape)
+        dropped = min(255, max(1, round(256 * self._dropout)))
+        return x * (draws >= dropped).to(x.dtype).mul_(256 / (256 - dropped))
 
 
 @torch.no_grad()

@@ -23,11 +23,13 @@ class _LinearLoss(torch.autograd.Function):
     """Finds the gradients in the forward pass, while each chunk's logits are still at hand."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, kernels: TorchKernels) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, kernels: TorchKernels, smoothing: float
+    ) -> Tensor:
         matrix, chunk = weight.to(hidden.dtype), chunk_size(len(weight), hidden.device)
         d_hidden, d_weight, losses = torch.empty_like(hidden), None, []
         for part, wanted, d_part in zip(*(x.split(chunk) for x in (hidden, targets, d_hidden)), strict=True):
-            loss, d_logits = kernels.cross_entropy(part @ matrix.T, wanted)
+            loss, d_logits = kernels.cross_entropy(part @ matrix.T, wanted, smoothing)
             losses.append(loss)
             torch.mm(d_logits, matrix, out=d_part)
             if not ctx.needs_input_grad[1]:
@@ -45,17 +47,19 @@ class _LinearLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         d_weight, ctx.d_weight = ctx.d_weight, None
-        return ctx.saved_tensors[0] * scale, None if d_weight is None else d_weight.mul_(scale), None, None
+        return ctx.saved_tensors[0] * scale, None if d_weight is None else d_weight.mul_(scale), None, None, None
 
 
-def linear_loss(hidden: Tensor, weight: Tensor, targets: Tensor, kernels: TorchKernels) -> Tensor:
+def linear_loss(
+    hidden: Tensor, weight: Tensor, targets: Tensor, kernels: TorchKernels, smoothing: float = 0.0
+) -> Tensor:
     """The summed cross-entropy of `hidden @ weight.T`, with the product in the precision of `hidden`."""
     if torch.is_grad_enabled():
-        loss: Tensor = apply(_LinearLoss, hidden, weight, targets, kernels)
+        loss: Tensor = apply(_LinearLoss, hidden, weight, targets, kernels, smoothing)
         return loss
     matrix, chunk = weight.to(hidden.dtype), chunk_size(len(weight), hidden.device)
     parts = zip(hidden.split(chunk), targets.split(chunk), strict=True)
-    return torch.cat([kernels.cross_entropy(part @ matrix.T, wanted)[0] for part, wanted in parts]).sum()
+    return torch.cat([kernels.cross_entropy(part @ matrix.T, wanted, smoothing)[0] for part, wanted in parts]).sum()
 
 
 def head_loss(hidden: Tensor, head: Callable[[Tensor], Tensor], targets: Tensor, chunk: int) -> Tensor:

@@ -15,6 +15,7 @@ from typing import Any
 from lmkiln.config.loading import build, flag, flatten
 from lmkiln.config.options import TRAINED_TOKENIZERS, TrainOptions
 from lmkiln.config.units import parse_duration
+from lmkiln.data.languages import split_language
 from lmkiln.errors import InputError, Stopped
 from lmkiln.events import Event, Reporter
 from lmkiln.files import read_json, remove
@@ -34,6 +35,7 @@ _FREE_OPTIONS = (
     "keep_checkpoints",
     "data.sources",
     "valid",
+    *("source", "target", "valid_source", "valid_target", "valid_references"),
 )
 
 
@@ -129,11 +131,15 @@ def _anchored(options: TrainOptions) -> TrainOptions:
     """With absolute paths, so that the run can be resumed from any folder."""
 
     def source(name: str) -> str:
+        language, place = split_language(name) if options.task in ("seq2seq", "denoise") else (None, name)
+        if language:
+            return f"{language}={source(place)}"
         return name if re.match(r"[a-z][a-z0-9+.-]+://", name, re.I) else str(Path(name).expanduser().absolute())
 
     paths: dict[str, Any] = {"data.sources": list(map(source, options.data.sources))}
-    if options.valid:
-        paths["valid"] = list(map(source, options.valid))
+    for key in ("valid", "source", "target", "valid_source", "valid_target", "valid_references"):
+        if names := getattr(options, key):
+            paths[key] = list(map(source, names))
     for key, name in (("tokenizer", options.tokenizer), ("base", options.base)):
         if name and name not in ("bytes", *TRAINED_TOKENIZERS) and Path(name).expanduser().exists():
             paths[key] = source(name)

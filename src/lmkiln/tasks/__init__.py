@@ -4,11 +4,19 @@ from lmkiln.errors import InputError, did_you_mean
 from lmkiln.tasks.base import Task
 from lmkiln.tasks.causal import Causal
 from lmkiln.tasks.classify import Classify
+from lmkiln.tasks.denoise import Denoise
 from lmkiln.tasks.masked import Masked
+from lmkiln.tasks.seq2seq import Seq2Seq
 
 __all__ = ["TASKS", "Task", "task_class"]
 
-TASKS: dict[str, type[Task]] = {"causal": Causal, "masked": Masked, "classify": Classify}
+TASKS: dict[str, type[Task]] = {
+    "causal": Causal,
+    "masked": Masked,
+    "classify": Classify,
+    "denoise": Denoise,
+    "seq2seq": Seq2Seq,
+}
 
 
 def task_class(name: str) -> type[Task]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from lmkiln.config.plan import Plan, Setup, Shape, Traits
+from lmkiln.config.plan import Plan, Shape, Traits
 from lmkiln.data.preparation import Preparation, Prepared
 from lmkiln.data.rows import Batch
 from lmkiln.data.tokenizer_training import Role
@@ -26,7 +26,7 @@ Metrics = dict[str, float]
 
 class Task(ABC):
     role: ClassVar[Role]
-    pipeline: ClassVar[str]  # The stock pipeline that runs the finished model.
+    pipeline: ClassVar[str]  # The finished model's kind, as the Hub and transformers name it.
     data: Prepared
 
     def __init__(self, preparation: Preparation) -> None:
@@ -37,7 +37,7 @@ class Task(ABC):
     def traits(self) -> Traits: ...
 
     @abstractmethod
-    def objective(self, model: "Model", setup: Setup, dropout: float) -> "Objective": ...
+    def objective(self, model: "Model", plan: Plan) -> "Objective": ...
 
     @abstractmethod
     def blocks_per_epoch(self, plan: Plan) -> int: ...
@@ -55,7 +55,7 @@ class Task(ABC):
         """Made-up rows that cost as much time and memory as real ones of this size can."""
 
     @abstractmethod
-    def validate(self, assess: Assess, plan: Plan, length: int) -> Metrics:
+    def validate(self, assess: Assess, model: "Model", plan: Plan, length: int) -> Metrics:
         """`loss` and the task's own metrics, on the same sample each time."""
 
     def badness(self, metrics: Metrics) -> tuple[float, ...]:
@@ -68,7 +68,10 @@ class Task(ABC):
 
     @abstractmethod
     def usage(self) -> str:
-        """Python that prints something with the stock pipeline, which is called `model`."""
+        """Python for the model card, which prints something with stock transformers from inside the model's folder."""
+
+    def _with_pipeline(self, use: str) -> str:
+        return f'from transformers import pipeline\n\nmodel = pipeline("{self.pipeline}", model=".")\n{use}'
 
     def account(self, plan: Plan) -> dict[str, Any]:
         return self.data.account()
@@ -78,7 +81,9 @@ class Task(ABC):
 
         options = self.options
         if options.base:
-            return configs.base_config(locate(options.base, "model"), self.role, options.model)
+            return configs.base_config(
+                locate(options.base, "model"), self.role, options.model, shape.dropout if shape else 0
+            )
         assert shape is not None
         return configs.new_config(shape, self.data.tokenizer, options.model.set, self.role)
 

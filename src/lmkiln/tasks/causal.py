@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lmkiln.config.options import GenerateOptions
-from lmkiln.config.plan import Plan, Setup, Traits
+from lmkiln.config.plan import Plan, Traits
 from lmkiln.data.preparation import Preparation
 from lmkiln.data.prepared_text import PreparedText
 from lmkiln.data.rows import NO_TARGET, Batch, TokenBlocks, cut_rows, random_batch, spaced_blocks
@@ -42,10 +42,10 @@ class Causal(Task):
             starts = (index * len(tokens) // _BIGRAM_PASSAGES for index in range(_BIGRAM_PASSAGES))
             start_from_bigrams(model, (tokens[start : start + size] for start in starts), self.options.seed)
 
-    def objective(self, model: "Model", setup: Setup, dropout: float) -> "Objective":
+    def objective(self, model: "Model", plan: Plan) -> "Objective":
         from lmkiln.models.decoder_loss import decoder_loss
 
-        return decoder_loss(model, setup, dropout)
+        return decoder_loss(model, plan.setup, plan.model.dropout)
 
     def blocks_per_epoch(self, plan: Plan) -> int:
         return self._blocks(plan.block_length).per_epoch()
@@ -58,7 +58,7 @@ class Causal(Task):
     def rehearsal_batch(self, rows: int, length: int) -> Batch:
         return random_batch(rows, length, self.data.tokenizer.size)
 
-    def validate(self, assess: Assess, plan: Plan, length: int) -> Metrics:
+    def validate(self, assess: Assess, model: "Model", plan: Plan, length: int) -> Metrics:
         blocks = TokenBlocks(self.data.valid, length, self.data.separator)
         return decoder_metrics(assess, blocks, self.data.tokenizer, plan.validation.tokens)[0]
 
@@ -72,7 +72,7 @@ class Causal(Task):
         return continue_texts(model, tokenizer, [" ".join(words[1:-1][:4])], options)[0]
 
     def usage(self) -> str:
-        return 'print(model("Once", max_new_tokens=12)[0]["generated_text"])'
+        return self._with_pipeline('print(model("Once", max_new_tokens=12)[0]["generated_text"])')
 
 
 def decoder_metrics(

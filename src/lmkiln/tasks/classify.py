@@ -1,7 +1,7 @@
 """Predicting a class or a real-valued score, for a text or a pair of texts."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,15 +43,12 @@ class Classify(Task):
         if not surveyed.records:
             raise InputError(f"No row of {corpus.about} has both a text and a label in {label!r}. See --data.label.")
         self._labels = Labels.of(surveyed.labels, label or "", reading.label_kind, self.reporter)
-        self.data = PreparedExamples(preparation, records, valid, surveyed, self.role, self._labels)
+        basis = preparation.basis([corpus], valid.corpora if valid else [], surveyed, self.role)
+        self.data = PreparedExamples(preparation, basis, records, valid, surveyed, labels=self._labels)
         self._template = template_for(self.data.tokenizer, len(self._columns))
-        self._grouped = cache(self._make_grouped)
-
-    def _make_grouped(self, length: int, batch_tokens: int, mean: float) -> GroupedExamples:
-        return self.data.grouped(partial(row_sizes, self._template.size, length), batch_tokens, mean)
 
     def _examples(self, plan: Plan) -> GroupedExamples:
-        return self._grouped(plan.block_length, plan.batch_tokens, plan.tokens_per_block)
+        return self.data.grouped(plan, partial(row_sizes, self._template.size, plan.block_length))
 
     def traits(self) -> Traits:
         return Traits(
@@ -93,10 +90,10 @@ class Classify(Task):
                 output.bias.detach().fill_(self._labels.mean)
         return model
 
-    def objective(self, model: "Model", setup: Setup, dropout: float) -> "Objective":
+    def objective(self, model: "Model", plan: Plan) -> "Objective":
         from lmkiln.models.classifier_loss import ClassifierLoss
 
-        return ClassifierLoss(model, setup)
+        return ClassifierLoss(model, plan.setup)
 
     def blocks_per_epoch(self, plan: Plan) -> int:
         return self._examples(plan).per_epoch
@@ -120,7 +117,7 @@ class Classify(Task):
         for entries in self.data.validation_entries(tokens, partial(row_sizes, self._template.size, length)):
             yield self._batch(self.data.valid, entries, length)
 
-    def validate(self, assess: Assess, plan: Plan, length: int) -> Metrics:
+    def validate(self, assess: Assess, model: "Model", plan: Plan, length: int) -> Metrics:
         length = self.options.data.length or max(plan.block_length, min(plan.model.context, LONGEST_DEFAULT_ROW))
         return classifier_metrics(assess, self._validation_batches(plan.validation.tokens, length))
 
@@ -143,10 +140,11 @@ class Classify(Task):
 
     def usage(self) -> str:
         example = '"An example."' if len(self._columns) == 1 else '{"text": "One.", "text_pair": "Another."}'
-        return f"print(model({example}))"
+        return self._with_pipeline(f"print(model({example}))")
 
     def account(self, plan: Plan) -> dict[str, Any]:
-        return self.data.account() | self.data.truncation(self._template.size, plan.block_length)
+        cut = self.data.longer_than(self._template.size, plan.block_length)
+        return self.data.account() | self.data.truncation(cut, plan.block_length)
 
 
 def template_for(tokenizer: TextTokenizer, texts: int) -> Template:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lmkiln.config.plan import Plan, Setup, Traits
+from lmkiln.config.plan import Plan, Traits
 from lmkiln.data.grouping import GroupedExamples
 from lmkiln.data.masking import VALIDATION_RATE, Masker
 from lmkiln.data.preparation import Preparation
@@ -38,18 +38,15 @@ class Masked(Task):
         masked, swapped, _ = map(int, (options.mask.split or ("80/10/10" if options.base else "100/0/0")).split("/"))
         self._masker = Masker(self.data.tokenizer, rate, (masked / 100, swapped / 100), options.mask.whole_word)
         self._added = self.data.tokenizer.single.size
-        self._blocks, self._grouped = cache(self._make_blocks), cache(self._make_grouped)
+        self._blocks = cache(self._make_blocks)
 
     def _make_blocks(self, length: int) -> Blocks:
         assert isinstance(self.data, PreparedText)
         return self.data.blocks(text_room(self.data.tokenizer, length))
 
-    def _make_grouped(self, length: int, batch_tokens: int, mean: float) -> GroupedExamples:
-        assert isinstance(self.data, PreparedExamples)
-        return self.data.grouped(partial(row_sizes, self._added, length), batch_tokens, mean)
-
     def _examples(self, plan: Plan) -> GroupedExamples:
-        return self._grouped(plan.block_length, plan.batch_tokens, plan.tokens_per_block)
+        assert isinstance(self.data, PreparedExamples)
+        return self.data.grouped(plan, partial(row_sizes, self._added, plan.block_length))
 
     def traits(self) -> Traits:
         return Traits(
@@ -62,10 +59,10 @@ class Masked(Task):
             row_lengths=self.data.row_lengths(self._added) if isinstance(self.data, PreparedExamples) else None,
         )
 
-    def objective(self, model: "Model", setup: Setup, dropout: float) -> "Objective":
+    def objective(self, model: "Model", plan: Plan) -> "Objective":
         from lmkiln.models.encoder_loss import encoder_loss
 
-        return encoder_loss(model, setup, dropout)
+        return encoder_loss(model, plan.setup, plan.model.dropout)
 
     def blocks_per_epoch(self, plan: Plan) -> int:
         if isinstance(self.data, PreparedExamples):
@@ -101,7 +98,7 @@ class Masked(Task):
             keys = [(_VALIDATION_KEY, start) for start in entries["start"].tolist()]
             yield Masker(data.tokenizer).one_a_row([ids for ids, _ in data.valid.texts(entries)], keys, length)
 
-    def validate(self, assess: Assess, plan: Plan, length: int) -> Metrics:
+    def validate(self, assess: Assess, model: "Model", plan: Plan, length: int) -> Metrics:
         return masked_metrics(assess, self._validation_batches(plan.validation.tokens, plan.block_length))[0]
 
     def sample(self, model: "Model") -> str:
@@ -118,11 +115,12 @@ class Masked(Task):
         return "\n".join(" ".join(text.split()) for text in (shown, tokenizer.decode(filled)))
 
     def usage(self) -> str:
-        return 'print(model(f"It was a {model.tokenizer.mask_token} day.")[0]["sequence"])'
+        return self._with_pipeline('print(model(f"It was a {model.tokenizer.mask_token} day.")[0]["sequence"])')
 
     def account(self, plan: Plan) -> dict[str, Any]:
         if isinstance(self.data, PreparedExamples):
-            return self.data.account() | self.data.truncation(self._added, plan.block_length)
+            cut = self.data.longer_than(self._added, plan.block_length)
+            return self.data.account() | self.data.truncation(cut, plan.block_length)
         return self.data.account()
 
 
@@ -132,9 +130,9 @@ def _one_record_a_row(preparation: Preparation) -> PreparedExamples:
         reading = reading.model_copy(update={"documents": "line"})
     corpus, valid_corpus = preparation.find(reading)
     records, valid = PlainRecords(corpus), PlainRecords(valid_corpus) if valid_corpus else None
-    return PreparedExamples(
-        preparation, records, valid, survey_records(records, valid, preparation.reporter), "encoder"
-    )
+    surveyed = survey_records(records, valid, preparation.reporter)
+    basis = preparation.basis([corpus], valid.corpora if valid else [], surveyed, "encoder")
+    return PreparedExamples(preparation, basis, records, valid, surveyed)
 
 
 def text_room(tokenizer: TextTokenizer, length: int) -> int:

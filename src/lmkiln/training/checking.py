@@ -68,7 +68,7 @@ def compile_checked(objective: Objective, batch: Batch) -> None:
     objective.train()
     eager = loss_and_gradients(objective, batch)
     repeated = loss_and_gradients(objective, batch)
-    objective.compile_for(batch.input_ids.size)
+    objective.compile_for(batch.size)
     compiled = loss_and_gradients(objective, batch)
     if abs(eager[0] - repeated[0]) < 1e-6:
         compare(compiled, eager, objective.setup.precision)

@@ -25,7 +25,7 @@ from lmkiln.training.stepping import Stepper
 from lmkiln.training.validation import Validator, prefixed
 
 _LEAST_SECONDS_BETWEEN_CHECKPOINTS = 30
-_CHECKPOINT_SHARE = 0.01
+_CHECKPOINT_SHARE, _VALIDATION_SHARE = 0.01, 0.1
 Row = dict[str, Any]
 
 
@@ -61,7 +61,7 @@ class Trainer:
         started = self.clock.now()
         stepper.assess(largest)
         tokens = min(self.plan.validation.tokens, self.task.data.valid_tokens)
-        self._validation_seconds = (self.clock.now() - started) * tokens / largest.input_ids.size
+        self._validation_seconds = (self.clock.now() - started) * 3 * self.plan.validation.cost * tokens / largest.size
 
     def begin(self) -> None:
         """Load the newest whole checkpoint, or write the first."""
@@ -102,13 +102,13 @@ class Trainer:
             self._validate(self.plan.block_length)  # The finished model may remain the best.
         start = state.used(parse_duration(self.options.budget).unit)
         state.leg = Leg(budget=self.options.budget, start=start, start_factor=state.factor if state.step else None)
-        state.progress, state.last_row = 0.0, None
+        state.progress, state.last_row, state.validations_since_best = 0.0, None, 0
 
     def train(self, should_stop: Callable[[], bool]) -> bool:
         """Step until the budget is spent. False if asked to stop before that, with everything saved."""
         state = self.state
         self.reporter.phase("training", trying=self.trying, unsaved=True)
-        while not state.last_row and not self._is_spent():
+        while not (state.last_row or self._is_spent() or self.validator.is_out_of_patience(state)):
             if self._needs_compiling and state.step:  # After step 1, so that a run that can't work fails fast.
                 self._compile()
             before = state.model_copy()
@@ -120,6 +120,10 @@ class Trainer:
                 break
             if self._validation_is_due(before):
                 row |= prefixed("valid", self._validate(row["length"]))
+                if self.validator.is_out_of_patience(state):
+                    self.reporter.say(f"Stopping early: no better model in {state.validations_since_best} validations.")
+                    state.last_row = row
+                    break
             self._record(row)
             if should_stop():
                 self._checkpoint()
@@ -175,16 +179,15 @@ class Trainer:
             self._record(state.last_row | prefixed("valid", metrics))
             state.last_row = None
             self._checkpoint()
-        kept_step, loss = state.step, metrics["loss"]
-        if state.best_metrics and not self.validator.is_best(metrics, state):
-            metrics, kept_step = state.best_metrics, state.best_step or 0
-            self.validator.restore_best()
-        elif not math.isfinite(loss) or (state.guard.bad_in_a_row > 1 and guard.is_spike(loss, state.guard)):
+        metrics, kept_step = self.validator.choose(metrics, state)
+        loss, is_last = metrics["loss"], kept_step == state.step
+        if not math.isfinite(loss) or (is_last and state.guard.bad_in_a_row > 1 and guard.is_spike(loss, state.guard)):
             raise guard.diverged(f"the final validation loss is {loss:.4g}")
-        self._save_model(metrics, weights=kept_step != state.step)
+        self._save_model(metrics, weights=not is_last)
         state.seconds = self.clock.now()
         initial = prefixed("initial_valid", state.initial_metrics or {})
-        return {"best_step": kept_step, **prefixed("valid", metrics), **initial}
+        ending = {"best_step": kept_step, "stopped_early": self.validator.is_out_of_patience(state)}
+        return {**ending, **prefixed("valid", metrics), **initial}
 
     def _update_usage(self) -> None:
         state, options = self.state, self.options
@@ -200,7 +203,9 @@ class Trainer:
 
     def _is_spent(self) -> bool:
         self.state.seconds = self.clock.now()
-        self._budget.reserve_seconds = 2 * self._save_seconds + 1.1 * self._validation_seconds + 0.1
+        self._budget.reserve_seconds = (
+            2 * self._save_seconds + (1.1 + self.plan.validation.averages) * self._validation_seconds + 0.1
+        )
         return self._budget.is_spent()
 
     def _record(self, row: Row) -> None:
@@ -224,7 +229,10 @@ class Trainer:
     def _validation_is_due(self, before: TrainState) -> bool:
         if self.options.evaluate_every:
             return crossed(parse_duration(self.options.evaluate_every), before, self.state)
-        times = self.plan.validation.times
+        times, total = self.plan.validation.times, self._budget.total
+        with_the_rest = self.state.validation_seconds + (2 + self.plan.validation.averages) * self._validation_seconds
+        if total.is_time and with_the_rest > _VALIDATION_SHARE * total.amount:
+            return False
         return int(self._budget.progress() * times) > int(self.state.progress * times)
 
     def _validate(self, length: int) -> dict[str, float]:
@@ -232,7 +240,8 @@ class Trainer:
         started = self.clock.now()
         metrics = self.validator.measure(length)
         self._validation_seconds = self.clock.now() - started
-        self.validator.keep_if_best(metrics, self.state)
+        self.state.validation_seconds += self._validation_seconds
+        self.validator.note(metrics, self.state)
         return metrics
 
     def _checkpoint_is_due(self, before: TrainState) -> bool:
@@ -244,7 +253,12 @@ class Trainer:
         return self.state.seconds - self._saved_at >= interval
 
     def _tensors(self) -> Groups:
-        groups: Groups = {"model": self.weights, "optimizer": self.stepper.optimizer.state, "best": self.validator.best}
+        groups: Groups = {
+            "model": self.weights,
+            "optimizer": self.stepper.optimizer.state,
+            "best": self.validator.best,
+            "average": self.validator.average,
+        }
         return {name: group for name, group in groups.items() if group}
 
     def _checkpoint(self) -> None:
@@ -282,7 +296,7 @@ class Trainer:
             raise guard.diverged(
                 f"updates were still {row['skipped']} at step {state.step:,}, after {record.rollbacks} rollbacks"
             )
-        checkpoint.load_into({name: group for name, group in self._tensors().items() if name != "best"})
+        checkpoint.load_into({name: group for name, group in self._tensors().items() if name in ("model", "optimizer")})
         state.updates, record.usual_loss = checkpoint.state.updates, checkpoint.state.guard.usual_loss
         record.rollbacks += 1
         row["rolled_back_to"] = checkpoint.state.step

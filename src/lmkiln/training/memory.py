@@ -18,7 +18,7 @@ _REHEARSED_LENGTH = 64
 
 def fixed_bytes(plan: Plan) -> int:
     """Weights, gradients, optimizer state, a working copy and any best model, all in fp32."""
-    copies = (2.5 if plan.optimizer.name == "muon" else 3) + plan.validation.keep_best
+    copies = (2.5 if plan.optimizer.name == "muon" else 3) + plan.validation.keep_best + plan.validation.averages
     return round(4 * (2 * plan.model.parameters + copies * (plan.model.trained_parameters or plan.model.parameters)))
 
 

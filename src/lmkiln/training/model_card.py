@@ -10,7 +10,7 @@ def model_card(task: Task, plan: Plan, state: TrainState, metrics: dict[str, flo
     shape = plan.model
     facts = {
         "Task": plan.task,
-        "Architecture": f"{shape.arch}, {shape.layers} layers of width {shape.width}",
+        "Architecture": f"{shape.arch}, {shape.layers + shape.decoder_layers} layers of width {shape.width}",
         "Parameters": format_count(shape.parameters),
         "Vocabulary": f"{shape.vocab_size:,}",
         "Context": f"{shape.context:,} tokens",
@@ -34,9 +34,6 @@ tags: [lmkiln]
 From inside this folder:
 
 ```python
-from transformers import pipeline
-
-model = pipeline("{task.pipeline}", model=".")
 {task.usage()}
 ```
 """

@@ -42,7 +42,14 @@ def vocabulary_size(options: TrainOptions, characters: int) -> tuple[int, str]:
 def matrix_parameters(shape: Shape) -> int:
     """Those that a token is multiplied by, on average."""
     output = round(shape.output_share * shape.width * shape.vocab_size)
-    return shape.layers * shape.width * (4 * shape.width + 3 * shape.mlp) + output
+    return _in_layers(shape) // (2 if shape.decoder_layers else 1) + output
+
+
+def _in_layers(shape: Shape) -> int:
+    if shape.decoder_layers:
+        attentions, mlps = shape.layers + 2 * shape.decoder_layers, shape.layers + shape.decoder_layers
+        return shape.width * (4 * shape.width * attentions + 2 * shape.mlp * mlps)
+    return shape.layers * shape.width * (4 * shape.width + 3 * shape.mlp)
 
 
 def flops_per_token(shape: Shape, length: float) -> float:
@@ -58,6 +65,7 @@ class Planner:
     base: Shape | None = None
     efficient_batch: int = 0  # Below this, the device stands partly idle.
     traits: Traits = field(default_factory=Traits)
+    valid_tokens: int | None = None
     reasons: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -71,12 +79,13 @@ class Planner:
         length = self._length(tokens)
         passes = tokens / self._epoch_tokens(length)
         batch = self._batch(tokens, length)
+        longest = self.traits.longest_side or length
         if not self.base:
-            shape.context = self.options.model.context or max(length, self._default_length(tokens))
+            shape.context = self.options.model.context or max(longest, self._default_length(tokens))
         shape.dropout = self._dropout(shape, passes)
         shape = self.settle(shape)
-        if length > shape.context:
-            raise InputError(f"Rows of {length} tokens are longer than the model's context of {shape.context}.")
+        if longest > shape.context:
+            raise InputError(f"Rows of {longest} tokens are longer than the model's context of {shape.context}.")
         self.reasons["tokens"] = f"{passes:.2g} passes over {format_count(self.data_tokens)} tokens"
         rates = self._rates(shape, batch, tokens / batch, passes)
         return Plan(
@@ -89,6 +98,7 @@ class Planner:
             stages=self._ramped(self._stages(shape, batch, length, passes), length),
             optimizer=rates,
             schedule=self._schedule(shape, rates),
+            label_smoothing=self._smoothing(passes),
             validation=self._validation(tokens, passes),
             setup=setup,
             reasons=self.reasons,
@@ -150,8 +160,11 @@ class Planner:
             output_share=self.traits.output_share,
             initialisation="stock" if self.options.optimizer.lr else "tuned",
         )
-        tables = 2 if shape.output_share else 1
-        shape.parameters = shape.layers * width * (4 * width + 3 * shape.mlp) + tables * width * self.vocab_size
+        if self.traits.has_two_sides:  # Reading is cheaper than writing, and does more good.
+            shape.layers = layers or min(12, max(2, width // 64 + 1))
+            shape.decoder_layers, shape.mlp = layers or shape.layers - 1, width * (2 if width < 512 else 4)
+        tables = 2 if shape.output_share and not shape.decoder_layers else 1
+        shape.parameters = _in_layers(shape) + tables * width * self.vocab_size
         return shape
 
     @staticmethod
@@ -187,7 +200,7 @@ class Planner:
             "given" if options.model.context else "from --base" if self.base else "grows with the budget"
         )
         if rows := self.traits.row_lengths:
-            return min(given or self._default_length(tokens), max(2, *rows))
+            return max(rows) if self.traits.longest_side else min(given or self._default_length(tokens), max(2, *rows))
         if options.batch_tokens and options.batch_tokens % length:
             fitting = next(size for size in range(length, 0, -1) if options.batch_tokens % size == 0)
             if fitting < min(8, options.batch_tokens):
@@ -240,10 +253,18 @@ class Planner:
     def _dropout(self, shape: Shape, passes: float) -> float:
         many = passes > _MANY_PASSES
         repeats = f"the text is seen {passes:.0f} times" if many else "little text repeats"
-        self.reasons["regularise"] = "as in --base" if self.base else repeats
+        self.reasons["regularise"] = "dropout as in --base" if self.base and not many else repeats
         if self.options.model.dropout is not None:
             return self.options.model.dropout
-        return round(min(0.3, 0.05 * math.log2(passes / 2)), 2) if many and not self.base else 0.0
+        if not many or (self.base and not self.traits.has_two_sides):
+            return 0.0
+        start = self.traits.dropout_from_passes
+        return round(min(0.3, max(0, (0.05 if start <= 2 else 0.1) * math.log2(passes / start))), 2)
+
+    def _smoothing(self, passes: float) -> float:
+        if self.options.label_smoothing is not None:
+            return self.options.label_smoothing
+        return round(min(0.1, max(0, 0.1 * (passes - 1))), 2) if self.traits.smooths_labels else 0.0
 
     def _base_rate(self, shape: Shape) -> float:
         """Before scaling. It comes to about 5e-5 for BERT-base: narrow models have larger weights, and take more."""
@@ -288,21 +309,28 @@ class Planner:
     def _schedule(self, shape: Shape, rates: Rates) -> Schedule:
         given = self.options.schedule
         needs_warmup = shape.initialisation != "tuned" or rates.name == "adamw"
-        warmup = given.warmup if given.warmup is not None else 0.03 if needs_warmup else 0.0
+        warmup = given.warmup if given.warmup is not None else 0.03 if needs_warmup else self.traits.warmup
         name = given.name or "trapezoid"
         flat = 0.4 if name == "trapezoid" else 0.0
         self.reasons["schedule"] = "given" if given.name else f"flat for {flat:.0%}, then to zero as the budget ends"
         return Schedule(name=name, warmup=warmup, flat=flat)
 
     def _validation(self, tokens: float, passes: float) -> Validation:
-        keep_best = passes > _MANY_PASSES or self.traits.keeps_best
+        traits, many = self.traits, passes > _MANY_PASSES
+        keep_best, decodes = many or traits.keeps_best, traits.validation_cost > 1
         least = max(1024, tokens / (10 if self.base else 4)) if self.budget.is_time else max(4096, tokens)
         sample = round(min(4e6, max(tokens / 100, min(32768, least))))
-        # A forward pass costs a third of a step. So this is a twentieth of the budget, or else a hundredth.
-        times = int((0.15 if keep_best else 0.04) * tokens / sample)
+        if decodes:  # Five validations, with those of the start and the average, must fit a tenth of the budget.
+            sample = round(min(1e5, max(256 if self.budget.is_time else 1024, tokens / 75 / traits.validation_cost)))
+        cost = min(sample, self.valid_tokens or sample) * traits.validation_cost
+        times = int((0.05 if keep_best else 0.013) * tokens / cost)
         self.reasons["validation"] = "a later model can be worse" if keep_best else "the same sample each time"
+        patience = 6 if traits.has_two_sides and many else 0
         return Validation(
             tokens=sample,
-            times=min(16, max(4 if passes > _MANY_PASSES else 2, times)) if keep_best else min(4, max(1, times)),
-            keep_best=keep_best,
+            times=min(16, max(4 if many and not decodes else 2, times)) if keep_best else min(4, max(1, times)),
+            keep_best=keep_best or bool(self.options.patience),
+            averages=keep_best and traits.has_two_sides,
+            patience=patience if self.options.patience is None else self.options.patience,
+            cost=traits.validation_cost,
         )

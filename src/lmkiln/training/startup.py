@@ -79,6 +79,7 @@ class Startup:
             base,
             device.efficient_batch_tokens,
             task.traits(),
+            task.data.valid_tokens,
         )
         planner.reasons["vocabulary"] = task.data.basis.vocabulary_reason
         plan = planner.plan(setup, budget.amount * device.nominal_flops if budget.is_time else None)
@@ -117,7 +118,7 @@ class Startup:
             times.append(time.perf_counter() - started)
             if times[0] > budget_seconds / 20:
                 break
-        flops = batch.input_ids.size * flops_per_token(plan.model, length)
+        flops = batch.size * flops_per_token(plan.model, length)
         return flops / min(times)
 
     def _fitted_stepper(self, plan: Plan, device: Device, model: Model | None = None) -> Stepper:
@@ -131,7 +132,7 @@ class Startup:
         memory.refuse_if_too_large(plan, device)
         try:
             model = model or self.task.model(plan.model).to(device.torch)
-            objective = self.task.objective(model, plan.setup, plan.model.dropout)
+            objective = self.task.objective(model, plan)
             return Stepper(objective, plan, device, self.options.seed, self.reporter)
         except Exception as error:
             if not is_out_of_memory(error):

@@ -39,6 +39,9 @@ class TrainState(BaseModel):
     initial_metrics: dict[str, float] | None = None
     best_metrics: dict[str, float] | None = None
     best_step: int | None = None
+    validations_since_best: int = 0
+    averaged: int = 0  # How many steps' weights the average holds.
+    validation_seconds: float = 0.0
     metrics_bytes: int = 0
     last_row: dict[str, Any] | None = None  # The last step's metrics, while they wait for the final validation.
     guard: GuardState = GuardState()

@@ -1,11 +1,15 @@
-"""Validates, and keeps the best weights so far where a later model can be worse."""
+"""Validates. Where a later model can be worse, it keeps the best weights so far, and perhaps their average."""
 
 import math
+
+from torch import Tensor
 
 from lmkiln.config.plan import Plan
 from lmkiln.tasks.base import Metrics, Task
 from lmkiln.training.state import TrainState
 from lmkiln.training.stepping import Stepper
+
+_SHARE_OF_NEWEST = 0.6
 
 
 def prefixed(prefix: str, metrics: Metrics) -> Metrics:
@@ -16,22 +20,46 @@ class Validator:
     def __init__(self, task: Task, plan: Plan, stepper: Stepper) -> None:
         self._task, self._plan, self._stepper, self._weights = task, plan, stepper, stepper.optimizer.parameters
         self.best = {name: x.detach().cpu().clone() for name, x in self._weights.items() if plan.validation.keep_best}
+        self.average = {name: x.clone() for name, x in self.best.items() if plan.validation.averages}
 
     def measure(self, length: int) -> Metrics:
-        return self._task.validate(self._stepper.assess, self._plan, length)
+        return self._task.validate(self._stepper.assess, self._stepper.model, self._plan, length)
 
-    def is_best(self, metrics: Metrics, state: TrainState) -> bool:
+    def beats(self, metrics: Metrics, other: Metrics | None) -> bool:
         badness = self._task.badness
-        return math.isfinite(metrics["loss"]) and (
-            state.best_metrics is None or badness(metrics) <= badness(state.best_metrics)
-        )
+        return math.isfinite(metrics["loss"]) and (other is None or badness(metrics) <= badness(other))
 
-    def keep_if_best(self, metrics: Metrics, state: TrainState) -> None:
-        if self.best and self.is_best(metrics, state):
-            state.best_metrics, state.best_step = metrics, state.step
+    def note(self, metrics: Metrics, state: TrainState) -> None:
+        """Takes account of the present weights, which scored these metrics."""
+        state.validations_since_best += 1
+        if self.best and self.beats(metrics, state.best_metrics):
+            state.best_metrics, state.best_step, state.validations_since_best = metrics, state.step, 0
             for name, weight in self._weights.items():
                 self.best[name].copy_(weight.detach())
+        if self.average and state.step and math.isfinite(metrics["loss"]):
+            state.averaged += 1
+            for name, weight in self._weights.items():
+                self.average[name].lerp_(weight.detach().cpu(), 1.0 if state.averaged == 1 else _SHARE_OF_NEWEST)
 
-    def restore_best(self) -> None:
+    def is_out_of_patience(self, state: TrainState) -> bool:
+        return 0 < self._plan.validation.patience <= state.validations_since_best
+
+    def choose(self, metrics: Metrics, state: TrainState) -> tuple[Metrics, int | None]:
+        """Puts in place the best of the last weights, the best earlier ones and the average. Returns its metrics
+        and its step, which for the average is None. The state stays as the last checkpoint has it."""
+        if not self.best:
+            return metrics, state.step
+        state = state.model_copy()
+        self.note(metrics, state)
+        if state.averaged > 1:
+            self._load(self.average)
+            if self.beats(averaged := self.measure(self._plan.block_length), state.best_metrics):
+                return averaged, None
+        if state.best_metrics is None:
+            return metrics, state.step
+        self._load(self.best)
+        return state.best_metrics, state.best_step
+
+    def _load(self, weights: dict[str, Tensor]) -> None:
         for name, weight in self._weights.items():
-            weight.detach().copy_(self.best[name])
+            weight.detach().copy_(weights[name])

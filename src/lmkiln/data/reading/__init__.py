@@ -2,6 +2,7 @@
 
 from lmkiln.data.reading.fingerprints import fingerprint
 from lmkiln.data.reading.labelled import read_labelled
+from lmkiln.data.reading.paired import read_paired
 from lmkiln.data.reading.records import read_lines, read_pieces
 from lmkiln.data.reading.sources import find_files
 from lmkiln.data.reading.tokens import read_token_chunks
@@ -17,6 +18,7 @@ __all__ = [
     "fingerprint",
     "read_labelled",
     "read_lines",
+    "read_paired",
     "read_pieces",
     "read_token_chunks",
 ]

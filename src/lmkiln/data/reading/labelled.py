@@ -1,7 +1,7 @@
 """Rows of a table as examples: which one or two columns hold the text, and which the label."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -49,63 +49,69 @@ def read_labelled(
             "Give CSV, TSV, JSON Lines or Parquet; if it is one of those, say which with --data.format."
         )
     asked = options.column
-    # The header is found by one column's name.
-    options = options.model_copy(update={"column": asked.split(",")[0] if asked else None})
-    sample: list[Row] = []
-    for row in islice((row for row in read_rows(file, options, reporter) if row.fields or row.damage), _SAMPLE_ROWS):
-        if row.damage and not options.skip_damaged:
-            raise refusal(file, row, row.damage)
-        sample += [row] if row.fields else []
-    if not sample:
-        raise InputError(f"{file.name} has no rows.")
-    table = _Table(file.name, sample, reporter)
+    table, options = open_table(file, options, reporter)
     given = table.named(label, "--data.label") if label else None
     texts = table.texts(asked, trained_on, given)
     columns = Columns(texts, given or (table.label(texts) if labelled else None))
     return columns, _records(file, options, reporter, columns)
 
 
-class _Table:
-    def __init__(self, name: str, sample: list[Row], reporter: Reporter) -> None:
-        self._name, self._sample, self._reporter = name, sample, reporter
-        self._names = list(dict.fromkeys(column for row in sample for column in row.fields))
+def open_table(
+    file: SourceFile, options: ReadOptions, reporter: Reporter, reshape: Callable[[Row], Row] = lambda row: row
+) -> tuple["Table", ReadOptions]:
+    """Also the options to read it with: its header is found by one column's name."""
+    options = options.model_copy(update={"column": options.column.split(",")[0] if options.column else None})
+    sample: list[Row] = []
+    for row in islice((row for row in read_rows(file, options, reporter) if row.fields or row.damage), _SAMPLE_ROWS):
+        if row.damage and not options.skip_damaged:
+            raise refusal(file, row, row.damage)
+        sample += [reshape(row)] if row.fields else []
+    if not sample:
+        raise InputError(f"{file.name} has no rows.")
+    return Table(file.name, sample, reporter), options
 
-    def _unclear(self, problem: str, fix: str) -> InputError:
-        return InputError(f"{self._name}: {problem}\n{listed(self._names)}\n{fix}")
+
+class Table:
+    def __init__(self, name: str, sample: list[Row], reporter: Reporter) -> None:
+        self.name, self._sample, self._reporter = name, sample, reporter
+        self.names = list(dict.fromkeys(column for row in sample for column in row.fields))
+
+    def unclear(self, problem: str, fix: str) -> InputError:
+        return InputError(f"{self.name}: {problem}\n{listed(self.names)}\n{fix}")
 
     def named(self, wanted: str, option: str) -> str:
-        if found := matching(wanted, self._names):
+        if found := matching(wanted, self.names):
             return found[0]
-        if wanted.isdecimal() and 1 <= int(wanted) <= len(self._names):
-            return self._names[int(wanted) - 1]
-        problem = f"there is no column {wanted!r}.{did_you_mean(wanted, self._names)}"
-        raise self._unclear(problem, f"Choose one with {option}.")
+        if wanted.isdecimal() and 1 <= int(wanted) <= len(self.names):
+            return self.names[int(wanted) - 1]
+        problem = f"there is no column {wanted!r}.{did_you_mean(wanted, self.names)}"
+        raise self.unclear(problem, f"Choose one with {option}.")
 
     def texts(self, asked: str | None, trained_on: Sequence[str], label: str | None) -> tuple[str, ...]:
         fix = "Name the text's column with --data.column, or a pair's with --data.column FIRST,SECOND."
         if asked:
-            parts = [asked] if matching(asked, self._names) else asked.split(",")
+            parts = [asked] if matching(asked, self.names) else asked.split(",")
             if len(parts) > 2:
-                raise self._unclear(f"--data.column names {len(parts)} columns.", fix)
+                raise self.unclear(f"--data.column names {len(parts)} columns.", fix)
             return tuple(self.named(part.strip(), "--data.column") for part in parts)
         for usual in (trained_on, *_USUAL_TEXTS):
-            if usual and all(matching(name, self._names) for name in usual):
-                return tuple(matching(name, self._names)[0] for name in usual)
-        others = [name for name in self._names if name != label and not matching(name, _USUAL_LABELS)]
+            if usual and all(matching(name, self.names) for name in usual):
+                return tuple(matching(name, self.names)[0] for name in usual)
+        others = [name for name in self.names if name != label and not matching(name, _USUAL_LABELS)]
         prose = [name for name in others if is_prose([row.fields.get(name) for row in self._sample])] or others
         if len(prose) != 1:
-            raise self._unclear("no one column plainly holds the text.", fix)
+            raise self.unclear("no one column plainly holds the text.", fix)
         self._reporter.notice(f"The text is read from the column {prose[0]!r}. --data.column chooses another.")
         return (prose[0],)
 
     def label(self, texts: Sequence[str]) -> str:
-        others = [name for name in self._names if name not in texts]
+        others = [name for name in self.names if name not in texts]
         usual = [name for wanted in _USUAL_LABELS for name in matching(wanted, others)]
         if len(usual) == 1 or (usual and matching(usual[0], _USUAL_LABELS[:3])):
             return usual[0]
         candidates = usual or (others if len(others) == 1 else [name for name in others if self._has_classes(name)])
         if len(candidates) != 1 or matching(candidates[0], ("id", "idx", "index")):
-            raise self._unclear("no one column plainly holds the label.", "Name it with --data.label.")
+            raise self.unclear("no one column plainly holds the label.", "Name it with --data.label.")
         self._reporter.notice(f"The label is read from the column {candidates[0]!r}. --data.label chooses another.")
         return candidates[0]
 

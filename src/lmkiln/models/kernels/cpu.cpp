@@ -299,7 +299,8 @@ int swiglu_backward(stored* d_gate_and_up, const stored* d_out, const stored* ga
 }
 
 // Replaces the logits by their gradient. A negative target counts for nothing.
-int cross_entropy(float* losses, stored* logits, const i64* targets, i64 tokens, i64 vocabulary) {
+int cross_entropy(float* losses, stored* logits, const i64* targets, i64 tokens, i64 vocabulary, double smoothing) {
+    const float spread = smoothing, kept = 1 - spread;
     return each(blocks(tokens), [=](i64 block) {
         Scratch scratch(vocabulary);
         float* x = scratch.take(vocabulary);
@@ -307,11 +308,12 @@ int cross_entropy(float* losses, stored* logits, const i64* targets, i64 tokens,
             stored* row = logits + t * vocabulary;
             const i64 target = targets[t] < 0 ? 0 : targets[t];
             SIMD for (i64 i = 0; i < vocabulary; i++) x[i] = load(row + i);
-            float wanted = x[target], largest, total = exponentiate(x, vocabulary, largest);
+            const float wanted = kept * x[target] + (spread ? spread * mean_of(x, vocabulary) : 0);
+            float largest, total = exponentiate(x, vocabulary, largest);
             losses[t] = targets[t] < 0 ? 0 : __builtin_logf(total) + largest - wanted;
-            x[target] -= total;
-            const float share = targets[t] < 0 ? 0 : 1 / total;
-            SIMD for (i64 i = 0; i < vocabulary; i++) store(row + i, x[i] * share);
+            x[target] -= kept * total;
+            const float share = targets[t] < 0 ? 0 : 1 / total, floor = targets[t] < 0 ? 0 : spread / vocabulary;
+            SIMD for (i64 i = 0; i < vocabulary; i++) store(row + i, x[i] * share - floor);
         }
     });
 }

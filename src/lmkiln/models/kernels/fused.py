@@ -43,11 +43,11 @@ class FusedKernels(TorchKernels):
         result: Tensor = apply(_Swiglu, self._call, gate_and_up)
         return result
 
-    def cross_entropy(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def cross_entropy(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
         if (largest := int(targets.max())) >= logits.shape[1]:
             raise IndexError(f"target {largest} is beyond a vocabulary of {logits.shape[1]}")
         losses = torch.empty(len(logits))
-        self._call("cross_entropy", losses, logits, targets.contiguous(), *logits.shape)
+        self._call("cross_entropy", losses, logits, targets.contiguous(), *logits.shape, float(smoothing))
         return losses, logits
 
     def attention(self, qkv: Tensor, gains: Gains, layout: Layout, heads: int, eps: float) -> Tensor:

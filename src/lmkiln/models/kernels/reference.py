@@ -78,16 +78,21 @@ class TorchKernels:
         gate, up = gate_and_up.chunk(2, dim=-1)
         return F.silu(gate) * up
 
-    def cross_entropy(self, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def cross_entropy(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> tuple[Tensor, Tensor]:
         """Each position's loss, and its gradient with respect to the logits, which it may overwrite."""
         counted, index = targets >= 0, targets.clamp_min(0)[:, None]
         log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
-        losses = -log_probabilities.gather(1, index)[:, 0] * counted
+        losses = -(1 - smoothing) * log_probabilities.gather(1, index)[:, 0]
+        losses = (losses - smoothing * log_probabilities.mean(1) if smoothing else losses) * counted
         gradient = log_probabilities.exp_()
+        if smoothing:
+            gradient -= smoothing / logits.shape[1]
         if torch.compiler.is_compiling():  # A comparison fuses, where a scatter doesn't.
-            gradient = gradient - (torch.arange(logits.shape[1], device=logits.device) == index).float()
+            gradient = (
+                gradient - (1 - smoothing) * (torch.arange(logits.shape[1], device=logits.device) == index).float()
+            )
         else:
-            gradient.scatter_(1, index, gradient.gather(1, index) - 1)
+            gradient.scatter_(1, index, gradient.gather(1, index) - (1 - smoothing))
         return losses, gradient.mul_(counted[:, None]).to(logits.dtype)
 
     def norm_and_rotate(self, x: Tensor, gain: Tensor | None, cos: Tensor, sin: Tensor, eps: float) -> Tensor:

@@ -1,0 +1,63 @@
+"""The peer for translation: an mBART trained by the transformers Trainer with AdamW for a given number of seconds.
+
+Its clock starts at its first step and stops at its last. It then translates with beams of four.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+import transformers
+from common import read_lines
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from trainer_peer import timed_training
+
+
+def new_tokenizer(lines, size):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([tokenizer.pre_tokenizer, pre_tokenizers.Punctuation()])
+    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=["<s>", "<pad>", "</s>"], show_progress=False)
+    tokenizer.train_from_iterator(lines, trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 2)])
+    names = {"pad_token": "<pad>", "eos_token": "</s>", "model_input_names": ["input_ids", "attention_mask"]}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("source", "target", "test", "output"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--seconds", type=float, default=240)
+    parser.add_argument("--pairs", type=int, default=32)
+    parser.add_argument("--rate", type=float, default=1.5e-3)
+    arguments = parser.parse_args()
+
+    sources, targets = read_lines(arguments.source), read_lines(arguments.target)
+    tokenizer = new_tokenizer(sources + targets, 4096)
+    encoded = tokenizer(sources, text_target=targets)
+    rows = [dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)]
+    shape = {"layers": 2, "attention_heads": 4, "ffn_dim": 256}
+    sides = {f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in shape.items()}
+    transformers.set_seed(0)
+    config = transformers.MBartConfig(
+        vocab_size=len(tokenizer), d_model=128, dropout=0.0, decoder_start_token_id=2, **sides
+    )
+    model = transformers.MBartForConditionalGeneration(config)
+    collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
+    settings = {"output_dir": str(arguments.output.parent), "per_device_train_batch_size": arguments.pairs}
+    settings |= {"train_sampling_strategy": "group_by_length", "label_smoothing_factor": 0.1}
+    steps = timed_training(model, rows, collator, arguments.rate, arguments.seconds, **settings)
+
+    tests, outputs = read_lines(arguments.test), []
+    for start in range(0, len(tests), 100):
+        inputs = tokenizer(tests[start : start + 100], padding=True, return_tensors="pt").to(model.device)
+        with torch.no_grad():
+            ids = model.eval().generate(**inputs, num_beams=4, max_new_tokens=60)
+        outputs += tokenizer.batch_decode(ids, skip_special_tokens=True)
+    arguments.output.write_text("".join(line.strip() + "\n" for line in outputs), encoding="utf-8")
+    print(f"{steps * arguments.pairs / len(rows):.1f}")
+
+
+if __name__ == "__main__":
+    main()
