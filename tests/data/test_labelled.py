@@ -69,12 +69,19 @@ def test_what_is_unclear_is_refused_with_the_fix(tmp_path, name, lines, told):
         (["1.0", "0.0", "1"], "label", ("0", "1")),
         (list(map(str, range(77))), "label", tuple(map(str, range(77)))),
         (["1", "2", "3"], "score", ()),
+        (["0.25", "3"], "label", ()),
+        (["caf\xe9", "cafe\u0301", "x"], "label", ("caf\xe9", "x")),
         (["0,5", "2,25", "3"], "label", ()),
         ([str(number**2) for number in range(30)], "price", ()),
     ],
 )
 def test_classes_are_told_from_scores(values, column, classes):
     assert Labels.of(dict.fromkeys(values, 1), column, None, Reporter()).classes == classes
+
+
+def test_labels_that_look_like_slips_are_pointed_out(tmp_path, capsys):
+    lmkiln.prepare("classify", write_lines(tmp_path / "a.csv", ["text,label", "a,pos", "b,Pos.", "c,neg"]))
+    assert "'Pos.' and 'pos' are alike" in capsys.readouterr().err
 
 
 def test_a_validation_label_that_training_lacks_is_refused(tmp_path):

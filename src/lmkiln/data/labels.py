@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,7 +25,7 @@ def _number(label: str) -> float | None:
 
 def _class_name(label: str) -> str:
     """Spreadsheets and data frames write the class 1 as 1.0."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", label)
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", label))
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,11 @@ class Labels:
                 "Choose the labels' column with --data.label."
             )
         names = sorted(set(map(_class_name, counts)), key=lambda name: (_number(name) or 0, name))
-        if len({name.casefold() for name in names}) < len(names):
-            reporter.notice(f"Some labels in {column!r} differ only in case. Each spelling is a class of its own.")
+        seen: dict[str, str] = {}
+        for name in names:
+            plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+            if seen.setdefault(plain, name) != name:
+                reporter.notice(f"The labels {seen[plain]!r} and {name!r} are alike, but each is a class of its own.")
         return cls(tuple(names))
 
     @cached_property
@@ -92,8 +96,8 @@ class Labels:
 def _are_scores(numbers: Mapping[str, float], distinct: int, column: str) -> bool:
     """Classes that are numbered have whole numbers with few gaps. A stray word among scores is an error later."""
     values = set(numbers.values())
-    if len(numbers) <= distinct / 2 or len(values) <= 2:
+    if len(numbers) < distinct / 2:
         return False
-    if column.casefold() == "score" or not all(value.is_integer() for value in values):
+    if not all(value.is_integer() for value in values) or (column.casefold() == "score" and distinct > 2):
         return True
     return len(values) > _FEW_CLASSES and max(values) - min(values) > 1.1 * len(values)
