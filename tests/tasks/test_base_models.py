@@ -33,11 +33,8 @@ def test_a_run_goes_on_at_a_gentle_rate_with_added_tokens(kiln, reference):
         "train", "causal", "new.txt", "--base", reference, "--tokenizer", "tokenizer", *SHORT, "--budget", "40steps"
     ).json
     rates = read_json(kiln.folder / "run/plan.json")["optimizer"]
-    assert (
-        summary["valid_loss"] < summary["initial_valid_loss"]
-        and rates["name"] == "adamw"
-        and rates["embedding_lr"] < 0.02
-    )
+    assert summary["valid_loss"] < summary["initial_valid_loss"]
+    assert rates["embedding_lr"] < 0.4 * read_json(reference / "plan.json")["optimizer"]["embedding_lr"]
     model = AutoModelForCausalLM.from_pretrained(kiln.folder / "run/model")
     assert model.config.vocab_size == model.lm_head.out_features == len(tokenizer)
 

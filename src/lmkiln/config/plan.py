@@ -48,6 +48,7 @@ class Shape(BaseModel):
     output_share: float = 1.0  # The share of positions that go through the vocabulary's output layer.
     dropout: float = 0.0
     initialisation: Literal["tuned", "stock", "base"] = "tuned"
+    began_tuned: bool = False  # Of a base model. Its weights are then far larger than a published model's.
 
 
 class Stage(BaseModel):
@@ -95,6 +96,7 @@ class Traits:
     output_share: float = 1.0
     signal: float = 1.0  # What a token teaches, beside a decoder's.
     rates: tuple[float, float, float, float] = (0.03, 0.2, 0.008, 0.01)  # Matrix, embedding, output, vector.
+    tuning_rates: tuple[float, float, float, float] = (0.01, 0.07, 0.003, 0.003)  # For a base that began tuned.
     batch_scale: float = 1.0
     output_rate_scale: float = 1.0
     contexts: tuple[int, int, int, int] = (256, 512, 1024, 2048)  # As the budget grows.

@@ -50,6 +50,7 @@ def new_model(config: Config, tuned: bool, seed: int, role: Role = "decoder") ->
     torch.manual_seed(seed)
     model = AUTO_CLASSES[role].from_config(config, dtype=torch.float32)
     if tuned:
+        model.config.lmkiln_initialisation = "tuned"
         (_initialise_mbart if config.model_type == "mbart" else _initialise)(model)
     return _with_fused_gelu(model)
 

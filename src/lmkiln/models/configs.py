@@ -202,6 +202,7 @@ def shape_of(config: Config, role: Role) -> Shape:
         vocab_size=config.vocab_size,
         parameters=_count_parameters(config, role),
         dropout=_dropout_of(config),
+        began_tuned=getattr(config, "lmkiln_initialisation", None) == "tuned",
     )
 
 

@@ -57,6 +57,7 @@ class Classify(Task):
             output_share=0.0,
             signal=0.1,
             rates=(0.003, 0.05, 0.003, 0.003),
+            tuning_rates=(0.006, 0.12, 0.0004, 0.001),
             batch_scale=0.5,
             # This makes Adam treat scores of any size as it would standardised ones.
             output_rate_scale=self._labels.deviation * (10 if self.options.base else 1),

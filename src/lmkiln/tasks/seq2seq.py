@@ -110,6 +110,7 @@ class Seq2Seq(Task):
             output_share=0.5,
             signal=0.5,
             rates=(0.017, 0.012, 0.012, 0.005),
+            tuning_rates=(0.008, 0.006, 0.006, 0.002),
             batch_scale=1.25,
             warmup=0.02,
             dropout_from_passes=5,

@@ -272,11 +272,12 @@ class Planner:
 
     def _rates(self, shape: Shape, batch: int, steps: float, passes: float) -> Rates:
         given = self.options.optimizer
-        name = given.name or ("adamw" if given.lr or self.base else "muon")
+        is_our_base = bool(self.base and shape.began_tuned and not self.options.lora.rank)
+        name = given.name or ("adamw" if given.lr or (self.base and not is_our_base) else "muon")
         scale = (_ANCHOR_WIDTH / shape.width) ** 0.5 * (batch / _ANCHOR_BATCH) ** 0.15
         tuned = shape.initialisation == "tuned"
-        if tuned:
-            matrix, embedding, output, vector = self.traits.rates
+        if tuned or is_our_base:
+            matrix, embedding, output, vector = self.traits.rates if tuned else self.traits.tuning_rates
             matrix = matrix if name == "muon" else matrix / 7.5
         else:
             adamw = self._base_rate(shape) if self.base else 3e-3
@@ -300,7 +301,7 @@ class Planner:
             "given"
             if given.name or given.lr
             else "the usual choice for a trained model"
-            if self.base
+            if name == "adamw"
             else "orthogonal updates for the layers' matrices, AdamW for the rest"
         )
         self.reasons["rates"] = "matrix/embedding/output, " + ("given" if given.lr else "scaled to width and batch")
