@@ -17,7 +17,7 @@ RACES = {
         "judge": masked_loss,
         "budget": "120s",
         "options": ["--vocab-size", "2048"],
-        "peer": "--masked 0.3 --rows 16 --length 128 --rate 4e-3",
+        "peer": "--masked 0.3 --rows 16 --length 128 --rate 1.5e-3",
     },
 }
 

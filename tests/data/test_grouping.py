@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmkiln.data import example_store
 from lmkiln.data.example_store import ENTRY, Examples
 from lmkiln.data.grouping import GroupedExamples
 from lmkiln.data.order import shuffled, shuffled_all
@@ -48,7 +47,7 @@ def test_groups_come_in_their_shares():
     assert np.concatenate(list(batches(grouped, 0, 1000)))["group"].mean() == pytest.approx(0.5)
 
 
-def test_an_index_too_large_for_memory_gives_the_same_entries(monkeypatch):
+def test_an_index_too_large_for_memory_gives_the_same_entries():
     numbers = np.array([5, 1, 7])
     expected = examples_of(10).entries(numbers)
 
@@ -60,8 +59,7 @@ def test_an_index_too_large_for_memory_gives_the_same_entries(monkeypatch):
             assert wanted.stop - wanted.start == 1
             return examples_of(10).entries(np.arange(10))[wanted]
 
-    monkeypatch.setattr(example_store, "_IN_MEMORY_BYTES", 0)
-    assert (Examples(OnDisk(), None).entries(numbers) == expected).all()
+    assert (Examples(OnDisk(), None, in_memory=False).entries(numbers) == expected).all()
 
 
 def test_shuffling_many_is_shuffling_each():

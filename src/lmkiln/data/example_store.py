@@ -33,8 +33,8 @@ _IN_MEMORY_BYTES = 32_000_000
 
 
 class Examples:
-    def __init__(self, index: StoredTokens, ids: Tokens) -> None:
-        self._index = index[:] if len(index) * ENTRY.itemsize <= _IN_MEMORY_BYTES else index
+    def __init__(self, index: StoredTokens, ids: Tokens, in_memory: bool = True) -> None:
+        self._index = index[:] if in_memory else index
         self._ids = ids
 
     def __len__(self) -> int:
@@ -63,14 +63,14 @@ class ExampleStore:
         ids = StoredTokens([(folder / f"{n:06}.bin", 0, shard["ids"]) for n, shard in enumerate(self._shards)], dtype)
         self._ids: Tokens = ids[:] if len(ids) * dtype.itemsize <= _IN_MEMORY_BYTES else ids
 
-    def references(self, entries: np.ndarray) -> list[list[str]]:
-        """The targets of pairs that are for validation, as they were written."""
+    def references(self, entries: np.ndarray) -> list[list[str] | None]:
+        """The targets as they were written. They are kept only for pairs that are for validation."""
         starts = list(map(str, entries["start"].tolist()))
         found: dict[str, list[str]] = {}
         for file in sorted(self._folder.glob("*.targets")):
             targets = read_json(file)
             found |= {start: targets[start] for start in starts if start in targets}
-        return [found[start] for start in starts]
+        return list(map(found.get, starts))
 
     def examples(self, group: int | None = None, *, held_out: bool = False) -> Examples:
         spans = []
@@ -80,7 +80,8 @@ class ExampleStore:
                 if part_held_out == held_out and group in (None, part_group):
                     spans.append((self._folder / f"{number:06}.index", first, count))
                 first += count
-        return Examples(StoredTokens(spans, ENTRY), self._ids)
+        entries = sum(count for shard in self._shards for _, _, count in shard["parts"])
+        return Examples(StoredTokens(spans, ENTRY), self._ids, entries * ENTRY.itemsize <= _IN_MEMORY_BYTES)
 
 
 @dataclass(frozen=True)
@@ -203,8 +204,7 @@ class _Writer:
         label = recipe.labels.value(record.label or "", recipe.records.corpora[0].about) if recipe.labels else 0.0
         self.parts[held_out, record.group].append((start, len(first), len(second), label, record.group))
         self.ids += first.tobytes() + second.tobytes()
-        # With nothing held out, the first training examples may have to stand in for validation.
-        if recipe.limits and len(second) and (held_out or not recipe.limits.drops or ledger.read <= 1000):
+        if recipe.limits and len(second) and (held_out or not recipe.limits.drops):
             self.targets[start] = record.texts[1:]
         if not held_out:
             ledger.kept_tokens += len(first) + len(second)

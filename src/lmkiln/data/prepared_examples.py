@@ -91,7 +91,9 @@ class PreparedExamples(Prepared):
         return sum(count for each, count in self.row_lengths(added).items() if each > length)
 
     def references(self, entries: np.ndarray) -> list[list[str]]:
-        return self._valid_store.references(entries)
+        """Where training pairs have to stand in for validation, their targets are decoded."""
+        pairs = zip(self._valid_store.references(entries), self.valid.texts(entries), strict=True)
+        return [written or [self.tokenizer.decode(target)] for written, (_, target) in pairs]
 
     def truncation(self, cut: int, length: int) -> dict[str, int]:
         if cut:
