@@ -48,6 +48,20 @@ def thread_count() -> int:
     return int(asked) if asked.isdigit() and int(asked) > 0 else usable_cores()
 
 
+def child_environment(threads: int | None = None) -> dict[str, str]:
+    count = str(threads or thread_count())
+    defaults = {
+        "OMP_NUM_THREADS": count,
+        "RAYON_NUM_THREADS": count,
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # With more, torch forks a pool of compilers.
+        "PYTHONUTF8": "1",
+    }
+    # The child must find this same lmkiln, even one that a notebook put on its path by hand.
+    package_parent = str(Path(__file__).parents[1])
+    path = [os.environ.get("PYTHONPATH"), None if package_parent.endswith("-packages") else package_parent]
+    return {**defaults, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, path))}
+
+
 def container_memory(root: Path = Path("/")) -> int | None:
     limits = [
         int(words[0])

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lmkiln.config.options import EvaluateOptions
+from lmkiln.config.commands import EvaluateOptions
 from lmkiln.errors import InputError
 from lmkiln.runtime.runs import new_folder
 

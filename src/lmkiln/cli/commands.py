@@ -6,21 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from lmkiln import api
+from lmkiln.api.inspecting import record_pieces
+from lmkiln.api.using import result_line, stream_generated, stream_predicted
 from lmkiln.cli.parsing import Invocation
 from lmkiln.config.units import format_bytes, format_count, format_seconds
 from lmkiln.display import printable
 from lmkiln.errors import InputError
 from lmkiln.runtime.runs import quoted
+from lmkiln.tasks import TASKS, Task
 
 Result = dict[str, Any]
-
-_NEXT_COMMANDS = {
-    "causal": 'generate {} --prompt "The"',
-    "masked": 'predict {} --text "It was a [MASK] day."',
-    "classify": "predict {} --input FILE",
-    "denoise": "train seq2seq --source FILE --target FILE --base {}",
-    "seq2seq": "generate {} --input FILE",
-}
 
 
 def run(call: Invocation) -> int:
@@ -39,13 +34,13 @@ def _generate(call: Invocation) -> None:
         if sys.stdin.isatty():
             raise InputError('Give a prompt: --prompt "Once upon", or --input FILE, or lines on standard input.')
         options["input"] = "-"
-    outputs = api.stream_generated(call.arguments[0], prompt, options)
+    outputs = stream_generated(call.arguments[0], prompt, options)
     if call.json:
         texts = list(outputs)
         print(json.dumps({"text": texts[0]} if prompt is not None and texts else {"texts": texts}))
         return
     for text in outputs:
-        shown = text if prompt is not None and isinstance(text, str) else api.result_line(text)
+        shown = text if prompt is not None and isinstance(text, str) else result_line(text)
         print(printable(shown) if sys.stdout.isatty() else shown, flush=True)
 
 
@@ -56,18 +51,18 @@ def _predict(call: Invocation) -> None:
         if sys.stdin.isatty():
             raise InputError('Give an input: --text "A fine film", or --input FILE, or lines on standard input.')
         options["input"] = "-"
-    results = api.stream_predicted(call.arguments[0], None if text is None else [text], options)
+    results = stream_predicted(call.arguments[0], None if text is None else [text], options)
     if call.json:
         print(json.dumps({"predictions": list(results)}))
         return
-    for line in map(api.result_line, results):
+    for line in map(result_line, results):
         print(printable(line) if sys.stdout.isatty() else line)
 
 
 def _records(call: Invocation) -> None:
     """Piece by piece, so that a record of any size passes through."""
     opening = '{"text": "'
-    for text, last in api.record_pieces(call.arguments, call.options):
+    for text, last in record_pieces(call.arguments, call.options):
         sys.stdout.write(opening + json.dumps(text)[1:-1] + ('"}\n' if last else ""))
         opening = '{"text": "' if last else ""
 
@@ -102,7 +97,7 @@ def _describe_run(result: Result) -> str:
         f"{format_seconds(result['train_seconds'])}.\n"
         f"{before}Validation {_metrics_of(result, 'valid_')}{kept}.\n\n"
         f"Sample:\n{sample}\n\n"
-        f"Try it: lmkiln {_NEXT_COMMANDS[result['task']].format(quoted(result['run']))}"
+        f"Try it: lmkiln {TASKS.get(result['task'], Task).next_command.format(quoted(result['run']))}"
     )
 
 
@@ -119,6 +114,16 @@ def _describe_scores(result: Result) -> str:
 
 def _describe_prepared(result: Result) -> str:
     return f"Prepared {result['tokens']:,} tokens, with a vocabulary of {result['vocab_size']:,}."
+
+
+def _describe_mined(result: Result) -> str:
+    def counted(counts: dict[str, int]) -> str:
+        return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items()) or "none"
+
+    return (
+        f"Passages: {counted(result['passages'])}.\nNear neighbours rejected: {counted(result['rejected'])}.\n"
+        f"Found {result['pairs']:,} pairs. Next: lmkiln train simplify {quoted(result['out'])}"
+    )
 
 
 def _describe_doctor(result: Result) -> str:
@@ -160,6 +165,7 @@ _DESCRIBED: dict[str, Callable[[Result], str]] = {
     "prepare": _describe_prepared,
     "evaluate": _describe_scores,
     "score": _describe_scores,
+    "mine": _describe_mined,
     "doctor": _describe_doctor,
     "cache": _describe_cache,
 }

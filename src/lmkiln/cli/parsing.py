@@ -7,19 +7,20 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from lmkiln import __version__
-from lmkiln.config.loading import fields_of, flag, nearest_option
-from lmkiln.config.options import (
+from lmkiln.config.commands import (
     BatchesOptions,
     DemoOptions,
     EvaluateOptions,
     GenerateOptions,
-    Options,
+    MineOptions,
     PredictOptions,
     RecordsOptions,
     ResumeOptions,
     ScoreOptions,
-    TrainOptions,
 )
+from lmkiln.config.loading import fields_of, flag, nearest_option
+from lmkiln.config.options import TrainOptions
+from lmkiln.config.values import Options
 from lmkiln.errors import InputError, did_you_mean
 
 _BOOLEANS = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False, "auto": None}
@@ -43,7 +44,11 @@ _CONFIG = {"config": "A TOML file with the same names. Flags win over it."}
 _COMMANDS = {
     "demo": _Command("", "Train for a minute on Python's own documentation, offline.", DemoOptions),
     "train": _Command(
-        "TASK DATA...", "TASK: causal, masked, classify, denoise or seq2seq.", TrainOptions, (0, _ANY), _CONFIG
+        "TASK DATA...",
+        "TASK: causal, masked, classify, chat, denoise, seq2seq, simplify or FILE.py:Class.",
+        TrainOptions,
+        (0, _ANY),
+        _CONFIG,
     ),
     "resume": _Command("RUN", "Go on with a run, or extend it.", ResumeOptions, (1, 1)),
     "generate": _Command(
@@ -53,7 +58,8 @@ _COMMANDS = {
         "MODEL", "Give labels or scores, or fill masks.", PredictOptions, (1, 1), {"text": "One input."}
     ),
     "evaluate": _Command("MODEL DATA...", "Score a model on data, or on a suite.", EvaluateOptions, (1, _ANY)),
-    "score": _Command("", "BLEU, chrF or ROUGE of a file of outputs.", ScoreOptions),
+    "score": _Command("", "BLEU, chrF, ROUGE or SARI of a file of outputs.", ScoreOptions),
+    "mine": _Command("DATA...", "Find paraphrase pairs in plain text.", MineOptions, (1, _ANY)),
     "records": _Command("DATA...", "Print each record as it is read.", RecordsOptions, (1, _ANY)),
     "prepare": _Command("TASK DATA...", "Fill the cache for a train command.", TrainOptions, (0, _ANY), _CONFIG),
     "batches": _Command("RUN", "Print the rows that a run trained on.", BatchesOptions, (1, 1)),

@@ -1,12 +1,13 @@
 """Combinations of training options that can't work, refused before any work starts."""
 
 from lmkiln.config.loading import flag, flatten
-from lmkiln.config.options import TRAINED_TOKENIZERS, TrainOptions
+from lmkiln.config.options import TrainOptions
+from lmkiln.config.values import TRAINED_TOKENIZERS
 from lmkiln.errors import InputError, require_extra
 
 SMALLEST_VOCABULARY = 257  # Every byte, and the end of a document.
 
-_TWO_SIDED = ("seq2seq", "denoise")
+TWO_SIDED = ("seq2seq", "denoise", "simplify")
 # Options, or groups of them, that only some tasks have a use for.
 _TASKS_OF = {
     "mask": ("masked",),
@@ -16,9 +17,11 @@ _TASKS_OF = {
     "data.documents": ("causal", "masked", "denoise"),
     "data.weights": ("causal", "masked", "classify"),
     "noise": ("denoise",),
-    **dict.fromkeys(("source", "target", "valid_source", "valid_target", "valid_references"), _TWO_SIDED),
-    **dict.fromkeys(("language", "source_language", "target_language", "data.temperature"), _TWO_SIDED),
-    **dict.fromkeys(("prefix", "add_vocab", "label_smoothing", "metric"), _TWO_SIDED),
+    "control": ("simplify",),
+    "data.detokenize": ("seq2seq", "simplify"),
+    **dict.fromkeys(("source", "target", "valid_source", "valid_target", "valid_references"), TWO_SIDED),
+    **dict.fromkeys(("language", "source_language", "target_language", "data.temperature"), TWO_SIDED),
+    **dict.fromkeys(("prefix", "add_vocab", "label_smoothing", "metric"), TWO_SIDED),
     "data.stream": ("causal", "masked"),
     "batch_ramp": ("causal", "masked"),
 }
@@ -40,6 +43,8 @@ def check_train_options(options: TrainOptions) -> None:
             raise InputError(problem)
     if options.lora.rank:
         require_extra("peft", "lora", "--lora.rank")
+    for module in ("rapidfuzz", "spacy", "wordfreq") if options.task == "simplify" else ():
+        require_extra(module, "simplify", "train simplify")
 
 
 def _check_task(options: TrainOptions) -> str | None:
@@ -61,8 +66,8 @@ def _check_pairs(options: TrainOptions) -> str | None:
         return "Give one --valid-target for each --valid-source, in the same order."
     if options.add_vocab and not options.named_tokenizer:
         return "--add-vocab extends the tokenizer of --base. For a new tokenizer, give --vocab-size."
-    if options.task == "seq2seq" and not (options.source or options.data.sources):
-        return "No data was given. Name a table of pairs, or: lmkiln train seq2seq --source train.en --target train.de"
+    if options.task in ("seq2seq", "simplify") and not (options.source or options.data.sources):
+        return f"No data was given. Name a table of pairs, or: lmkiln train {options.task} --source FILE --target FILE"
     return None
 
 

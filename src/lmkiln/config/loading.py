@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from lmkiln.config.options import Options
+from lmkiln.config.values import Options
 from lmkiln.errors import InputError, did_you_mean
 
 T = TypeVar("T", bound=Options)

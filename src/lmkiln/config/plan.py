@@ -84,6 +84,7 @@ class Validation(BaseModel):
     averages: bool = False
     patience: int = 0
     cost: float = 1 / 3  # Of a token, beside training on one.
+    tuning_share: float = 0.0  # Of a time budget, for the task to tune the finished model.
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class Traits:
     dropout_from_passes: float = 2
     smooths_labels: bool = False
     validation_cost: float = 1 / 3
+    tuning_share: float = 0.0
     short_rows: bool = True
     starts_from_bigrams: bool = False
     keeps_best: bool = False

@@ -63,13 +63,13 @@ class ExampleStore:
         ids = StoredTokens([(folder / f"{n:06}.bin", 0, shard["ids"]) for n, shard in enumerate(self._shards)], dtype)
         self._ids: Tokens = ids[:] if len(ids) * dtype.itemsize <= _IN_MEMORY_BYTES else ids
 
-    def references(self, entries: np.ndarray) -> list[list[str] | None]:
-        """The targets as they were written. They are kept only for pairs that are for validation."""
+    def written(self, entries: np.ndarray) -> list[list[str] | None]:
+        """Each source and its targets as they were read. They are kept only for pairs that are for validation."""
         starts = list(map(str, entries["start"].tolist()))
         found: dict[str, list[str]] = {}
-        for file in sorted(self._folder.glob("*.targets")):
-            targets = read_json(file)
-            found |= {start: targets[start] for start in starts if start in targets}
+        for file in sorted(self._folder.glob("*.texts")):
+            texts = read_json(file)
+            found |= {start: texts[start] for start in starts if start in texts}
         return list(map(found.get, starts))
 
     def examples(self, group: int | None = None, *, held_out: bool = False) -> Examples:
@@ -135,7 +135,7 @@ class _Writer:
         self.ledger, self.lengths = Ledger(), Counter[str]()
         self.judge: Callable[[str], str | None] = Cleaner(recipe.clean, recipe.tokenizer).judge
         self.ids = bytearray()
-        self.targets: dict[int, tuple[str, ...]] = {}
+        self.texts: dict[int, tuple[str, ...]] = {}
         self.parts: dict[tuple[bool, int], list[tuple[int, int, int, float, int]]] = defaultdict(list)
 
     def write(self) -> Manifest:
@@ -205,7 +205,7 @@ class _Writer:
         self.parts[held_out, record.group].append((start, len(first), len(second), label, record.group))
         self.ids += first.tobytes() + second.tobytes()
         if recipe.limits and len(second) and (held_out or not recipe.limits.drops):
-            self.targets[start] = record.texts[1:]
+            self.texts[start] = record.texts
         if not held_out:
             ledger.kept_tokens += len(first) + len(second)
             self.lengths[f"{len(first)} {len(second)}"] += 1
@@ -217,8 +217,8 @@ class _Writer:
         for suffix, content in ((".bin", bytes(self.ids)), (".index", index)):
             with staged(self.folder / f"{len(self.shards):06}{suffix}") as staging:
                 staging.write_bytes(content)
-        if self.targets:
-            write_json(self.folder / f"{len(self.shards):06}.targets", self.targets)
+        if self.texts:
+            write_json(self.folder / f"{len(self.shards):06}.texts", self.texts)
         self.shards.append(
             {
                 "ids": len(self.ids) // self.recipe.tokenizer.dtype.itemsize,
@@ -228,4 +228,4 @@ class _Writer:
         )
         write_json(self.folder / ".progress.json", self._state())
         self.stored_ids += self.shards[-1]["ids"]
-        self.ids, self.parts, self.targets = bytearray(), defaultdict(list), {}
+        self.ids, self.parts, self.texts = bytearray(), defaultdict(list), {}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from lmkiln.data.controls import Controls, spelling
 from lmkiln.data.languages import own_code
 from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.errors import InputError, did_you_mean
@@ -26,10 +27,16 @@ class Frame(BaseModel):
     before: list[int]
     after: list[int]
     prompt: list[int]  # What the decoder is given, before it predicts the target and the end token.
+    controls: Controls = {}  # A simplifier's. Their tokens end `before`.
 
     @property
     def name(self) -> str:
         return "-".join(filter(None, dict.fromkeys([self.source, self.target])))
+
+    def controlled(self, controls: Controls, tokenizer: TextTokenizer) -> "Frame":
+        kept = self.before[: len(self.before) - len(self.controls)]
+        ids = [tokenizer.token_id(spelling(*each)) for each in controls.items()]
+        return self.model_copy(update={"before": kept + ids, "controls": controls})
 
     def around(self, ids: list[int], length: int) -> list[int]:
         return [*self.before, *ids[: max(1, length - len(self.before) - len(self.after))], *self.after]
@@ -57,8 +64,8 @@ class Framer:
     def missing_tags(self, directions: list[Direction], prefix: str | None) -> list[str]:
         """Those to add to the tokenizer before these directions can be framed."""
         wanted = [code for direction in directions for code in self._tagged(direction, directions, prefix) if code]
-        spelling = ">>{}<<" if self.framing.family == "marian" else "<2{}>"
-        return [spelling.format(code) for code in dict.fromkeys(wanted) if not own_code(code, self._tags)]
+        pattern = ">>{}<<" if self.framing.family == "marian" else "<2{}>"
+        return [pattern.format(code) for code in dict.fromkeys(wanted) if not own_code(code, self._tags)]
 
     def _tagged(self, direction: Direction, directions: list[Direction], prefix: str | None) -> Direction:
         """The languages of a direction that need a tag."""
@@ -116,7 +123,8 @@ class Framer:
         if any(frame.model_dump(exclude={"source"}) != found[0].model_dump(exclude={"source"}) for frame in found):
             raise InputError(f"This model has several directions: {', '.join(names)}. Choose with --target-language.")
         direction = found[0].source, found[0].target
-        return found[0] if prefix is None else self.frame(direction, [(f.source, f.target) for f in frames], prefix)
+        frame = found[0] if prefix is None else self.frame(direction, [(f.source, f.target) for f in frames], prefix)
+        return frame.controlled(found[0].controls, self._tokenizer)
 
     def _published(self, source: str | None, target: str | None, prefix: str | None) -> Frame:
         family = self.framing.family
@@ -130,6 +138,6 @@ class Framer:
         return self.frame(direction, [direction], prefix)
 
 
-def _unknown(what: str, known: list[str], spelling: str) -> InputError:
+def _unknown(what: str, known: list[str], typed: str) -> InputError:
     listed = f"It has: {', '.join(known)}." if known else "It has no language tags: leave out the language options."
-    return InputError(f"This model doesn't know {what}.{did_you_mean(spelling, known)} {listed}")
+    return InputError(f"This model doesn't know {what}.{did_you_mean(typed, known)} {listed}")

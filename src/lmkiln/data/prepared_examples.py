@@ -90,10 +90,11 @@ class PreparedExamples(Prepared):
     def longer_than(self, added: int, length: int) -> int:
         return sum(count for each, count in self.row_lengths(added).items() if each > length)
 
-    def references(self, entries: np.ndarray) -> list[list[str]]:
-        """Where training pairs have to stand in for validation, their targets are decoded."""
-        pairs = zip(self._valid_store.references(entries), self.valid.texts(entries), strict=True)
-        return [written or [self.tokenizer.decode(target)] for written, (_, target) in pairs]
+    def written(self, entries: np.ndarray) -> tuple[list[str], list[list[str]]]:
+        """Validation pairs' sources and references. Where training pairs have to stand in, they are decoded."""
+        pairs = zip(self._valid_store.written(entries), self.valid.texts(entries), strict=True)
+        texts = [written or list(map(self.tokenizer.decode, sides)) for written, sides in pairs]
+        return [each[0] for each in texts], [each[1:] for each in texts]
 
     def truncation(self, cut: int, length: int) -> dict[str, int]:
         if cut:

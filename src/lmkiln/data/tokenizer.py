@@ -93,6 +93,11 @@ class TextTokenizer:
     def vocabulary(self) -> dict[str, int]:
         return dict(self._backend.get_vocab())
 
+    def token_id(self, spelling: str) -> int:
+        if (number := self._backend.token_to_id(spelling)) is None:
+            raise KeyError(f"The tokenizer has no token {spelling!r}.")
+        return int(number)
+
     def spelling(self, token: int) -> str:
         return str(self._backend.id_to_token(token) or "")
 

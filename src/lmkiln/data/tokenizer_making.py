@@ -1,7 +1,7 @@
 """Puts a tokenizer in the cache: one trained on the text, plain bytes, or a published one."""
 
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from lmkiln.config.checks import SMALLEST_VOCABULARY
 from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.controls import spellings
 from lmkiln.data.framing import FRAMING_FILE, Direction, Framer, Framing
 from lmkiln.data.marian import convert_marian
 from lmkiln.data.survey import Survey
@@ -59,6 +60,7 @@ def framed_tokenizer(
     directions: list[Direction],
     prefix: str | None,
     special: list[str],
+    controls: Sequence[str],
     pieces: int | None,
     survey: Survey,
     reporter: Reporter,
@@ -75,13 +77,15 @@ def framed_tokenizer(
             tokenizer.copy_to(scratch)
             if pieces:
                 add_pieces(scratch, survey.sample(0), pieces)
-            add_special_tokens(scratch, tags + special)
-            framer = Framer(TextTokenizer(scratch))
+            add_special_tokens(scratch, tags + special + spellings(controls))
+            extended = TextTokenizer(scratch)
+            framer = Framer(extended)
             frames = [framer.frame(direction, directions, prefix) for direction in directions]
+            frames = [frame.controlled(dict.fromkeys(controls, 1.0), extended) for frame in frames]
             write_json(scratch / FRAMING_FILE, framer.framing.model_copy(update={"frames": frames}).model_dump())
             _copy(scratch.iterdir(), folder)
 
-    key = [tokenizer.folder.name, directions, prefix, special, pieces, pieces and survey.name]
+    key = [tokenizer.folder.name, directions, prefix, special, list(controls), pieces, pieces and survey.name]
     return _tokenizer(key, f"{tokenizer.size:,} tokens and language tags, for {survey.about}", make, reporter)
 
 

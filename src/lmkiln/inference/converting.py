@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lmkiln.config.options import DecodingOptions, EvaluateOptions, GenerateOptions
+from lmkiln.config.commands import DecodingOptions, EvaluateOptions, GenerateOptions
+from lmkiln.config.loading import flag
 from lmkiln.config.plan import Setup
 from lmkiln.data.framing import Direction, Framer
 from lmkiln.data.parallel import Part
@@ -38,9 +39,14 @@ class Converter:
         options, frames = self._options, self._framer.framing.frames
         has_choice = any(frame.target for frame in frames) if frames else self._framer.framing.family != "plain"
         source, target = hint if has_choice else (None, None)
-        self.frame = self._framer.requested(
+        frame = self._framer.requested(
             options.source_language or source, options.target_language or target, options.prefix
         )
+        given = options.control.values()
+        if unknown := given.keys() - frame.controls.keys():
+            has = ", ".join(flag(f"control.{name}") for name in frame.controls) or "none: see `lmkiln train simplify`"
+            raise InputError(f"This model has no {flag(f'control.{min(unknown)}')}. Its controls are {has}.")
+        self.frame = frame.controlled(frame.controls | given, self.tokenizer)
 
     def answer(
         self, texts: Iterable[str | None], targets: Iterable[str] | None, options: GenerateOptions
@@ -146,8 +152,9 @@ def evaluate_pairs(place: str, parts: Sequence[Part], options: EvaluateOptions, 
     outputs = list(converter.convert(texts[0] for texts in records))
     frame, (source, target) = converter.frame, parts[0].direction
     translates = (frame.source or source) != (frame.target or target)
-    names = options.metric or ["bleu", "chrf", "rouge"][: 2 if translates else 3]
-    scores = text_metrics(names, outputs, [texts[1:] for texts in records], frame.target or target)
+    names = options.metric or (["sari"] if frame.controls else ["bleu", "chrf", "rouge"][: 2 if translates else 3])
+    sources = [texts[0] for texts in records]
+    scores = text_metrics(names, outputs, [texts[1:] for texts in records], frame.target or target, sources)
     pairs = sorted(
         converter.pairs([(texts[0], texts[1]) for texts in records], count_cuts=False), key=lambda pair: len(pair[1])
     )

@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from lmkiln.config.options import CleanOptions, EvaluateOptions
+from lmkiln.config.commands import EvaluateOptions
+from lmkiln.config.options import CleanOptions
 from lmkiln.config.plan import Setup
 from lmkiln.data.corpus import Corpus
 from lmkiln.data.example_store import ExampleRecipe

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from lmkiln.config.commands import GenerateOptions
 from lmkiln.config.loading import flag
-from lmkiln.config.options import GenerateOptions
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
 from lmkiln.inference.converting import Converter
@@ -31,7 +31,8 @@ def generate(
         converter = Converter(place, options, reporter)
         _seed(options)
         return converter.answer(prompts, targets, options)
-    if given := [name for name in _FOR_ENCODER_DECODERS if getattr(options, name) not in (None, 1)]:
+    given = [name for name in _FOR_ENCODER_DECODERS if getattr(options, name) not in (None, 1)]
+    if given := given + [f"control.{name}" for name in options.control.values()]:
         raise InputError(f"{flag(given[0])} is for an encoder-decoder, which {place} is not. Leave it out.")
     return _continue(place, prompts, options, reporter)
 

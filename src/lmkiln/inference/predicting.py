@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lmkiln.config.options import PredictOptions
+from lmkiln.config.commands import PredictOptions
 from lmkiln.config.plan import Setup
 from lmkiln.data.corpus import Corpus
 from lmkiln.data.records import LabelledRecords, PlainRecords

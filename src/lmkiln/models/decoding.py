@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from transformers import GenerationConfig
 
-from lmkiln.config.options import GenerateOptions
+from lmkiln.config.commands import GenerateOptions
 from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.models.building import Model
 from lmkiln.models.configs import context_of

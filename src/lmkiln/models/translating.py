@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from lmkiln.config.options import DecodingOptions
+from lmkiln.config.commands import DecodingOptions
 from lmkiln.data.framing import Frame
 from lmkiln.data.rows import padded
 from lmkiln.data.tokenizer import TextTokenizer

@@ -21,20 +21,6 @@ from lmkiln.runtime.channel import SHOW_STACKS
 _LOG_TAIL_BYTES = 6000
 
 
-def _environment() -> dict[str, str]:
-    threads = str(machine.thread_count())
-    defaults = {
-        "OMP_NUM_THREADS": threads,
-        "RAYON_NUM_THREADS": threads,
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # With more, torch forks a pool of compilers.
-        "PYTHONUTF8": "1",
-    }
-    # The worker must find this same lmkiln, even one that a notebook put on its path by hand.
-    package_parent = str(Path(__file__).parents[2])
-    path = [os.environ.get("PYTHONPATH"), None if package_parent.endswith("-packages") else package_parent]
-    return {**defaults, **os.environ, "PYTHONPATH": os.pathsep.join(filter(None, path))}
-
-
 class WorkerProcess:
     def __init__(self, job: dict[str, Any], log: Path) -> None:
         self._log = log
@@ -50,7 +36,7 @@ class WorkerProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
-                env=_environment(),
+                env=machine.child_environment(),
             )
         self._reader = threading.Thread(target=self._read, daemon=True, name="events")
         self._reader.start()

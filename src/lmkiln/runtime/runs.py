@@ -12,9 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lmkiln.config.checks import TWO_SIDED
 from lmkiln.config.loading import build, flag, flatten
-from lmkiln.config.options import TRAINED_TOKENIZERS, TrainOptions
+from lmkiln.config.options import TrainOptions
 from lmkiln.config.units import parse_duration
+from lmkiln.config.values import TRAINED_TOKENIZERS
 from lmkiln.data.languages import split_language
 from lmkiln.errors import InputError, Stopped
 from lmkiln.events import Event, Reporter
@@ -131,7 +133,7 @@ def _anchored(options: TrainOptions) -> TrainOptions:
     """With absolute paths, so that the run can be resumed from any folder."""
 
     def source(name: str) -> str:
-        language, place = split_language(name) if options.task in ("seq2seq", "denoise") else (None, name)
+        language, place = split_language(name) if options.task in TWO_SIDED else (None, name)
         if language:
             return f"{language}={source(place)}"
         return name if re.match(r"[a-z][a-z0-9+.-]+://", name, re.I) else str(Path(name).expanduser().absolute())
@@ -140,7 +142,8 @@ def _anchored(options: TrainOptions) -> TrainOptions:
     for key in ("valid", "source", "target", "valid_source", "valid_target", "valid_references"):
         if names := getattr(options, key):
             paths[key] = list(map(source, names))
-    for key, name in (("tokenizer", options.tokenizer), ("base", options.base)):
+    named = {"tokenizer": options.tokenizer, "base": options.base, "control.parser": options.control.parser}
+    for key, name in named.items():
         if name and name not in ("bytes", *TRAINED_TOKENIZERS) and Path(name).expanduser().exists():
             paths[key] = source(name)
     return build(TrainOptions, options.model_dump(exclude_unset=True), paths)

@@ -6,23 +6,33 @@ from statistics import fmean
 from typing import Any
 
 from lmkiln.errors import InputError
+from lmkiln.scoring.simplicity import sari, surface_figures
 
 # sacreBLEU's own choices for Japanese and Korean need MeCab.
 _BLEU_TOKENIZERS = {"zh": "zh", "ja": "char", "ko": "char", "th": "char"}
 _ROUGE_WORD = re.compile(
     r"[\u2e80-\ua4cf]|(?:[^\W_\u2e80-\ua4cf]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff\u0e31-\u0e4e])+"
 )
-MAIN_FIGURE = {"bleu": "bleu", "chrf": "chrf", "rouge": "rouge_l"}
+MAIN_FIGURE = {"bleu": "bleu", "chrf": "chrf", "rouge": "rouge_l", "sari": "sari"}
 
 
 def text_metrics(
-    names: Iterable[str], hypotheses: Sequence[str], references: Sequence[Sequence[str]], language: str | None = None
+    names: Iterable[str],
+    hypotheses: Sequence[str],
+    references: Sequence[Sequence[str]],
+    language: str | None = None,
+    sources: Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """`references[i]` holds the alternatives for hypothesis i. Scores run from 0 to 100."""
     if not hypotheses:
         raise InputError("There is nothing to score: the files have no lines.")
     scores: dict[str, Any] = {}
     for name in names:
+        if name == "sari":
+            if sources is None:
+                raise InputError("SARI compares each output with its input too. Give that file with --sources.")
+            scores |= sari(sources, hypotheses, references) | surface_figures(sources, hypotheses)
+            name = "bleu"  # Deleting too much raises SARI, and lowers this.
         scores |= _rouge(hypotheses, references) if name == "rouge" else _sacre(name, hypotheses, references, language)
     return scores
 

@@ -7,6 +7,7 @@ from lmkiln.tasks.classify import Classify
 from lmkiln.tasks.denoise import Denoise
 from lmkiln.tasks.masked import Masked
 from lmkiln.tasks.seq2seq import Seq2Seq
+from lmkiln.tasks.simplify import Simplify
 
 __all__ = ["TASKS", "Task", "task_class"]
 
@@ -16,6 +17,7 @@ TASKS: dict[str, type[Task]] = {
     "classify": Classify,
     "denoise": Denoise,
     "seq2seq": Seq2Seq,
+    "simplify": Simplify,
 }
 
 

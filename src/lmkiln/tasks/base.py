@@ -5,6 +5,7 @@ Methods import the model code themselves, so that preparing data and replaying b
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -27,11 +28,15 @@ Metrics = dict[str, float]
 class Task(ABC):
     role: ClassVar[Role]
     pipeline: ClassVar[str]  # The finished model's kind, as the Hub and transformers name it.
+    next_command: ClassVar[str] = 'generate {} --prompt "The"'
     data: Prepared
 
     def __init__(self, preparation: Preparation) -> None:
-        """A task prepares its data here."""
         self.options, self.reporter = preparation.options, preparation.reporter
+        self.data = self.prepare(preparation)
+
+    @abstractmethod
+    def prepare(self, preparation: Preparation) -> Prepared: ...
 
     @abstractmethod
     def traits(self) -> Traits: ...
@@ -128,3 +133,14 @@ class Task(ABC):
 
     def prime(self, model: "Model", plan: Plan) -> None:  # noqa: B027
         """Set what can be learnt from the data without steps. Called once, before the first checkpoint."""
+
+    def tune(self, model: "Model", plan: Plan, has_time: Callable[[], bool]) -> bool:
+        """Choose settings for the finished model, asking `has_time` before each trial. True if any may have changed."""
+        return False
+
+    def results(self) -> dict[str, Any]:
+        """For the summary."""
+        return {}
+
+    def add_files(self, folder: Path) -> None:  # noqa: B027
+        """To a model folder that is being written."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from lmkiln.config.options import GenerateOptions
+from lmkiln.config.commands import GenerateOptions
 from lmkiln.config.plan import Plan, Traits
 from lmkiln.data.preparation import Preparation
 from lmkiln.data.prepared_text import PreparedText
@@ -26,10 +26,10 @@ class Causal(Task):
     role, pipeline = "decoder", "text-generation"
     data: PreparedText
 
-    def __init__(self, preparation: Preparation) -> None:
-        super().__init__(preparation)
-        self.data = PreparedText(preparation, self.role)
-        self._blocks = cache(self.data.blocks)
+    def prepare(self, preparation: Preparation) -> PreparedText:
+        data = PreparedText(preparation, self.role)
+        self._blocks = cache(data.blocks)
+        return data
 
     def traits(self) -> Traits:
         return Traits(starts_from_bigrams=not (self.data.is_stream or self.options.data.weights))

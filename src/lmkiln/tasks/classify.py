@@ -30,10 +30,10 @@ LONGEST_DEFAULT_ROW = 512
 
 class Classify(Task):
     role, pipeline = "classifier", "text-classification"
+    next_command = "predict {} --input FILE"
     data: PreparedExamples
 
-    def __init__(self, preparation: Preparation) -> None:
-        super().__init__(preparation)
+    def prepare(self, preparation: Preparation) -> PreparedExamples:
         reading = self.options.data
         corpus, valid_corpus = preparation.find()
         records = LabelledRecords(corpus, reading.label)
@@ -44,8 +44,8 @@ class Classify(Task):
             raise InputError(f"No row of {corpus.about} has both a text and a label in {label!r}. See --data.label.")
         self._labels = Labels.of(surveyed.labels, label or "", reading.label_kind, self.reporter)
         basis = preparation.basis([corpus], valid.corpora if valid else [], surveyed, self.role)
-        self.data = PreparedExamples(preparation, basis, records, valid, surveyed, labels=self._labels)
-        self._template = template_for(self.data.tokenizer, len(self._columns))
+        self._template = template_for(basis.tokenizer, len(self._columns))
+        return PreparedExamples(preparation, basis, records, valid, surveyed, labels=self._labels)
 
     def _examples(self, plan: Plan) -> GroupedExamples:
         return self.data.grouped(plan, partial(row_sizes, self._template.size, plan.block_length))

@@ -10,13 +10,14 @@ from lmkiln.data.parallel import Part, PartFinder
 from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.data.tokenizer_training import MASK_TOKEN
 from lmkiln.data.words import Words
-from lmkiln.tasks.seq2seq import Pair, Seq2Seq
+from lmkiln.tasks.seq2seq import Seq2Seq
 
 _VALIDATION_KEY = 2**63  # No seed is this large.
 
 
 class Denoise(Seq2Seq):
     pipeline = "text2text-generation"
+    next_command = "train seq2seq --source FILE --target FILE --base {}"
 
     @property
     def _documents(self) -> str:
@@ -60,9 +61,8 @@ class Denoise(Seq2Seq):
         shuffle = self._documents != "line" if given.shuffle is None else given.shuffle
         return Infilling(Words(tokenizer), tokenizer.mask_id, given.rate or 0.35, given.span or 3.5, shuffle)
 
-    def _pair(self, group: int, first: list[int], second: list[int], key: tuple[int, ...] | None) -> Pair:
-        texts = (first, second) if second else self._noise(first, key or (_VALIDATION_KEY, *first[:8]))
-        return self._frames[group], *texts
+    def _sides(self, first: list[int], second: list[int], key: tuple[int, ...] | None) -> tuple[list[int], list[int]]:
+        return (first, second) if second else self._noise(first, key or (_VALIDATION_KEY, *first[:8]))
 
     def traits(self) -> Traits:
         """Noise makes each pass new, and nothing is decoded unless there are pairs."""

@@ -27,18 +27,19 @@ _VALIDATION_KEY = 2**63  # No seed is this large, so validation's masks are nobo
 
 class Masked(Task):
     role, pipeline = "encoder", "fill-mask"
+    next_command = 'predict {} --text "It was a [MASK] day."'
     data: PreparedText | PreparedExamples
 
-    def __init__(self, preparation: Preparation) -> None:
-        super().__init__(preparation)
+    def prepare(self, preparation: Preparation) -> PreparedText | PreparedExamples:
         options = self.options
-        self.data = PreparedText(preparation, self.role) if options.data.pack else _one_record_a_row(preparation)
+        data = PreparedText(preparation, self.role) if options.data.pack else _one_record_a_row(preparation)
         # A trained model goes on as it most likely began. A new one learns faster from more masks.
         rate = options.mask.rate or (VALIDATION_RATE if options.base else 0.3)
         masked, swapped, _ = map(int, (options.mask.split or ("80/10/10" if options.base else "100/0/0")).split("/"))
-        self._masker = Masker(self.data.tokenizer, rate, (masked / 100, swapped / 100), options.mask.whole_word)
-        self._added = self.data.tokenizer.single.size
+        self._masker = Masker(data.tokenizer, rate, (masked / 100, swapped / 100), options.mask.whole_word)
+        self._added = data.tokenizer.single.size
         self._blocks = cache(self._make_blocks)
+        return data
 
     def _make_blocks(self, length: int) -> Blocks:
         assert isinstance(self.data, PreparedText)

@@ -6,18 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lmkiln.config.options import DecodingOptions
+from lmkiln.config.commands import DecodingOptions
 from lmkiln.config.plan import Plan, Shape, Traits
-from lmkiln.data.example_store import PairLimits
+from lmkiln.data.example_store import Examples, PairLimits
 from lmkiln.data.framing import Frame, Framing
 from lmkiln.data.grouping import GroupedExamples
+from lmkiln.data.labels import Labels
 from lmkiln.data.parallel import ParallelRecords, Part, PartFinder
 from lmkiln.data.preparation import Preparation
 from lmkiln.data.prepared_examples import PreparedExamples
-from lmkiln.data.records import survey_records
+from lmkiln.data.records import Records, survey_records
 from lmkiln.data.rows import NO_TARGET, Batch, padded
 from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.data.tokenizer_making import framed_tokenizer
+from lmkiln.data.treebank import Detokenized, looks_tokenized
 from lmkiln.errors import InputError
 from lmkiln.scoring.texts import MAIN_FIGURE, text_metrics
 from lmkiln.tasks.base import Assess, Metrics, Task
@@ -34,10 +36,11 @@ _DECODED_TOKENS_AT_ONCE = 8192
 
 class Seq2Seq(Task):
     role, pipeline = "seq2seq", "translation"
+    next_command = "generate {} --input FILE"
     data: PreparedExamples
+    controls: tuple[str, ...] = ()  # Those that each pair's label holds.
 
-    def __init__(self, preparation: Preparation) -> None:
-        super().__init__(preparation)
+    def prepare(self, preparation: Preparation) -> PreparedExamples:
         options = self.options
         languages = options.source_language or options.language, options.target_language or options.language
         reading, valid_reading = preparation.readings()
@@ -45,18 +48,18 @@ class Seq2Seq(Task):
         parts, valid_parts = self._parts(
             *(PartFinder(each, languages, self.reporter) for each in (reading, valid_reading))
         )
-        records = ParallelRecords(parts)
-        valid = ParallelRecords(valid_parts, records.groups) if valid_parts else None
+        pairs = ParallelRecords(parts)
+        records, valid = self._as_written(pairs, ParallelRecords(valid_parts, pairs.groups) if valid_parts else None)
         preparation.check([*records.corpora, *(valid.corpora if valid else [])])
-        self._is_paired = [is_paired for _, is_paired in records.groups]
-        directions = [direction for direction, _ in records.groups]
+        self._is_paired = [is_paired for _, is_paired in pairs.groups]
+        directions = [direction for direction, _ in pairs.groups]
         self._translates = all(source and target and source != target for source, target in directions)
         self.length = options.data.length or options.model.context or self._default_length()
         temperature = options.data.temperature or _TEMPERATURE
         surveyed = survey_records(records, valid, self.reporter, temperature)
 
         def framed(tokenizer: TextTokenizer) -> TextTokenizer:
-            needs = directions, options.prefix, self._special_tokens(tokenizer)
+            needs = directions, options.prefix, self._special_tokens(tokenizer), self.controls
             return framed_tokenizer(tokenizer, *needs, options.add_vocab, surveyed, self.reporter)
 
         scale = 2 if self._translates else 1  # Two languages share few words.
@@ -71,8 +74,25 @@ class Seq2Seq(Task):
             )
         weights = [size ** (1 / temperature) for size in surveyed.group_sizes] if len(directions) > 1 else None
         limits = PairLimits(room, tuple(bool(a and b and a != b) for a, b in directions))
-        self.data = PreparedExamples(preparation, basis, records, valid, surveyed, limits=limits, weights=weights)
-        self._metric = options.metric or ("bleu" if self._translates else "rouge")
+        self._metric = options.metric or self._default_metric()
+        sets, labels = (self._labelled(records), valid and self._labelled(valid)), Labels(()) if self.controls else None
+        return PreparedExamples(preparation, basis, *sets, surveyed, labels=labels, limits=limits, weights=weights)
+
+    def _as_written(self, records: Records, valid: Records | None) -> tuple[Records, Records | None]:
+        if self.options.data.detokenize:
+            return Detokenized(records), Detokenized(valid) if valid and looks_tokenized(valid) else valid
+        if self.options.task != "denoise" and looks_tokenized(records):
+            self.reporter.notice(
+                "The text looks tokenised as in the Penn Treebank (-LRB-, spaces before punctuation), and the "
+                "model would write that way. --data.detokenize undoes it."
+            )
+        return records, valid
+
+    def _labelled(self, records: Records) -> Records:
+        return records
+
+    def _default_metric(self) -> str:
+        return "bleu" if self._translates else "rouge"
 
     def _parts(self, training: PartFinder, validation: PartFinder) -> tuple[list[Part], list[Part]]:
         options = self.options
@@ -142,15 +162,23 @@ class Seq2Seq(Task):
     def blocks_in_step(self, plan: Plan, position: int, tokens: int) -> int:
         return self._examples(plan).in_batch(position)
 
-    def _pair(self, group: int, first: list[int], second: list[int], key: tuple[int, ...] | None) -> Pair:
+    def _frame(self, group: int, label: float | None = None) -> Frame:
+        """An example's own, or with no label the one that the finished model is used with."""
+        return self._frames[group]
+
+    def _sides(self, first: list[int], second: list[int], key: tuple[int, ...] | None) -> tuple[list[int], list[int]]:
         """`key` is for any noise: the example's position in training, or None in validation."""
-        return self._frames[group], first, second
+        return first, second
+
+    def _pairs(self, examples: Examples, entries: np.ndarray, position: int | None = None) -> list[Pair]:
+        frames = map(self._frame, entries["group"].tolist(), entries["label"].tolist())
+        keys = (None if position is None else (self.options.seed, position + n) for n in range(len(entries)))
+        parts = zip(frames, examples.texts(entries), keys, strict=True)
+        return [(frame, *self._sides(*texts, key)) for frame, texts, key in parts]
 
     def batch(self, plan: Plan, position: int, blocks: int, length: int) -> Batch:
         entries = self._examples(plan).entries(position, blocks)
-        examples = enumerate(zip(entries["group"].tolist(), self.data.texts(entries), strict=True), position)
-        pairs = [self._pair(group, *texts, (self.options.seed, at)) for at, (group, texts) in examples]
-        return pair_batch(pairs, self.data.tokenizer, self.length)
+        return pair_batch(self._pairs(self.data.groups[0], entries, position), self.data.tokenizer, self.length)
 
     def rehearsal_batch(self, rows: int, length: int) -> Batch:
         ids = np.random.default_rng(0).integers(0, self.data.tokenizer.size, (rows, max(2, length // 2 - 1))).tolist()
@@ -160,13 +188,12 @@ class Seq2Seq(Task):
             self.length,
         )
 
-    def _valid_pairs(self, entries: np.ndarray) -> list[Pair]:
-        examples = zip(entries["group"].tolist(), self.data.valid.texts(entries), strict=True)
-        return [self._pair(group, *texts, None) for group, texts in examples]
+    def _validation_entries(self, plan: Plan) -> np.ndarray:
+        return np.concatenate(list(self.data.validation_entries(plan.validation.tokens, self._sizes)))
 
     def validate(self, assess: Assess, model: "Model", plan: Plan, length: int) -> Metrics:
         """With several directions, each has its own figures, and the plain names are their means."""
-        entries = np.concatenate(list(self.data.validation_entries(plan.validation.tokens, self._sizes)))
+        entries = self._validation_entries(plan)
         groups = np.unique(entries["group"]).tolist()
         each = {group: self._validate_group(assess, model, entries[entries["group"] == group]) for group in groups}
         names = dict.fromkeys(name for scores in each.values() for name in scores)
@@ -176,22 +203,24 @@ class Seq2Seq(Task):
         return metrics
 
     def _validate_group(self, assess: Assess, model: "Model", entries: np.ndarray) -> Metrics:
-        pairs, tokenizer = self._valid_pairs(entries), self.data.tokenizer
-        metrics = {"loss": mean_loss(assess, pairs, tokenizer, self.length)}
-        if self._is_paired[entries["group"][0]]:
-            limit = DecodingOptions(greedy=True, max_new_tokens=int(self._sizes(entries)[:, 1].max()) + 8)
-            outputs = [
-                text for part in _parts_of(pairs, _DECODED_TOKENS_AT_ONCE) for text in self._decoded(model, part, limit)
-            ]
+        group, pairs = int(entries["group"][0]), self._pairs(self.data.valid, entries)
+        metrics = {"loss": mean_loss(assess, pairs, self.data.tokenizer, self.length)}
+        if self._is_paired[group]:
+            frame, (sources, references) = self._frame(group), self.data.written(entries)
             names = dict.fromkeys([self._metric, *(["bleu", "chrf"] if self._translates else [])])
-            scores = text_metrics(names, outputs, self.data.references(entries), pairs[0][0].target)
+            scores = text_metrics(names, self._outputs(model, entries, frame), references, frame.target, sources)
             metrics |= {name: value for name, value in scores.items() if not isinstance(value, str)}
         return metrics
 
-    def _decoded(self, model: "Model", pairs: Sequence[Pair], options: DecodingOptions) -> list[str]:
+    def _outputs(self, model: "Model", entries: np.ndarray, frame: Frame) -> list[str]:
+        limit = DecodingOptions(greedy=True, max_new_tokens=int(self._sizes(entries)[:, 1].max()) + 8)
+        parts = _parts_of(self._pairs(self.data.valid, entries), _DECODED_TOKENS_AT_ONCE)
+        return [text for part in parts for text in self._decoded(model, frame, part, limit)]
+
+    def _decoded(self, model: "Model", frame: Frame, pairs: Sequence[Pair], options: DecodingOptions) -> list[str]:
         from lmkiln.models.translating import translate_ids
 
-        tokenizer, frame = self.data.tokenizer, pairs[0][0]
+        tokenizer = self.data.tokenizer
         sources = [frame.around(source, self.length) for _, source, _ in pairs]
         self.reporter.progress()
         return [
@@ -205,8 +234,11 @@ class Seq2Seq(Task):
 
     def sample(self, model: "Model") -> str:
         valid, tokenizer, lines = self.data.valid, self.data.tokenizer, []
-        for pair in self._valid_pairs(valid.entries(np.unique(np.arange(1, 4, 2) * len(valid) // 4))):
-            (output,) = self._decoded(model, [pair], DecodingOptions(greedy=True, max_new_tokens=60))
+        entries = valid.entries(np.unique(np.arange(1, 4, 2) * len(valid) // 4))
+        for group, pair in zip(entries["group"].tolist(), self._pairs(valid, entries), strict=True):
+            (output,) = self._decoded(
+                model, self._frame(group), [pair], DecodingOptions(greedy=True, max_new_tokens=60)
+            )
             source = tokenizer.decode(pair[1], keep_special=True)
             lines += [" ".join(source.split())[:200], "  > " + " ".join(output.split())]
         return "\n".join(lines)
@@ -216,7 +248,7 @@ class Seq2Seq(Task):
             frame.name or "default": [
                 [self.data.tokenizer.spelling(x) for x in ids] for ids in (frame.before, frame.after, frame.prompt)
             ]
-            for frame in self._frames
+            for frame in map(self._frame, range(len(self._frames)))
         }
         table = "".join(f"    {name!r}: {tokens!r},\n" for name, tokens in spelt.items())
         return f"""import torch

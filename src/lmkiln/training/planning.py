@@ -323,6 +323,7 @@ class Planner:
         sample = round(min(4e6, max(tokens / 100, min(32768, least))))
         if decodes:  # Five validations, with those of the start and the average, must fit a tenth of the budget.
             sample = round(min(1e5, max(256 if self.budget.is_time else 1024, tokens / 75 / traits.validation_cost)))
+            sample = max(256, sample // 3) if traits.tuning_share else sample  # It is decoded for each trial too.
         cost = min(sample, self.valid_tokens or sample) * traits.validation_cost
         times = int((0.05 if keep_best else 0.013) * tokens / cost)
         self.reasons["validation"] = "a later model can be worse" if keep_best else "the same sample each time"
@@ -334,4 +335,5 @@ class Planner:
             averages=keep_best and traits.has_two_sides,
             patience=patience if self.options.patience is None else self.options.patience,
             cost=traits.validation_cost,
+            tuning_share=traits.tuning_share,
         )

@@ -95,7 +95,8 @@ class Startup:
             return plan, self._fitted_stepper(plan, device)
 
         def plan_at(speed: float) -> Plan:
-            return planner.plan(setup, speed * _TIME_IN_PASSES * max(budget.amount - self.clock.now(), 0.1))
+            share = _TIME_IN_PASSES - planner.traits.tuning_share
+            return planner.plan(setup, speed * share * max(budget.amount - self.clock.now(), 0.1))
 
         # A first guess picks a model to time, and that model's real speed picks the plan.
         guess = plan_at(device.matmul_rate(setup.precision) * _FIRST_GUESS_OF_EFFICIENCY[setup.precision])

@@ -1,0 +1,82 @@
+"""Looking at data, runs, the machine and the cache."""
+
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lmkiln.api.arguments import Location, Sources, locations
+from lmkiln.config.commands import (
+    BatchesOptions,
+    RecordsOptions,
+)
+from lmkiln.config.loading import build
+from lmkiln.data import cache as data_cache
+from lmkiln.data.corpus import Corpus
+from lmkiln.display import display
+from lmkiln.errors import InputError, did_you_mean
+from lmkiln.events import Reporter
+from lmkiln.files import cache_folder
+from lmkiln.run_folder import RunFolder
+from lmkiln.runtime.doctor import diagnose
+from lmkiln.runtime.jobs import open_data
+
+
+def records(*sources: Sources, **options: Any) -> Iterator[dict[str, str]]:
+    """Each record as it is read: {"text": ...}."""
+    parts = []
+    for text, last in record_pieces(sources, options):
+        parts.append(text)
+        if last:
+            yield {"text": "".join(parts)}
+            parts = []
+
+
+def record_pieces(sources: Sequence[Sources], options: dict[str, Any]) -> Iterator[tuple[str, bool]]:
+    settings, dropped = build(RecordsOptions, options), Counter[str]()
+    with display(live=False) as sink:
+        corpus = Corpus.find(locations(sources, required=True), settings.data, Reporter(sink))
+        if corpus.holds_tokens:
+            raise InputError(f"{corpus.about} holds token ids, not records. `lmkiln batches` shows a run's ids.")
+        for _, piece in corpus.pieces():
+            if piece.dropped:
+                dropped[f"{piece.dropped} records"] += 1
+            else:
+                yield piece.text, piece.last
+        dropped.update({f"{why.replace('_', ' ')} files": count for why, count in corpus.skipped.items()})
+        if dropped:
+            corpus.reporter.say("Skipped: " + ", ".join(f"{count:,} {what}" for what, count in dropped.items()))
+
+
+def batches(run: Location, **options: Any) -> Iterator[dict[str, Any]]:
+    """Each row that a run trained on: {"step", "input_ids", "labels"}. `steps="0:10"` is the first ten steps."""
+    steps = build(BatchesOptions, options).steps
+    if not (bounds := re.fullmatch(r"(\d*):(\d*)", steps)) or int(bounds[1] or 0) > float(bounds[2] or "inf"):
+        raise InputError(f"--steps {steps} is not START:END. The first ten steps are 0:10.")
+    folder = RunFolder.existing(os.fspath(run))
+    if (plan := folder.plan()) is None:
+        raise InputError(f"The run in {run} has not taken a step yet.")
+    with display(live=False) as sink:
+        task = open_data(folder, folder.options(), Reporter(sink), read_only=True)
+        for row in itertools.islice(folder.steps(), int(bounds[1] or 0), int(bounds[2]) if bounds[2] else None):
+            batch = task.batch(plan, row["position"], row["blocks"], row["length"])
+            arrays = {"input_ids": batch.input_ids, "labels": batch.labels, **batch.extra}
+            for index in range(len(batch.labels)):
+                yield {"step": row["step"], **{name: array[index].tolist() for name, array in arrays.items()}}
+
+
+def doctor() -> dict[str, Any]:
+    """Try the devices, compiler, memory, disk, cache and a collective. Each check that fails has a remedy."""
+    with display() as sink:
+        return diagnose(sink)
+
+
+def cache(action: str = "list", *names: str) -> dict[str, Any]:
+    """List the cache's entries, or with "clear" delete the named ones, or all."""
+    if action not in ("list", "clear"):
+        raise InputError(f"`lmkiln cache` can list or clear, not {action}.{did_you_mean(action, ['list', 'clear'])}")
+    if action == "clear":
+        return {"folder": str(cache_folder()), "cleared": data_cache.clear_entries(names)}
+    return {"folder": str(cache_folder()), "entries": data_cache.list_entries()}

@@ -1,0 +1,143 @@
+"""Using and scoring a finished model. Torch is imported only once the arguments have been checked."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from lmkiln.api.arguments import Location, Sources, locations, open_lines, open_output
+from lmkiln.api.training import train
+from lmkiln.config.commands import EvaluateOptions, GenerateOptions, PredictOptions, ScoreOptions
+from lmkiln.config.loading import build
+from lmkiln.data.corpus import Corpus
+from lmkiln.data.languages import language_of
+from lmkiln.data.parallel import PartFinder
+from lmkiln.display import display
+from lmkiln.errors import InputError
+from lmkiln.events import Reporter
+from lmkiln.hub import locate
+from lmkiln.scoring.texts import text_metrics
+from lmkiln.suites import run_glue
+
+
+def generate(model: Location, prompt: str | Iterable[str] | None = None, **options: Any) -> Any:
+    """A decoder's prompt with its continuation, or an encoder-decoder's output. For several prompts, or an `input`
+    file, a list of them. With `n_best` or `score`, each is a dict.
+
+    With `output`, they are written there instead, one a line, and the list is empty.
+    """
+    outputs = list(stream_generated(model, prompt, options))
+    return outputs[0] if isinstance(prompt, str) and outputs else outputs
+
+
+def stream_generated(model: Location, prompt: str | Iterable[str] | None, options: dict[str, Any]) -> Iterator[Any]:
+    settings, place = build(GenerateOptions, options), locate(os.fspath(model), "model")
+    if (prompt is None) == (settings.input is None):
+        raise InputError("Give either a --prompt, or an --input file with one prompt a line.")
+    with ExitStack() as stack:
+        reporter = Reporter(stack.enter_context(display(live=False)))
+        prompts: Iterable[str | None] = [prompt] if isinstance(prompt, str) else prompt or []
+        if settings.input:
+            prompts = (line or None for line in open_lines(settings.input, stack, reporter))
+        targets = open_lines(settings.score, stack, reporter) if settings.score else None
+        output = open_output(settings.output, stack)
+        from lmkiln.inference import generating
+
+        for text in generating.generate(place, prompts, targets, settings, reporter):
+            if output:
+                output.write(result_line(text).encode() + b"\n")
+            else:
+                yield text
+
+
+def predict(model: Location, texts: str | Iterable[str | Sequence[str]] | None = None, **options: Any) -> list[Any]:
+    """For each text or pair, or each row of an `input` file: a classifier's label or score, or with an encoder the
+    text with its masks filled. With `probabilities`, dicts. With `output`, they are written there instead."""
+    return list(stream_predicted(model, [texts] if isinstance(texts, str) else texts, options))
+
+
+def stream_predicted(
+    model: Location, texts: Iterable[str | Sequence[str]] | None, options: dict[str, Any]
+) -> Iterator[Any]:
+    settings, place = build(PredictOptions, options), locate(os.fspath(model), "model")
+    if (texts is None) == (settings.input is None):
+        raise InputError("Give either a --text, or an --input file.")
+    with ExitStack() as stack:
+        reporter = Reporter(stack.enter_context(display(live=False)))
+        inputs: Iterable[str | Sequence[str]] | Corpus = texts or []
+        if settings.input:
+            is_file = settings.input != "-" and not Path(settings.input).is_fifo()
+            corpus = Corpus.find([settings.input], settings.data, reporter) if is_file else None
+            is_table = corpus and (len(corpus.files) > 1 or corpus.files[0].format != "text" or settings.data.encoding)
+            inputs = corpus if corpus and is_table else open_lines(settings.input, stack, reporter)
+        output = open_output(settings.output, stack)
+        from lmkiln.inference import predicting
+
+        for result in predicting.predict(place, inputs, settings, reporter):
+            if output:
+                output.write(result_line(result).encode() + b"\n")
+            else:
+                yield result
+
+
+def result_line(result: Any) -> str:
+    return json.dumps(result) if isinstance(result, dict) else "" if result is None else one_line(str(result))
+
+
+def one_line(text: str) -> str:
+    """Line breaks as escapes, so that line i of the output answers line i of the input."""
+    return re.sub(r"[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]", lambda m: m[0].encode("unicode_escape").decode(), text)
+
+
+def evaluate(model: Location, *sources: Sources, **options: Any) -> dict[str, Any]:
+    """The model's metrics over all of the data. With `suite`, those of a classifier trained for each of its tasks."""
+    settings, place = build(EvaluateOptions, options), locate(os.fspath(model), "model")
+    if settings.suite:
+        if sources or not settings.suite_data or settings.data.model_fields_set:
+            raise InputError("A suite brings its own data. Give only its folder: --suite glue --suite-data FOLDER")
+        return run_glue(place, settings, train, evaluate)
+    if settings.suite_data or settings.budget or settings.out:
+        raise InputError("--suite-data, --budget and --out are for a suite. Add --suite glue, or leave them out.")
+    with display() as sink:
+        reporter = Reporter(sink)
+        if settings.source or settings.target or settings.references:
+            return _evaluate_files(place, sources, settings, reporter)
+        corpus = Corpus.find(locations(sources, required=True), settings.data, reporter)
+        from lmkiln.inference import evaluating
+
+        return evaluating.evaluate(place, corpus, settings, reporter)
+
+
+def _evaluate_files(
+    place: str, sources: Sequence[Sources], settings: EvaluateOptions, reporter: Reporter
+) -> dict[str, Any]:
+    if sources or not settings.source or not (settings.target or settings.references):
+        raise InputError("Give either DATA, or --source FILE with its --target FILE.")
+    finder = PartFinder(settings.data, (settings.source_language, settings.target_language), reporter)
+    parts = finder.aligned([settings.source], [settings.target] if settings.target else [], settings.references)
+    from lmkiln.inference import converting
+
+    return converting.evaluate_pairs(place, parts, settings, reporter)
+
+
+def score(**options: Any) -> dict[str, Any]:
+    """The `metric`s of a file of `hypotheses` against files of `references`, line by line."""
+    settings = build(ScoreOptions, options)
+    if not (settings.hypotheses and settings.references):
+        raise InputError("Give both files: lmkiln score --hypotheses FILE --references FILE...")
+    with ExitStack() as stack:
+        reporter, names = (
+            Reporter(stack.enter_context(display(live=False))),
+            [settings.hypotheses, *settings.references, *filter(None, [settings.sources])],
+        )
+        hypotheses, *references = files = [list(open_lines(name, stack, reporter)) for name in names]
+    if len(set(map(len, files))) > 1:
+        counts = ", ".join(f"{name} has {len(lines):,}" for name, lines in zip(names, files, strict=True))
+        raise InputError(f"The files have unequal line counts: {counts}. Line i of each must belong together.")
+    language = settings.target_language or language_of(settings.references[0])
+    sources = references.pop() if settings.sources else None
+    metrics = settings.metric or (["sari"] if settings.sources else ["bleu", "chrf"])
+    return text_metrics(metrics, hypotheses, list(zip(*references, strict=True)), language, sources)

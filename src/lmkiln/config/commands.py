@@ -1,0 +1,110 @@
+"""The options of the commands other than `train`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from lmkiln.config.options import ControlValues, ReadOptions, RowOptions
+from lmkiln.config.values import (
+    Amount,
+    Bytes,
+    Count,
+    Device,
+    Language,
+    Location,
+    Locations,
+    Options,
+    Seed,
+    TextMetrics,
+    option,
+)
+
+
+class ResumeOptions(Options):
+    budget: Amount | None = option(None, "A new total, which extends the run.")
+
+
+class DemoOptions(Options):
+    budget: Amount = option("45s", "How long to train.")
+    out: Location | None = option(None, "The run folder. By default runs/demo, or the next free name.")
+
+
+class DecodingOptions(Options):
+    max_new_tokens: Count | None = option(
+        None, "The most tokens to add: by default 100, or for an encoder-decoder three times its input's and 10."
+    )
+    greedy: bool = option(False, "Always take the likeliest token.")
+    beams: Count | None = option(None, "Beam search's width: by default 4 for an encoder-decoder, and else off.")
+    length_penalty: float = option(1.0, "A beam's score is its log probability over its length to this power.")
+    no_repeat_ngram: Annotated[int, Field(ge=0)] = option(0, "Never repeat a run of this many tokens; 0 for off.")
+    source_language: Language | None = option(None, "A language code, such as en.")
+    target_language: Language | None = option(None, "A language code, such as de.")
+    prefix: str | None = option(None, "Text to put before each source, such as T5's `summarize:`.")
+    batch_size: Count | None = option(None, "Inputs decoded at once.")
+    device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
+    control: ControlValues = Field(default_factory=ControlValues)
+
+
+class GenerateOptions(DecodingOptions):
+    input: Location | None = option(None, "A file with one prompt a line; - is standard input.")
+    output: Location | None = option(None, "A file to write, with one line for each prompt.")
+    temperature: Annotated[float, Field(ge=0)] = option(0.8, "Higher is more varied, and 0 is greedy.")
+    top_k: Annotated[int, Field(ge=0)] = option(0, "Sample among the K likeliest tokens; 0 for all.")
+    top_p: Annotated[float, Field(gt=0, le=1)] = option(0.95, "Sample within this much probability.")
+    seed: Seed | None = option(None, "Makes sampling repeatable.")
+    n_best: Count = option(1, "Give this many outputs for each input, with their scores, as JSON Lines.")
+    score: Location | None = option(None, "Instead of generating, give the log probability of this file's lines.")
+
+
+class ScoreOptions(Options):
+    metric: TextMetrics = option(
+        [], "Any of bleu, chrf, rouge and sari. By default the first two, or with --sources the last."
+    )
+    hypotheses: Location | None = option(None, "A file of outputs, one a line.")
+    references: Locations = option([], "Files of right answers, line by line.")
+    sources: Location | None = option(None, "For SARI, the file of inputs.")
+    target_language: Language | None = option(None, "A language code. BLEU splits zh, ja, ko and th by character.")
+
+
+class EvaluateOptions(DecodingOptions):
+    source: Location | None = option(None, "For an encoder-decoder, a file of source lines.")
+    target: Location | None = option(None, "Their right answers.")
+    references: Locations = option([], "Further right answers.")
+    metric: TextMetrics | None = option(None, "Any of bleu, chrf, rouge and sari.")
+    suite: Literal["glue"] | None = option(None, "Instead of scoring DATA, fine-tune on each task of a suite.")
+    suite_data: Location | None = option(None, "The folder that holds the suite's tasks.")
+    budget: Amount | None = option(None, "The budget for each task of a suite (default: 3epochs).")
+    out: Location | None = option(None, "Where a suite's runs go. By default a new folder under runs/.")
+    data: RowOptions = Field(default_factory=RowOptions)
+
+
+class PredictOptions(Options):
+    input: Location | None = option(None, "A table, or a file with one text a line; - is standard input.")
+    output: Location | None = option(None, "A file to write, with one line for each input.")
+    probabilities: bool = option(False, "Write JSON Lines, with each label's or likely token's probability.")
+    device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
+    data: ReadOptions = Field(default_factory=ReadOptions)
+
+
+class MineOptions(Options):
+    out: Location = option("pairs.jsonl", "The file of pairs to write.")
+    language: Language | None = option(None, "The text's language, such as en.")
+    model: Location | None = option(None, "A sentence-transformers model. By default a MiniLM for the language.")
+    exclude: Locations = option([], "Test sets. No sentence of theirs gets into a pair.")
+    distance: Annotated[float, Field(gt=0, le=2)] = option(0.2, "The largest cosine distance within a pair.")
+    margin: Annotated[float, Field(gt=0)] = option(0.6, "The same, as a share of the eight nearest's mean distance.")
+    same_document: bool = option(False, "Let both sides come from one document.")
+    sentences: Count = option(3, "The most sentences in a side.")
+    min_length: Count = option(30, "The fewest characters in a side.")
+    max_length: Count = option(300, "The most characters in a side.")
+    memory: Bytes | None = option(None, "Compress the index above this size, such as 4GB. By default half of memory.")
+    device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
+    data: ReadOptions = Field(default_factory=ReadOptions)
+
+
+class RecordsOptions(Options):
+    data: ReadOptions = Field(default_factory=ReadOptions)
+
+
+class BatchesOptions(Options):
+    steps: str = option(":", "START:END; 0:10 is the first ten steps.")

@@ -1,0 +1,119 @@
+"""The kinds of value that options take, and how each is read."""
+
+import codecs
+import json
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from lmkiln.config.units import parse_count, parse_duration
+
+
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def listed(value: Any) -> Any:
+    """`0.9 0.95` and `0.9,0.95` mean the same."""
+    items = _as_list(value)
+    return [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
+
+
+def _count(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it takes a number, not true or false.")
+    return parse_count(value) if isinstance(value, str) else value
+
+
+def _bytes(value: Any) -> Any:
+    """Such as 500MB or 4GB."""
+    return _count(value.strip().upper().removesuffix("B").replace("G", "B") if isinstance(value, str) else value)
+
+
+def _duration(value: Any) -> str:
+    parse_duration(str(value))
+    return str(value).strip()
+
+
+def timeout(value: Any) -> str:
+    text = str(value).strip()
+    text += "s" if text.replace(".", "", 1).isdigit() else ""
+    if not parse_duration(text).is_time:
+        raise ValueError(f"{text!r} is not a time. Write it like 90s or 10min.")
+    return text
+
+
+def warmup(value: Any) -> Any:
+    try:
+        share = float(value)
+    except (TypeError, ValueError):
+        return _duration(value)
+    if not 0 <= share < 1:
+        raise ValueError(f"give a share of the budget below 1, such as 0.05, or a unit, such as {value}steps.")
+    return share
+
+
+def encoding_name(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is not an encoding. Common ones are utf-8, utf-16 and cp1252.") from None
+    return codecs.lookup(name).name
+
+
+def assignments(value: Any) -> Any:
+    """KEY=VALUE pairs. A value is JSON where it can be, and text otherwise."""
+    if isinstance(value, dict):
+        return value
+    fields = {}
+    for item in _as_list(value):
+        key, equals, text = str(item).partition("=")
+        if not equals:
+            raise ValueError(f"{item!r} is not of the form KEY=VALUE.")
+        try:
+            fields[key] = json.loads({"True": "true", "False": "false"}.get(text, text))
+        except ValueError:
+            fields[key] = text
+    return fields
+
+
+def _names(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value) if type(value) is int else value
+
+
+def percentages(value: Any) -> str:
+    parts = str(value).strip().split("/")
+    if len(parts) != 3 or not all(part.isdecimal() for part in parts) or sum(map(int, parts)) != 100:
+        raise ValueError(f"{value!r} is not three percentages that add up to 100, such as 80/10/10.")
+    return "/".join(parts)
+
+
+Location = Annotated[str, BeforeValidator(_path), Field(min_length=1)]
+Locations = Annotated[list[Location], BeforeValidator(_as_list)]
+Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
+Column = Annotated[str, BeforeValidator(_names)]
+Amount = Annotated[str, BeforeValidator(_duration)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Control = Annotated[float, Field(ge=0, le=2)]
+Bytes = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+Language = Annotated[str, Field(pattern=r"^[a-z]{2,3}([_-][A-Za-z]{2,4})?$")]
+TextMetric = Literal["bleu", "chrf", "rouge", "sari"]
+TextMetrics = Annotated[list[TextMetric], BeforeValidator(listed)]
+TRAINED_TOKENIZERS = ("bpe", "wordpiece", "unigram")
+Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "llmc", "uint16", "int32"]
+
+
+def option(default: Any, help: str) -> Any:
+    return Field(default=default, description=help)
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)

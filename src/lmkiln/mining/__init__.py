@@ -1,0 +1,1 @@
+"""Finds paraphrase pairs in plain text."""

@@ -1,0 +1,95 @@
+"""From a corpus to a file of the neighbours that are paraphrases."""
+
+import json
+import re
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from lmkiln import machine
+from lmkiln.config.commands import MineOptions
+from lmkiln.data.corpus import Corpus
+from lmkiln.errors import InputError
+from lmkiln.files import written
+from lmkiln.hub import locate
+from lmkiln.mining.neighbours import index_kind, nearest
+from lmkiln.mining.passages import Passage, Passages, split
+from lmkiln.mining.vectors import embed
+
+_ENGLISH_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_NEIGHBOURS = 8
+_LEAST_DIFFERENCE = 0.2
+
+
+def mine(corpus: Corpus, excluded: Corpus | None, options: MineOptions) -> dict[str, Any]:
+    reporter, out = corpus.reporter, Path(options.out).expanduser()
+    place = locate(options.model or (_ENGLISH_MODEL if options.language == "en" else _MULTILINGUAL_MODEL), "model")
+    with written(out) as output, closing(split(corpus, excluded, options)) as passages:
+        if len(passages) < 2:
+            raise InputError(
+                f"{corpus.about} has too few sentences to compare: {passages.counts or 'none'}.\n"
+                "Check what is read with `lmkiln records`, and see --min-length and --max-length."
+            )
+        if passages.documents == 1 and not options.same_document:
+            reporter.notice("The text is one document, so pairs may come from within it. See --data.documents.")
+            options = options.model_copy(update={"same_document": True})
+        vectors = embed(passages, place, options.device, reporter)
+        kind, counts = index_kind(vectors, options.memory or machine.memory_limit() // 2), Counter[str]()
+        for pair in _pairs(passages, nearest(vectors, kind, reporter), options, counts):
+            output.write(json.dumps(pair, ensure_ascii=False).encode() + b"\n")
+    found = counts.pop("kept", 0)
+    return {"out": str(out), "pairs": found, "rejected": dict(counts), "passages": passages.counts, "index": kind}
+
+
+def _pairs(
+    passages: Passages,
+    neighbours: Iterator[tuple[int, list[tuple[int, float]]]],
+    options: MineOptions,
+    counts: Counter[str],
+) -> Iterator[dict[str, Any]]:
+    """A pair that each of its sides finds is given once, with the longer side as the complex one."""
+    with closing(sqlite3.connect("")) as seen:
+        seen.execute("CREATE TABLE pairs (first, second, PRIMARY KEY (first, second)) WITHOUT ROWID")
+        for number, found in neighbours:
+            if not found or found[0][1] > options.distance:
+                continue
+            query = passages[number]
+            candidates = ((other, passages[other], distance) for other, distance in found)
+            apart = list(islice((x for x in candidates if _are_apart(query, x[1], options)), _NEIGHBOURS))
+            for other, passage, distance in (each for each in apart if each[2] <= options.distance):
+                crowded = distance > options.margin * fmean(each[2] for each in apart)
+                reason = _fault(query.text, passage.text) or ("margin" if crowded else None)
+                if reason:
+                    counts[reason] += 1
+                elif seen.execute("INSERT OR IGNORE INTO pairs VALUES (?, ?)", sorted((number, other))).rowcount:
+                    counts["kept"] += 1
+                    simple, complex_ = sorted((query.text, passage.text), key=len)
+                    yield {"complex": complex_, "simple": simple, "distance": round(distance, 4)}
+
+
+def _are_apart(one: Passage, other: Passage, options: MineOptions) -> bool:
+    if one.document != other.document:
+        return True
+    return options.same_document and (one.last < other.first or other.last < one.first)
+
+
+def _fault(one: str, other: str) -> str | None:
+    from rapidfuzz.distance import Levenshtein
+
+    shorter, longer = sorted((re.sub(r"\W+", " ", text.casefold()).strip() for text in (one, other)), key=len)
+    if shorter in longer:
+        return "contained"
+    if Levenshtein.normalized_distance(shorter, longer) < _LEAST_DIFFERENCE:
+        return "too_alike"
+    # Two runs cut from copies of one text: the end of one is the start of the other.
+    size = len(shorter) // 2
+    for first, second in ((shorter, longer), (longer, shorter)):
+        if (start := first.find(second[:size], 1)) > 0 and second.startswith(first[start:]):
+            return "overlapping"
+    return None
