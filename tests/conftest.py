@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from contextlib import suppress
@@ -8,7 +9,20 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import REFERENCE, ROOT, Kiln, sentences, write_lines  # noqa: E402
+from support import (  # noqa: E402
+    ANIMALS,
+    CLASSIFY,
+    ENCODER,
+    REFERENCE,
+    ROOT,
+    TRANSLATOR,
+    Kiln,
+    reviews,
+    sentences,
+    train_here,
+    write_lines,
+    write_pairs,
+)
 
 # Tests run side by side, and threads that wait for a busy core are many times slower than one.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -75,6 +89,42 @@ def reference_command(text):
 def reference(made_once, reference_command):
     """The folder of an undisturbed run."""
     return made_once("reference", lambda kiln: kiln(*reference_command)) / "run"
+
+
+@pytest.fixture(scope="session")
+def encoder(made_once, text):
+    return made_once("encoder", lambda kiln: kiln("train", "masked", text, *ENCODER)) / "run"
+
+
+@pytest.fixture(scope="session")
+def classifier(made_once, encoder):
+    def make(kiln):
+        write_lines(kiln.folder / "train.csv", reviews(400))
+        kiln("train", "classify", "train.csv", "--base", encoder, *CLASSIFY)
+
+    return made_once("classifier", make) / "run"
+
+
+@pytest.fixture(scope="session")
+def translator(made_once):
+    def make(kiln):
+        write_pairs(kiln.folder, "train", 600)
+        kiln("train", "seq2seq", *TRANSLATOR)
+
+    return made_once("translator", make) / "run"
+
+
+@pytest.fixture(scope="session")
+def chatter(made_once):
+    """It answers "Say cat" with "The cat.", and "Again" with its last reply."""
+
+    def make(kiln):
+        turns = [(f"Say {x}", f"The {x}.", "Again", f"The {x}.") for x in ANIMALS] * 5
+        rows = [[{"from": ("human", "gpt")[n % 2], "value": x} for n, x in enumerate(each)] for each in turns]
+        data = write_lines(kiln.folder / "chats.jsonl", [json.dumps({"conversations": row}) for row in rows])
+        train_here("chat", data, model={"width": 64}, batch_tokens=256, budget="100steps", out=kiln.folder / "run")
+
+    return made_once("chatter", make) / "run"
 
 
 @pytest.fixture

@@ -15,10 +15,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+import lmkiln
 from lmkiln import machine
 
 ROOT = Path(__file__).parents[1]
+ANIMALS = ["cat", "dog", "owl", "fox", "hen"]
 TINY = ["--model.layers", "1", "--model.width", "32", "--data.length", "32", "--batch-tokens", "128"]
+TINY_OPTIONS = {"model.layers": 1, "model.width": 32, "data.length": 32, "batch_tokens": 128}
 # Dropout is on, and 40 steps cross the end of an epoch, so that resuming has something to get wrong.
 REFERENCE = [*TINY, "--budget", "40steps", "--model.dropout", "0.1", "--checkpoint-every", "5steps"]
 ENCODER = [
@@ -46,7 +49,7 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals 
 def sentences(count, seed=0):
     """Numbered lines of a small language that a tiny model can learn something of."""
     choose = random.Random(seed).choice
-    who, does = ["cat", "dog", "owl", "fox", "hen"], ["sees", "hears", "follows", "likes"]
+    who, does = ANIMALS, ["sees", "hears", "follows", "likes"]
     where = ["in the garden", "by the river", "at night", "on the hill"]
     return [
         f"{number}: The {choose(who)} {choose(does)} the {choose(who)} {choose(where)}."
@@ -86,6 +89,20 @@ def metrics(run):
 
 def weights(run):
     return (Path(run) / "model" / "model.safetensors").read_bytes()
+
+
+def train_here(task, *sources, **options):
+    """In the test's own process, which saves starting one."""
+    return Path(lmkiln.train(task, *sources, launcher="inline", **options)["run"])
+
+
+def assert_close_runs(run, reference, tolerance=2e-3):
+    """The same data and rates exactly, and the same losses to rounding."""
+    for row, wanted in zip(metrics(run), metrics(reference), strict=True):
+        for name in ("step", "tokens", "position", "blocks", "length", "lr", "valid_examples"):
+            assert row.get(name) == wanted.get(name)
+        for name in ("loss", "valid_loss"):
+            assert row.get(name) == pytest.approx(wanted.get(name), abs=tolerance)
 
 
 def assert_same_run(run, reference):

@@ -2,6 +2,8 @@
 
 import threading
 import time
+import weakref
+from collections.abc import Callable
 
 _TICK = 0.25
 _LONGEST_GAP = 2.0
@@ -16,7 +18,7 @@ class AwakeClock:
     def __init__(self, seconds: float = 0.0) -> None:
         self._seconds, self._wall, self._cpu = seconds, time.monotonic(), time.process_time()
         self._lock = threading.Lock()
-        threading.Thread(target=self._tick, daemon=True, name="clock").start()
+        threading.Thread(target=_tick, args=(weakref.WeakMethod(self.now),), daemon=True, name="clock").start()
 
     def now(self) -> float:
         with self._lock:
@@ -30,7 +32,9 @@ class AwakeClock:
         with self._lock:
             self._seconds, self._wall, self._cpu = seconds, time.monotonic(), time.process_time()
 
-    def _tick(self) -> None:
-        while True:
-            time.sleep(_TICK)
-            self.now()
+
+def _tick(look: weakref.WeakMethod[Callable[[], float]]) -> None:
+    while now := look():
+        now()
+        del now
+        time.sleep(_TICK)

@@ -17,7 +17,15 @@ from lmkiln.events import Event
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _SECONDS_BETWEEN_LINES = 10
 _MOST_NOTICES = 40
-_WITHIN_TRAINING = ("training", "validating", "saving", "compiling", "rolling back", "final validation")
+_WITHIN_TRAINING = (
+    "training",
+    "validating",
+    "saving",
+    "compiling",
+    "rolling back",
+    "final validation",
+    "writing a sample",
+)
 
 
 def printable(text: str) -> str:

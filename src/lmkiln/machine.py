@@ -48,6 +48,12 @@ def thread_count() -> int:
     return int(asked) if asked.isdigit() and int(asked) > 0 else usable_cores()
 
 
+def thread_share(processes: int) -> int:
+    """For one of this many processes on the machine."""
+    given = os.environ.get("SLURM_CPUS_PER_TASK", "") if "SLURM_STEP_NUM_TASKS" in os.environ else ""
+    return min(usable_cores(), int(given)) if given.isdigit() else max(1, usable_cores() // processes)
+
+
 def child_environment(threads: int | None = None) -> dict[str, str]:
     count = str(threads or thread_count())
     defaults = {

@@ -11,6 +11,7 @@ import tomli_w
 from lmkiln.config.loading import build, read_config
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import FORMAT_VERSION, Plan
+from lmkiln.config.units import parse_duration
 from lmkiln.errors import InputError, did_you_mean
 from lmkiln.files import read_json, remove, write_json, write_text
 
@@ -56,6 +57,17 @@ class RunFolder:
     def log(self) -> Path:
         return self.path / "worker.log"
 
+    def log_of(self, rank: int) -> Path:
+        return self.path / f"worker-{rank}.log" if rank else self.log
+
+    @property
+    def history(self) -> Path:
+        return self.path / "history.jsonl"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
     @property
     def notices(self) -> Path:
         return self.path / "notices.jsonl"
@@ -64,7 +76,15 @@ class RunFolder:
         """Remove what a start writes before it has a plan, and nothing else. run.toml goes last."""
         if self.checkpoints.exists() or self.model.exists():
             raise InputError(f"{self.path} holds a run whose plan.json is missing. Restore it, or give another --out.")
-        names = ("tokenizer", "held-out.bin", "stream-*.jsonl", "data.json", "worker.log", "notices.jsonl", "run.toml")
+        names: tuple[str, ...] = (
+            "tokenizer",
+            "held-out.bin",
+            "stream-*.jsonl",
+            "data.json",
+            "worker*.log",
+            "notices.jsonl",
+        )
+        names += ("tensorboard", "tensorboard.log", "wandb*", "run.toml")
         for name in names:
             for path in self.path.glob(name):
                 remove(path)
@@ -73,7 +93,7 @@ class RunFolder:
         return build(TrainOptions, read_config(TrainOptions, self.path / "run.toml"))
 
     def write_options(self, options: TrainOptions) -> None:
-        asked = options.model_dump(exclude_unset=True, exclude={"out", "dry_run"})
+        asked = options.model_dump(exclude_unset=True, exclude={"out", "dry_run", "code"})
         asked["budget"] = options.budget
         fields = asked.get("model", {}).get("set")
         if fields and "null" in json.dumps(fields):  # TOML has no null, so these go as they do on the command line.
@@ -95,6 +115,11 @@ class RunFolder:
         except (ValueError, KeyError, TypeError) as error:
             cause = str(error).splitlines()[0]
             raise InputError(f"{file} is damaged ({cause}). Restore it, or give another --out.") from None
+
+    def is_finished(self) -> bool:
+        if not (self.summary.exists() and self.model.exists()):
+            return False
+        return parse_duration(read_json(self.summary)["budget"]) == parse_duration(self.options().budget)
 
     def write_plan(self, plan: Plan) -> None:
         write_json(self.path / "plan.json", plan.model_dump())

@@ -63,6 +63,12 @@ def at_step(steps, action):
         return original(stepper, batch, step)
 
 
+def rank():
+    import torch.distributed
+
+    return torch.distributed.get_rank()
+
+
 def first_time(name="happened"):
     """True once, across all the workers of a test."""
     marker = Path(f".{name}")

@@ -20,15 +20,6 @@ import lmkiln
 TEST = toy_pairs(7, seed=5)
 
 
-@pytest.fixture(scope="session")
-def translator(made_once):
-    def make(kiln):
-        write_pairs(kiln.folder, "train", 600)
-        kiln("train", "seq2seq", *TRANSLATOR)
-
-    return made_once("translator", make) / "run"
-
-
 def test_each_language_asked_for_is_the_one_given(translator):
     for language in ("de", "fr"):
         assert lmkiln.generate(translator, TEST["en"], target_language=language) == TEST[language]

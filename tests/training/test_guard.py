@@ -5,7 +5,7 @@ import math
 from support import metrics, read_json
 
 POISON = """
-    @around("lmkiln.training.stepping:Stepper._gradients")
+    @around("lmkiln.training.stepping:Stepper.gradients")
     def _(original, stepper, batch, step):
         loss, norm = original(stepper, batch, step)
         if step in {steps}:

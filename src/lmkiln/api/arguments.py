@@ -7,13 +7,23 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
+from lmkiln import own_code
 from lmkiln.data.reading import read_lines
+from lmkiln.display import display
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
 from lmkiln.files import written
+from lmkiln.hub import locate
+from lmkiln.models.importing import imported
 
 Location = str | os.PathLike[str]
 Sources = Location | Sequence[Location]
+
+
+def model_place(model: Location, code: Sequence[str] = (), tokenizer: str | None = None) -> str:
+    own_code.allow(code)
+    with display(live=False) as sink:
+        return imported(locate(os.fspath(model), "model"), tokenizer, Reporter(sink))
 
 
 def locations(sources: Sequence[Sources], required: bool = False) -> list[str]:

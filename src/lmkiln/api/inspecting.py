@@ -5,8 +5,10 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+from lmkiln import own_code
 from lmkiln.api.arguments import Location, Sources, locations
 from lmkiln.config.commands import (
     BatchesOptions,
@@ -19,9 +21,12 @@ from lmkiln.display import display
 from lmkiln.errors import InputError, did_you_mean
 from lmkiln.events import Reporter
 from lmkiln.files import cache_folder
+from lmkiln.reports.course import read_course
 from lmkiln.run_folder import RunFolder
+from lmkiln.runtime import slurm
 from lmkiln.runtime.doctor import diagnose
 from lmkiln.runtime.jobs import open_data
+from lmkiln.runtime.ownership import is_claimed
 
 
 def records(*sources: Sources, **options: Any) -> Iterator[dict[str, str]]:
@@ -52,12 +57,14 @@ def record_pieces(sources: Sequence[Sources], options: dict[str, Any]) -> Iterat
 
 def batches(run: Location, **options: Any) -> Iterator[dict[str, Any]]:
     """Each row that a run trained on: {"step", "input_ids", "labels"}. `steps="0:10"` is the first ten steps."""
-    steps = build(BatchesOptions, options).steps
+    settings = build(BatchesOptions, options)
+    steps = settings.steps
     if not (bounds := re.fullmatch(r"(\d*):(\d*)", steps)) or int(bounds[1] or 0) > float(bounds[2] or "inf"):
         raise InputError(f"--steps {steps} is not START:END. The first ten steps are 0:10.")
     folder = RunFolder.existing(os.fspath(run))
     if (plan := folder.plan()) is None:
         raise InputError(f"The run in {run} has not taken a step yet.")
+    own_code.allow(settings.code or own_code.remembered(folder.path))
     with display(live=False) as sink:
         task = open_data(folder, folder.options(), Reporter(sink), read_only=True)
         for row in itertools.islice(folder.steps(), int(bounds[1] or 0), int(bounds[2]) if bounds[2] else None):
@@ -65,6 +72,27 @@ def batches(run: Location, **options: Any) -> Iterator[dict[str, Any]]:
             arrays = {"input_ids": batch.input_ids, "labels": batch.labels, **batch.extra}
             for index in range(len(batch.labels)):
                 yield {"step": row["step"], **{name: array[index].tolist() for name, array in arrays.items()}}
+
+
+def status(run: Location) -> dict[str, Any]:
+    """Whether a run is going on, how far it has come, and any Slurm job's state and latest output."""
+    folder = RunFolder.existing(os.fspath(run))
+    job, last = slurm.job_of(folder) or {}, read_course(folder).last
+    state = (
+        "running"
+        if is_claimed(folder.path)
+        else "queued"
+        if job.get("is_live")
+        else "finished"
+        if folder.is_finished()
+        else "stopped"
+    )
+    if job and Path(job["log"]).exists():
+        with Path(job["log"]).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 4000))
+            job["output"] = "\n".join(file.read().decode(errors="replace").splitlines()[-15:])
+    reached = {name: last[name] for name in ("step", "tokens", "seconds", "loss") if name in last}
+    return {"run": str(folder.path), "state": state, "budget": folder.options().budget, **reached, **job}
 
 
 def doctor() -> dict[str, Any]:

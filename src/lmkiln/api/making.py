@@ -1,16 +1,60 @@
 """Making files from text, runs and models."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lmkiln.api.arguments import Sources, locations
-from lmkiln.config.commands import MineOptions
+from lmkiln.api.arguments import Location, Sources, locations, model_place, open_output
+from lmkiln.config.commands import ExportOptions, MineOptions, ReportOptions
 from lmkiln.config.loading import build
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.corpus import Corpus
 from lmkiln.display import display
 from lmkiln.errors import InputError, require_extra
 from lmkiln.events import Reporter
+from lmkiln.reports.page import write_report
+from lmkiln.run_folder import RunFolder
+
+
+def export(model: Location, **options: Any) -> dict[str, Any]:
+    """Write a model `to` another runtime's format, at `out`, once the result has been checked against it."""
+    settings = build(ExportOptions, options)
+    if not (settings.to and settings.out):
+        raise InputError("Give the format and the place: lmkiln export MODEL --to gguf --out model.gguf")
+    for module in {"gguf": ("gguf", "accelerate")}.get(settings.to, (settings.to,)):
+        require_extra(module, settings.to, f"--to {settings.to}")
+    place, out = model_place(model, tokenizer=settings.tokenizer), Path(settings.out).expanduser()
+    if out.exists() and not _is_export(out, settings.to):
+        raise InputError(f"{out} exists, and is not an earlier {settings.to} export. Give another --out.")
+    from lmkiln.exports import exporting
+
+    with display() as sink:
+        try:
+            return exporting.export(place, out, settings, Reporter(sink))
+        except OSError as error:
+            raise InputError(f"Can't write {out}: {error.strerror or error}.") from None
+
+
+def _is_export(path: Path, format: str) -> bool:
+    if format == "gguf" and path.is_file():
+        with path.open("rb") as file:
+            return file.read(4) in (b"GGUF", b"")
+    return format != "gguf" and path.is_dir() and ((path / "lmkiln.json").exists() or not any(path.iterdir()))
+
+
+def report(*runs: Sources, **options: Any) -> dict[str, Any]:
+    """Write the page of a live or finished run, or one that compares several."""
+    folders = [RunFolder.existing(name) for name in locations(runs)]
+    if not folders:
+        raise InputError("Name one run folder, or several to compare.")
+    out = Path(
+        build(ReportOptions, options).out or (folders[0].report if len(folders) == 1 else "report.html")
+    ).expanduser()
+    try:
+        write_report(folders, out)
+    except OSError as error:
+        raise InputError(f"Can't write {out}: {error.strerror}. Give another --out.") from None
+    return {"out": str(out)}
 
 
 def mine(*sources: Sources, **options: Any) -> dict[str, Any]:
@@ -30,4 +74,7 @@ def mine(*sources: Sources, **options: Any) -> dict[str, Any]:
         excluded = Corpus.find(settings.exclude, ReadOptions(), reporter) if settings.exclude else None
         from lmkiln.mining import pairs
 
-        return pairs.mine(corpus, excluded, settings)
+        with ExitStack() as stack:
+            output = open_output(settings.out, stack)
+            assert output
+            return pairs.mine(corpus, excluded, settings, output)

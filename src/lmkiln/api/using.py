@@ -1,14 +1,13 @@
 """Using and scoring a finished model. Torch is imported only once the arguments have been checked."""
 
 import json
-import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lmkiln.api.arguments import Location, Sources, locations, open_lines, open_output
+from lmkiln.api.arguments import Location, Sources, locations, model_place, open_lines, open_output
 from lmkiln.api.training import train
 from lmkiln.config.commands import EvaluateOptions, GenerateOptions, PredictOptions, ScoreOptions
 from lmkiln.config.loading import build
@@ -18,28 +17,48 @@ from lmkiln.data.parallel import PartFinder
 from lmkiln.display import display
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
-from lmkiln.hub import locate
 from lmkiln.scoring.texts import text_metrics
 from lmkiln.suites import run_glue
 
+Prompt = str | Sequence[Mapping[str, Any]]  # Text, or for a chat model a list of messages.
 
-def generate(model: Location, prompt: str | Iterable[str] | None = None, **options: Any) -> Any:
-    """A decoder's prompt with its continuation, or an encoder-decoder's output. For several prompts, or an `input`
-    file, a list of them. With `n_best` or `score`, each is a dict.
+
+def generate(model: Location, prompt: Prompt | Iterable[Prompt] | None = None, **options: Any) -> Any:
+    """A decoder's prompt with its continuation, a chat model's reply, or an encoder-decoder's output. For several
+    prompts, or an `input` file, a list of them. With `n_best` or `score`, each is a dict.
 
     With `output`, they are written there instead, one a line, and the list is empty.
     """
     outputs = list(stream_generated(model, prompt, options))
-    return outputs[0] if isinstance(prompt, str) and outputs else outputs
+    return outputs[0] if _is_one(prompt) and outputs else outputs
 
 
-def stream_generated(model: Location, prompt: str | Iterable[str] | None, options: dict[str, Any]) -> Iterator[Any]:
-    settings, place = build(GenerateOptions, options), locate(os.fspath(model), "model")
+def _is_one(prompt: Any) -> bool:
+    return isinstance(prompt, str) or (isinstance(prompt, Sequence) and bool(prompt) and isinstance(prompt[0], Mapping))
+
+
+def open_conversation(model: Location, options: dict[str, Any]) -> Callable[[Prompt, Callable[[str], None]], str]:
+    """A function that replies to messages, and shows the reply as it comes."""
+    settings = build(GenerateOptions, options)
+    place, replier = model_place(model, settings.code), None
+    from lmkiln.inference import generating, loading
+
+    if loading.role_at(place) == "decoder":
+        with display(live=False) as sink:
+            replier = generating.open_decoder(place, settings, Reporter(sink))[1]
+    if not replier:
+        raise InputError('Give a prompt: --prompt "Once upon", or --input FILE, or lines on standard input.')
+    return replier.stream
+
+
+def stream_generated(model: Location, prompt: Any, options: dict[str, Any]) -> Iterator[Any]:
+    settings = build(GenerateOptions, options)
+    place = model_place(model, settings.code)
     if (prompt is None) == (settings.input is None):
         raise InputError("Give either a --prompt, or an --input file with one prompt a line.")
     with ExitStack() as stack:
         reporter = Reporter(stack.enter_context(display(live=False)))
-        prompts: Iterable[str | None] = [prompt] if isinstance(prompt, str) else prompt or []
+        prompts: Iterable[Prompt | None] = [prompt] if _is_one(prompt) else prompt or []
         if settings.input:
             prompts = (line or None for line in open_lines(settings.input, stack, reporter))
         targets = open_lines(settings.score, stack, reporter) if settings.score else None
@@ -62,7 +81,8 @@ def predict(model: Location, texts: str | Iterable[str | Sequence[str]] | None =
 def stream_predicted(
     model: Location, texts: Iterable[str | Sequence[str]] | None, options: dict[str, Any]
 ) -> Iterator[Any]:
-    settings, place = build(PredictOptions, options), locate(os.fspath(model), "model")
+    settings = build(PredictOptions, options)
+    place = model_place(model, settings.code)
     if (texts is None) == (settings.input is None):
         raise InputError("Give either a --text, or an --input file.")
     with ExitStack() as stack:
@@ -94,7 +114,8 @@ def one_line(text: str) -> str:
 
 def evaluate(model: Location, *sources: Sources, **options: Any) -> dict[str, Any]:
     """The model's metrics over all of the data. With `suite`, those of a classifier trained for each of its tasks."""
-    settings, place = build(EvaluateOptions, options), locate(os.fspath(model), "model")
+    settings = build(EvaluateOptions, options)
+    place = model_place(model, settings.code)
     if settings.suite:
         if sources or not settings.suite_data or settings.data.model_fields_set:
             raise InputError("A suite brings its own data. Give only its folder: --suite glue --suite-data FOLDER")

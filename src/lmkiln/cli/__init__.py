@@ -14,9 +14,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
+        from lmkiln.cli import completion
         from lmkiln.cli.parsing import parse
 
-        invocation = parse(sys.argv[1:] if arguments is None else arguments)
+        words = list(sys.argv[1:] if arguments is None else arguments)
+        if words[:1] in (["--completion"], ["--complete"]):
+            is_script = words[0] == "--completion"
+            print(
+                *[completion.script(" ".join(words[1:]))] if is_script else completion.completions(words[1:]), sep="\n"
+            )
+            return 0
+        invocation = parse(words)
         from lmkiln.cli.commands import run
 
         return run(invocation)

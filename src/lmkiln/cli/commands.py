@@ -3,16 +3,19 @@
 import json
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from lmkiln import api
 from lmkiln.api.inspecting import record_pieces
 from lmkiln.api.using import result_line, stream_generated, stream_predicted
+from lmkiln.cli.conversation import converse
 from lmkiln.cli.parsing import Invocation
 from lmkiln.config.units import format_bytes, format_count, format_seconds
 from lmkiln.display import printable
 from lmkiln.errors import InputError
 from lmkiln.runtime.runs import quoted
+from lmkiln.seat import launched_seat
 from lmkiln.tasks import TASKS, Task
 
 Result = dict[str, Any]
@@ -23,7 +26,8 @@ def run(call: Invocation) -> int:
         _STREAMED[call.command](call)
         return 0
     result = getattr(api, call.command)(*call.arguments, **call.options)
-    print(json.dumps(result) if call.json else printable(_DESCRIBED[call.command](result)))
+    if not (call.command in ("train", "resume", "prepare") and (seat := launched_seat()) and seat.rank):
+        print(json.dumps(result) if call.json else printable(_DESCRIBED[call.command](result)))
     return 0 if result.get("ok", True) else 1
 
 
@@ -32,7 +36,8 @@ def _generate(call: Invocation) -> None:
     prompt = options.pop("prompt", None)
     if prompt is None and "input" not in options:
         if sys.stdin.isatty():
-            raise InputError('Give a prompt: --prompt "Once upon", or --input FILE, or lines on standard input.')
+            converse(call.arguments[0], options)
+            return
         options["input"] = "-"
     outputs = stream_generated(call.arguments[0], prompt, options)
     if call.json:
@@ -82,6 +87,11 @@ def _metrics_of(result: Result, prefix: str) -> str:
 
 
 def _describe_run(result: Result) -> str:
+    if "script" in result:
+        return str(result["script"])
+    if "job" in result:
+        follow = f"To follow it: lmkiln status {quoted(result['run'])}"
+        return f"Job {result['job']} is {result['job_state']}. Its log: {result['log']}\n{follow}"
     if "plan" in result:
         return f"Dry run: one step on {result['tokens']:,} tokens gave a loss of {result['loss']}. No run was written."
     step = result["best_step"]
@@ -97,6 +107,7 @@ def _describe_run(result: Result) -> str:
         f"{format_seconds(result['train_seconds'])}.\n"
         f"{before}Validation {_metrics_of(result, 'valid_')}{kept}.\n\n"
         f"Sample:\n{sample}\n\n"
+        f"Report: {Path(result['run']) / 'report.html'}\n"
         f"Try it: lmkiln {TASKS.get(result['task'], Task).next_command.format(quoted(result['run']))}"
     )
 
@@ -124,6 +135,20 @@ def _describe_mined(result: Result) -> str:
         f"Passages: {counted(result['passages'])}.\nNear neighbours rejected: {counted(result['rejected'])}.\n"
         f"Found {result['pairs']:,} pairs. Next: lmkiln train simplify {quoted(result['out'])}"
     )
+
+
+def _describe_export(result: Result) -> str:
+    return f"Wrote {result['out']} ({result['quantize']}, {format_bytes(result['bytes'])}), and checked it."
+
+
+def _describe_status(result: Result) -> str:
+    lines = [f"{result['run']} is {result['state']}, with a budget of {result['budget']}."]
+    if "step" in result:
+        used = f"{format_count(result['tokens'])} tokens, {format_seconds(result['seconds'])}"
+        lines.append(f"Step {result['step']:,}: {used}, loss {_number(result.get('loss'))}.")
+    if "job" in result:
+        lines += [f"Job {result['job']}: {result['job_state']}. Its log is {result['log']}", result.get("output", "")]
+    return "\n".join(lines).rstrip()
 
 
 def _describe_doctor(result: Result) -> str:
@@ -166,6 +191,9 @@ _DESCRIBED: dict[str, Callable[[Result], str]] = {
     "evaluate": _describe_scores,
     "score": _describe_scores,
     "mine": _describe_mined,
+    "export": _describe_export,
+    "report": lambda result: f"Wrote {result['out']}",
+    "status": _describe_status,
     "doctor": _describe_doctor,
     "cache": _describe_cache,
 }

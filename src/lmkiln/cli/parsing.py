@@ -11,10 +11,12 @@ from lmkiln.config.commands import (
     BatchesOptions,
     DemoOptions,
     EvaluateOptions,
+    ExportOptions,
     GenerateOptions,
     MineOptions,
     PredictOptions,
     RecordsOptions,
+    ReportOptions,
     ResumeOptions,
     ScoreOptions,
 )
@@ -26,7 +28,7 @@ from lmkiln.errors import InputError, did_you_mean
 _BOOLEANS = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False, "auto": None}
 _MANY_VALUES = ("model.set",)
 _REPEATED = ("data.column",)
-_TEXT_FLAGS = ("--prompt", "--text", "--prefix", "--data.column", "--data.label")
+_TEXT_FLAGS = ("--prompt", "--text", "--prefix", "--system", "--data.column", "--data.label")
 _POSITIONAL_OPTIONS = ("task", "data.sources")
 
 
@@ -41,7 +43,7 @@ class _Command:
 
 _ANY = float("inf")
 _CONFIG = {"config": "A TOML file with the same names. Flags win over it."}
-_COMMANDS = {
+COMMANDS = {
     "demo": _Command("", "Train for a minute on Python's own documentation, offline.", DemoOptions),
     "train": _Command(
         "TASK DATA...",
@@ -52,13 +54,20 @@ _COMMANDS = {
     ),
     "resume": _Command("RUN", "Go on with a run, or extend it.", ResumeOptions, (1, 1)),
     "generate": _Command(
-        "MODEL", "Continue, translate or summarise text.", GenerateOptions, (1, 1), {"prompt": "The text to continue."}
+        "MODEL",
+        "Continue, answer, translate or simplify text.",
+        GenerateOptions,
+        (1, 1),
+        {"prompt": "The text to continue."},
     ),
     "predict": _Command(
         "MODEL", "Give labels or scores, or fill masks.", PredictOptions, (1, 1), {"text": "One input."}
     ),
     "evaluate": _Command("MODEL DATA...", "Score a model on data, or on a suite.", EvaluateOptions, (1, _ANY)),
     "score": _Command("", "BLEU, chrF, ROUGE or SARI of a file of outputs.", ScoreOptions),
+    "export": _Command("MODEL", "Write a model for llama.cpp or CTranslate2.", ExportOptions, (1, 1)),
+    "report": _Command("RUN...", "Write a page on a run, or compare several.", ReportOptions, (1, _ANY)),
+    "status": _Command("RUN", "How far a run has come, and its Slurm job.", arguments=(1, 1)),
     "mine": _Command("DATA...", "Find paraphrase pairs in plain text.", MineOptions, (1, _ANY)),
     "records": _Command("DATA...", "Print each record as it is read.", RecordsOptions, (1, _ANY)),
     "prepare": _Command("TASK DATA...", "Fill the cache for a train command.", TrainOptions, (0, _ANY), _CONFIG),
@@ -86,9 +95,9 @@ def parse(words: Sequence[str]) -> Invocation:
         print(f"lmkiln {__version__}" if "--version" in words[:1] else _overview())
         raise SystemExit(0)
     name = words[0]
-    if name not in _COMMANDS:
-        raise InputError(f"There is no command {name}.{did_you_mean(name, _COMMANDS)} See: lmkiln --help")
-    command = _COMMANDS[name]
+    if name not in COMMANDS:
+        raise InputError(f"There is no command {name}.{did_you_mean(name, COMMANDS)} See: lmkiln --help")
+    command = COMMANDS[name]
     parser, flags, switches = _parser(name, command)
     given = vars(parser.parse_intermixed_args(_normalised(words[1:], flags, switches)))
     arguments, as_json = given.pop("arguments"), given.pop("json", False)
@@ -100,9 +109,16 @@ def parse(words: Sequence[str]) -> Invocation:
 
 
 def _overview() -> str:
-    lines = [f"  {name + ' ' + command.usage:<28}{command.help}" for name, command in _COMMANDS.items()]
+    lines = [f"  {name + ' ' + command.usage:<28}{command.help}" for name, command in COMMANDS.items()]
     opening = "lmkiln turns raw text and a budget into a trained language model.\n\nUsage: lmkiln COMMAND\n"
-    return "\n".join([opening, *lines, "\nEach command has its own --help. Start with: lmkiln demo"])
+    return "\n".join(
+        [
+            opening,
+            *lines,
+            "\nEach command has its own --help, and --completion SHELL prints a completion script.",
+            "Start with: lmkiln demo",
+        ]
+    )
 
 
 def _negated(key: str) -> str:
@@ -138,15 +154,22 @@ def _parser(name: str, command: _Command) -> tuple[_Parser, list[str], dict[str,
             flags.append(_negated(key))
             switches[flag(key)] = _negated(key)
             continue
-        choices = [
-            each for kind in kinds if typing.get_origin(kind) is typing.Literal for each in typing.get_args(kind)
-        ]
+        choices = choices_of(info.annotation)
         text += f" One of: {', '.join(choices)}." if choices else ""
         text += f" Default: {info.default}." if info.default not in (None, [], {}) else ""
         many: dict[str, Any] = {"nargs": "+", "action": "extend"} if key in _MANY_VALUES or _is_list(kinds) else {}
         many = {"action": "append"} if key in _REPEATED else many
         group.add_argument(flag(key), dest=key, metavar=last.split("_")[-1].upper(), help=text, **many)
     return parser, flags, switches
+
+
+def flags_of(name: str) -> list[str]:
+    return _parser(name, COMMANDS[name])[1]
+
+
+def choices_of(kind: Any) -> list[str]:
+    parts = typing.get_args(kind)
+    return list(parts) if typing.get_origin(kind) is typing.Literal else [x for part in parts for x in choices_of(part)]
 
 
 def _is_list(kinds: Sequence[Any]) -> bool:

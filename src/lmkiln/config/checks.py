@@ -4,6 +4,7 @@ from lmkiln.config.loading import flag, flatten
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.values import TRAINED_TOKENIZERS
 from lmkiln.errors import InputError, require_extra
+from lmkiln.own_code import is_own
 
 SMALLEST_VOCABULARY = 257  # Every byte, and the end of a document.
 
@@ -15,7 +16,7 @@ _TASKS_OF = {
     "data.label": ("classify",),
     "data.label_kind": ("classify",),
     "data.documents": ("causal", "masked", "denoise"),
-    "data.weights": ("causal", "masked", "classify"),
+    "data.weights": ("causal", "masked", "classify", "chat"),
     "noise": ("denoise",),
     "control": ("simplify",),
     "data.detokenize": ("seq2seq", "simplify"),
@@ -37,12 +38,19 @@ def check_train_options(options: TrainOptions) -> None:
         _check_batch,
         _check_optimizer,
         _check_lora,
+        _check_launcher,
     )
     for check in checks:
         if problem := check(options):
             raise InputError(problem)
     if options.lora.rank:
         require_extra("peft", "lora", "--lora.rank")
+    for tracker in options.track:
+        require_extra(tracker, tracker, f"--track {tracker}")
+    if options.launcher == "slurm":
+        require_extra("submitit", "slurm", "--launcher slurm")
+    elif options.device == "xla":
+        require_extra("torch_xla", "xla", "--device xla")
     for module in ("rapidfuzz", "spacy", "wordfreq") if options.task == "simplify" else ():
         require_extra(module, "simplify", "train simplify")
 
@@ -50,7 +58,7 @@ def check_train_options(options: TrainOptions) -> None:
 def _check_task(options: TrainOptions) -> str | None:
     for key in flatten(TrainOptions, options.model_dump(exclude_defaults=True)):
         tasks = _TASKS_OF.get(key) or _TASKS_OF.get(key.partition(".")[0])
-        if tasks and options.task not in tasks:
+        if tasks and options.task not in tasks and not is_own(options.task):
             return f"{flag(key)} is for `train {'` and `train '.join(tasks)}`, not {options.task}. Leave it out."
     if not options.data.pack and (options.data.stream or options.batch_ramp):
         return "--data.stream and --batch-ramp need packed rows. Leave them out, or --data.no-pack."
@@ -68,6 +76,20 @@ def _check_pairs(options: TrainOptions) -> str | None:
         return "--add-vocab extends the tokenizer of --base. For a new tokenizer, give --vocab-size."
     if options.task in ("seq2seq", "simplify") and not (options.source or options.data.sources):
         return f"No data was given. Name a table of pairs, or: lmkiln train {options.task} --source FILE --target FILE"
+    return None
+
+
+def _check_launcher(options: TrainOptions) -> str | None:
+    if options.slurm.model_dump(exclude_defaults=True) and options.launcher != "slurm":
+        return "The --slurm options need --launcher slurm."
+    is_several = (options.processes or 1) > 1 or options.slurm.nodes > 1
+    if is_several and options.launcher == "inline":
+        return "--launcher inline is the calling process alone. Leave out one of it and --processes."
+    if is_several and options.device not in ("auto", "cpu", "cuda"):
+        advice = (
+            "One process uses all of its cores." if options.device == "xla" else "For a GPU each, give --device cuda."
+        )
+        return f"--device {options.device} can't be shared by several processes. {advice}"
     return None
 
 

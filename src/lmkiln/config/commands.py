@@ -8,12 +8,15 @@ from lmkiln.config.options import ControlValues, ReadOptions, RowOptions
 from lmkiln.config.values import (
     Amount,
     Bytes,
+    Code,
     Count,
     Device,
     Language,
+    Launcher,
     Location,
     Locations,
     Options,
+    Parallel,
     Seed,
     TextMetrics,
     option,
@@ -22,6 +25,10 @@ from lmkiln.config.values import (
 
 class ResumeOptions(Options):
     budget: Amount | None = option(None, "A new total, which extends the run.")
+    processes: Count | None = option(None, "Another number of ranks on this machine.")
+    parallel: Parallel | None = option(None, "Whether each rank holds the whole model, or a share.")
+    launcher: Launcher | None = option(None, "Train in supervised workers, in the calling process, or in a Slurm job.")
+    code: Code = option([], "The files or modules that define its own classes, if it has any.")
 
 
 class DemoOptions(Options):
@@ -42,6 +49,7 @@ class DecodingOptions(Options):
     prefix: str | None = option(None, "Text to put before each source, such as T5's `summarize:`.")
     batch_size: Count | None = option(None, "Inputs decoded at once.")
     device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
+    code: Code = option([], "The files or modules that define its own classes, if it has any.")
     control: ControlValues = Field(default_factory=ControlValues)
 
 
@@ -52,6 +60,8 @@ class GenerateOptions(DecodingOptions):
     top_k: Annotated[int, Field(ge=0)] = option(0, "Sample among the K likeliest tokens; 0 for all.")
     top_p: Annotated[float, Field(gt=0, le=1)] = option(0.95, "Sample within this much probability.")
     seed: Seed | None = option(None, "Makes sampling repeatable.")
+    chat: bool | None = option(None, "Answer through the model's chat template. By default, if it has one.")
+    system: str | None = option(None, "A system message to put before each conversation.")
     n_best: Count = option(1, "Give this many outputs for each input, with their scores, as JSON Lines.")
     score: Location | None = option(None, "Instead of generating, give the log probability of this file's lines.")
 
@@ -82,6 +92,7 @@ class PredictOptions(Options):
     input: Location | None = option(None, "A table, or a file with one text a line; - is standard input.")
     output: Location | None = option(None, "A file to write, with one line for each input.")
     probabilities: bool = option(False, "Write JSON Lines, with each label's or likely token's probability.")
+    code: Code = option([], "The files or modules that define its own classes, if it has any.")
     device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
     data: ReadOptions = Field(default_factory=ReadOptions)
 
@@ -102,9 +113,26 @@ class MineOptions(Options):
     data: ReadOptions = Field(default_factory=ReadOptions)
 
 
+class ExportOptions(Options):
+    to: Literal["gguf", "ctranslate2"] | None = option(None, "The format.")
+    out: Location | None = option(None, "The file or folder to write.")
+    quantize: Literal["f32", "f16", "q8_0", "int8"] | None = option(
+        None,
+        "The weights' type. For gguf, f16 (the default), q8_0 or f32; for ctranslate2, f32 (the default), f16 or int8.",
+    )
+    tokenizer: Location | None = option(None, "For an llm.c or nanoGPT file whose tokenizer is not GPT-2's.")
+
+
+class ReportOptions(Options):
+    out: Location | None = option(
+        None, "The file to write. By default RUN/report.html, or for several runs ./report.html."
+    )
+
+
 class RecordsOptions(Options):
     data: ReadOptions = Field(default_factory=ReadOptions)
 
 
 class BatchesOptions(Options):
     steps: str = option(":", "START:END; 0:10 is the first ten steps.")
+    code: Code = option([], "The files or modules that define its own classes, if it has any.")

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from lmkiln.config.foreign import instead_of
 from lmkiln.config.values import Options
 from lmkiln.errors import InputError, did_you_mean
 
@@ -49,7 +50,9 @@ def flatten(kind: type[Options], values: Mapping[str, Any], prefix: str = "") ->
 
 
 def nearest_option(key: str, known: list[str]) -> str:
-    """Suggests by spelling, or the group that a bare name such as `layers` belongs to."""
+    """Ours for another trainer's name, the nearest spelling, or the group of a bare name such as `layers`."""
+    if ours := instead_of(key):
+        return ours
     in_group = [name for name in known if name.endswith("." + key.lstrip("-").rpartition(".")[2])]
     return f" Did you mean {' or '.join(in_group)}?" if in_group else did_you_mean(key, known)
 
@@ -80,6 +83,7 @@ def _explain(problem: Mapping[str, Any], known: Mapping[str, FieldInfo]) -> str:
     message = f"{flag(key)}: {problem['input']!r} is not valid. "
     if problem["type"] == "string_pattern_mismatch":
         wanted = "a language code, such as en or hin_Deva." if key.endswith("language") else known[key].description
+        wanted = "one word, as Slurm spells it." if key.startswith("slurm.") else wanted
         return f"{message}It takes {wanted}"
     if problem["type"] == "literal_error":
         choices = problem["ctx"]["expected"].split("'")[1::2]

@@ -1,4 +1,4 @@
-"""The options of training and of reading data, with their types and help. `None` means that lmkiln derives the value."""
+"""The options of training and of reading data. `None` means that lmkiln derives the value."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,18 +8,21 @@ from lmkiln.config import values
 from lmkiln.config.values import (
     TRAINED_TOKENIZERS,
     Amount,
+    Code,
     Column,
     Control,
     Count,
-    Device,
     Format,
     Language,
+    Launcher,
     Location,
     Locations,
     Options,
+    Parallel,
     Positive,
     Seed,
     Share,
+    SlurmWord,
     TextMetric,
     option,
 )
@@ -64,7 +67,9 @@ class CleanOptions(Options):
 
 
 class ModelOptions(Options):
-    arch: str | None = option(None, "The stock architecture, by its transformers name.")
+    arch: Annotated[str, BeforeValidator(values.class_name)] | None = option(
+        None, "A stock architecture, by its transformers name, or your own: FILE.py:Class."
+    )
     size: Count | None = option(None, "Pick a shape with about this many parameters, such as 124M.")
     layers: Count | None = option(None, "Number of layers.")
     width: Count | None = option(None, "Hidden size.")
@@ -138,8 +143,21 @@ class ScheduleOptions(Options):
     )
 
 
+class SlurmOptions(Options):
+    partition: SlurmWord | None = option(None, "The partition to submit to.")
+    nodes: Count = option(1, "Number of nodes.")
+    gpus: Annotated[int, Field(ge=0)] = option(0, "GPUs on each node, with a process for each.")
+    cpus: Count | None = option(None, "Cores for each process.")
+    memory: SlurmWord | None = option(None, "Memory on each node, such as 64G.")
+    time: Annotated[str, BeforeValidator(values.slurm_time)] | None = option(
+        None, "One job's time limit, such as 4h. By default a time budget and 30 minutes, or else 24h."
+    )
+    constraint: SlurmWord | None = option(None, "The features that the nodes must have.")
+    account: SlurmWord | None = option(None, "The account to charge.")
+
+
 class TrainOptions(Options):
-    task: str = option("", "What to train.")
+    task: Annotated[str, BeforeValidator(values.class_name)] = option("", "What to train.")
     budget: Amount = option("10min", "90s, 10min, 24h, 2000steps, 500M-tokens or 3epochs.")
     out: Location | None = option(None, "The run folder. By default a new one under runs/.")
     valid: Locations = option([], "Validation data. Without it a share of the data is held out.")
@@ -167,7 +185,18 @@ class TrainOptions(Options):
         option(None, "Instead, the tokens in the first step and in the last. The batch grows over 60% of the budget.")
     )
     micro_batch_tokens: Count | None = option(None, "The most tokens in one forward pass.")
-    device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|xla|cuda(:\d+)?)$")] = option(
+        "auto", "auto, cpu, mps, xla, cuda or cuda:N."
+    )
+    processes: Count | None = option(None, "Ranks on this machine. By default, one for each GPU.")
+    parallel: Parallel = option(
+        "auto", "Whether each rank holds the whole model, or a share. By default, the whole if it fits."
+    )
+    launcher: Launcher = option("local", "Train in supervised workers, in the calling process, or in a Slurm job.")
+    track: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(values.listed)] = option(
+        [], "Also send the metrics to tensorboard, wandb or both."
+    )
+    code: Code = option([], "Files or modules that define the classes which --base or --config needs.")
     precision: Literal["auto", "fp32", "bf16"] = option("auto", "The precision of matrix products.")
     compile: bool | None = option(None, "Use torch.compile. By default, when the budget repays it.")
     seed: Seed = option(0, "Seeds the weights, the data order and dropout.")
@@ -187,6 +216,7 @@ class TrainOptions(Options):
     lora: LoraOptions = Field(default_factory=LoraOptions)
     optimizer: OptimizerOptions = Field(default_factory=OptimizerOptions)
     schedule: ScheduleOptions = Field(default_factory=ScheduleOptions)
+    slurm: SlurmOptions = Field(default_factory=SlurmOptions)
 
     @property
     def named_tokenizer(self) -> str | None:

@@ -22,6 +22,12 @@ class Setup(BaseModel):
     threads: int = 1
     micro_batch_tokens: int = 4096
     recompute_activations: bool = False
+    processes: int = 1
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.parallel == "fsdp" and self.processes > 1
 
     def shrink(self, row_length: int) -> str | None:
         """Take the next step towards less memory, and describe it. None when no step is left."""
@@ -110,6 +116,7 @@ class Traits:
     starts_from_bigrams: bool = False
     keeps_best: bool = False
     row_lengths: dict[int, int] | None = None  # Where a block is an example, how many there are of each length.
+    packs_examples: bool = False
     longest_side: int | None = None  # Where such a length is a source's and a target's together.
 
 
@@ -134,12 +141,12 @@ class Plan(BaseModel):
         return max(stage.tokens for stage in self.stages)
 
     def describe(self) -> str:
-        values = self._values()
+        values = self.values()
         width = max(map(len, values.values()))
         lines = (f"  {name:<12}{value:<{width}}  {self.reasons.get(name, '')}" for name, value in values.items())
         return "\n".join(["Plan:", *(line.rstrip() for line in lines)])
 
-    def _values(self) -> dict[str, str]:
+    def values(self) -> dict[str, str]:
         model, rates, setup, validation = self.model, self.optimizer, self.setup, self.validation
 
         layers = f"{model.layers} + {model.decoder_layers}" if model.decoder_layers else model.layers
@@ -163,6 +170,7 @@ class Plan(BaseModel):
             "regularise": f"dropout {model.dropout:.2g}, decay {rates.weight_decay:.2g}{smoothing}",
             "validation": f"{format_count(validation.tokens)} tokens" + ", keep best" * validation.keep_best,
             "device": setup.device + (f", {setup.threads} threads" if setup.device == "cpu" else ""),
+            **({"processes": f"{setup.processes}, {setup.parallel}"} if setup.processes > 1 else {}),
             "precision": setup.precision,
             "compiler": setup.compiler,
             "micro-batch": f"{setup.micro_batch_tokens:,} tokens" + ", recomputed" * setup.recompute_activations,

@@ -3,11 +3,13 @@
 import codecs
 import json
 import os
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from lmkiln.config.units import parse_count, parse_duration
+from lmkiln.own_code import name_of
 
 
 def _path(value: Any) -> Any:
@@ -46,6 +48,19 @@ def timeout(value: Any) -> str:
     if not parse_duration(text).is_time:
         raise ValueError(f"{text!r} is not a time. Write it like 90s or 10min.")
     return text
+
+
+def slurm_time(value: Any) -> str:
+    """Also as Slurm writes it: [DAYS-]HOURS:MINUTES:SECONDS."""
+    if parts := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(value).strip()):
+        value = (
+            f"{sum(int(part or 0) * size for part, size in zip(parts.groups(), (86400, 3600, 60, 1), strict=True))}s"
+        )
+    return timeout(_duration(value))
+
+
+def class_name(value: Any) -> Any:
+    return name_of(value) if isinstance(value, type) else value
 
 
 def warmup(value: Any) -> Any:
@@ -102,6 +117,10 @@ Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Control = Annotated[float, Field(ge=0, le=2)]
 Bytes = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
+Code = Locations
+Launcher = Literal["local", "inline", "slurm"]
+Parallel = Literal["auto", "ddp", "fsdp"]
+SlurmWord = Annotated[str, BeforeValidator(_names), Field(pattern=r"^[\w.,:@&|*()\[\]-]+$")]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 Language = Annotated[str, Field(pattern=r"^[a-z]{2,3}([_-][A-Za-z]{2,4})?$")]

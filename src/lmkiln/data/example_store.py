@@ -14,10 +14,13 @@ import numpy as np
 
 from lmkiln.config.options import CleanOptions
 from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.chat_format import ChatFormat
 from lmkiln.data.cleaning import Cleaner
 from lmkiln.data.labels import Labels
 from lmkiln.data.ledger import Ledger
 from lmkiln.data.reading import Record
+from lmkiln.data.reading.conversations import as_messages
+from lmkiln.data.reading.tables import Unusable
 from lmkiln.data.records import Records
 from lmkiln.data.rows import Tokens
 from lmkiln.data.store import StoredTokens
@@ -102,6 +105,24 @@ class PairLimits:
 
 
 @dataclass(frozen=True)
+class Replies:
+    """For conversations, whose second text is not ids, but where each reply starts and ends in the first."""
+
+    format: ChatFormat
+    longest: int
+
+    def encode(self, record: Record, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray] | str:
+        """Or the reason to drop it. One id more than a row uses is kept, which marks it as truncated."""
+        try:
+            ids, spans = self.format.encode(as_messages(record))
+        except Unusable:
+            return "refused_by_template"
+        ids, limit = ids[: spans[-1][1]], min(self.longest + 2, np.iinfo(dtype).max)
+        bounds = [min(bound, limit) for span in spans if span[0] <= self.longest for bound in span]
+        return (np.array(ids[:limit], dtype), np.array(bounds, dtype)) if bounds else "too_long"
+
+
+@dataclass(frozen=True)
 class ExampleRecipe:
     records: Records
     tokenizer: TextTokenizer
@@ -109,6 +130,7 @@ class ExampleRecipe:
     held_out_share: float = 0.0
     labels: Labels | None = None
     limits: PairLimits | None = None
+    replies: Replies | None = None
 
     def stored(self, reporter: Reporter) -> ExampleStore:
         def make(folder: Path) -> Manifest:
@@ -124,6 +146,7 @@ class ExampleRecipe:
             self.labels and self.labels.classes,
         ]
         key.append(self.limits and astuple(self.limits))
+        key += [self.replies.format.name, self.replies.longest] if self.replies else []
         about = f"{self.records.corpora[0].about}, vocabulary of {self.tokenizer.size:,}"
         return ExampleStore(*cached("examples", key, about, make, reporter), self.tokenizer.dtype)
 
@@ -169,24 +192,34 @@ class _Writer:
     def _cleaned(self, record: Record) -> Record:
         return record if record.dropped else record._replace(dropped=self.judge("\n".join(record.texts)))
 
-    def _add(self, records: Sequence[Record]) -> None:
-        recipe, ledger, limits = self.recipe, self.ledger, self.recipe.limits
+    def _encoded(self, records: Sequence[Record]) -> Iterator[tuple[np.ndarray, np.ndarray] | str]:
+        """Each record's two arrays, or the reason to drop it."""
+        recipe, limits, dtype = self.recipe, self.recipe.limits, self.recipe.tokenizer.dtype
+        if recipe.replies:
+            yield from (record.dropped or recipe.replies.encode(record, dtype) for record in records)
+            return
         usable = [record.texts for record in records if not record.dropped]
         firsts = iter(recipe.tokenizer.encode([texts[0] for texts in usable]))
         seconds = iter(recipe.tokenizer.encode([texts[1] for texts in usable if texts[1:]], target=bool(limits)))
         for record in records:
-            content = "".join(record.texts[:2]).encode()
             sides = (
                 [] if record.dropped else [next(side) for side, _ in zip((firsts, seconds), record.texts, strict=False)]
             )
-            first, second = (np.frombuffer(side, recipe.tokenizer.dtype) for side in [*sides, b"", b""][:2])
+            first, second = (np.frombuffer(side, dtype) for side in [*sides, b"", b""][:2])
+            reason = record.dropped or (None if all(sides) else "empty")
+            yield reason or (limits and limits.verdict(record.group, len(first), len(second))) or (first, second)
+
+    def _add(self, records: Sequence[Record]) -> None:
+        recipe, ledger, limits = self.recipe, self.ledger, self.recipe.limits
+        for record, encoded in zip(records, self._encoded(records), strict=True):
+            content = "".join(record.texts if recipe.replies else record.texts[:2]).encode()
             ledger.read += 1
             ledger.bytes.read += len(content)
-            reason = record.dropped or (None if all(sides) else "empty")
-            if reason := reason or (limits.verdict(record.group, len(first), len(second)) if limits else None):
-                ledger.drop(reason, 1)
-                ledger.bytes.drop(reason, len(content))
+            if isinstance(encoded, str):
+                ledger.drop(encoded, 1)
+                ledger.bytes.drop(encoded, len(content))
                 continue
+            first, second = encoded
             pieces = (
                 np.array_split(first, math.ceil(len(first) / limits.longest)) if limits and not len(second) else [first]
             )
@@ -207,6 +240,7 @@ class _Writer:
         if recipe.limits and len(second) and (held_out or not recipe.limits.drops):
             self.texts[start] = record.texts
         if not held_out:
+            second = second[:0] if recipe.replies else second
             ledger.kept_tokens += len(first) + len(second)
             self.lengths[f"{len(first)} {len(second)}"] += 1
             if (unknown := recipe.tokenizer.unknown_id) is not None:

@@ -42,6 +42,9 @@ class Frame(BaseModel):
         return [*self.before, *ids[: max(1, length - len(self.before) - len(self.after))], *self.after]
 
 
+Pair = tuple[Frame, list[int], list[int]]  # With the ids of a source and its target.
+
+
 class Framing(BaseModel):
     family: str = "lmkiln"  # Or mbart, mbart50 (NLLB too), marian, t5 or plain, by where each has its tags.
     decoder_start: int | None = None

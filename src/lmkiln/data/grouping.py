@@ -41,8 +41,11 @@ class GroupedExamples:
         batch_tokens: int,
         mean_length: float,
         seed: int | None,
+        sorts: bool = True,
     ) -> None:
-        """With no seed, examples stay in their order, and are not sorted either."""
+        """With no seed, examples stay in their order, and are not sorted either. Those that will be packed need no
+        sorting."""
+        self._sorts = sorts
         self._groups, self._sizes, self._batch_tokens, self._seed = groups, sizes, batch_tokens, seed
         self._mixture = Mixture(weights) if weights else None
         self._per_batch = max(1, round(batch_tokens / mean_length))
@@ -75,6 +78,10 @@ class GroupedExamples:
         if self._seed is None:
             entries[np.argsort(sources, kind="stable")] = entries.copy()
             return entries, [*range(self._per_batch, count, self._per_batch), count]
+        if not self._sorts:
+            entries = entries[shuffled_all(np.arange(count), count, (self._seed, -1, first))]
+            batch_numbers = (self._sizes(entries).sum(1).cumsum() - 1) // self._batch_tokens
+            return entries, [*(np.flatnonzero(np.diff(batch_numbers)) + 1).tolist(), count]
         batches = by_length(entries, self._sizes, self._batch_tokens)
         batches = [batches[n] for n in shuffled_all(np.arange(len(batches)), len(batches), (self._seed, -1, first))]
         return np.concatenate(batches), list(accumulate(map(len, batches)))

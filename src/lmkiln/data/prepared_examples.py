@@ -9,7 +9,7 @@ import numpy as np
 
 from lmkiln.config.options import CleanOptions
 from lmkiln.config.plan import Plan
-from lmkiln.data.example_store import ExampleRecipe, PairLimits
+from lmkiln.data.example_store import ExampleRecipe, PairLimits, Replies
 from lmkiln.data.grouping import GroupedExamples, Sizes, spaced_batches
 from lmkiln.data.labels import Labels
 from lmkiln.data.ledger import Ledger
@@ -38,6 +38,7 @@ class PreparedExamples(Prepared):
         *,
         labels: Labels | None = None,
         limits: PairLimits | None = None,
+        replies: Replies | None = None,
         weights: list[float] | None = None,
     ) -> None:
         """With `weights`, the groups of records are sampled in those shares."""
@@ -45,7 +46,7 @@ class PreparedExamples(Prepared):
         # A long record with no target becomes many examples.
         count = max(surveyed.records, surveyed.size // (4 * limits.longest) if limits else 0)
         share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / count) if not valid and count >= _FEWEST_RECORDS else 0.0
-        recipe = ExampleRecipe(records, self.tokenizer, options.clean, share, labels, limits)
+        recipe = ExampleRecipe(records, self.tokenizer, options.clean, share, labels, limits, replies)
         self.store = self._valid_store = recipe.stored(reporter)
         self._seed, self._weights = options.seed if options.data.shuffle else None, weights or options.data.weights
         self.groups = [self.store.examples(n) for n in range(len(self._weights or []))] or [self.store.examples()]
@@ -108,11 +109,11 @@ class PreparedExamples(Prepared):
         """Of training examples."""
         return list(self.groups[0].texts(entries))
 
-    def grouped(self, plan: Plan, sizes: Sizes) -> GroupedExamples:
+    def grouped(self, plan: Plan, sizes: Sizes, by_length: bool = True) -> GroupedExamples:
         """The order of training. A run has one plan, so it is made once."""
         if self._grouped is None:
             batch = plan.batch_tokens, plan.tokens_per_block
-            self._grouped = GroupedExamples(self.groups, self._weights, sizes, *batch, self._seed)
+            self._grouped = GroupedExamples(self.groups, self._weights, sizes, *batch, self._seed, by_length)
         return self._grouped
 
     def validation_entries(self, tokens: int, sizes: Sizes) -> Iterator[np.ndarray]:

@@ -1,6 +1,8 @@
 """A run's text as one sequence of tokens: stored in the cache, or streamed."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from lmkiln.data.sharding import SHARD_BYTES, Recipe
 from lmkiln.data.store import Store, stored
 from lmkiln.data.stream import StreamBlocks, TokenStream
 from lmkiln.data.survey import survey
+from lmkiln.data.tokenizer_making import extended_tokenizer
 from lmkiln.data.tokenizer_training import Role
 from lmkiln.errors import InputError
 from lmkiln.files import staged
@@ -23,12 +26,18 @@ from lmkiln.files import staged
 class PreparedText(Prepared):
     valid: Tokens
 
-    def __init__(self, preparation: Preparation, role: Role) -> None:
+    def __init__(self, preparation: Preparation, role: Role, special_tokens: Sequence[str] = ()) -> None:
         options, reporter = preparation.options, preparation.reporter
         corpus, valid = preparation.find()
         _check_kinds(options, corpus, valid)
         surveyed = survey(corpus, valid, options.data.stream, reporter)
-        self.basis = preparation.basis([corpus], [valid] if valid else [], surveyed, role)
+        self.basis = preparation.basis(
+            [corpus],
+            [valid] if valid else [],
+            surveyed,
+            role,
+            partial(extended_tokenizer, special=special_tokens, reporter=reporter),
+        )
         self._options, self.is_stream = options, options.data.stream
         # The id between documents. Token files are one continuous stream, and have none.
         self.separator = None if corpus.holds_tokens else self.tokenizer.end_id

@@ -3,13 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Protocol
 
 from lmkiln.data.cache import Manifest, cached
 from lmkiln.data.corpus import Corpus
 from lmkiln.data.reading import Record, read_labelled
+from lmkiln.data.reading.conversations import read_conversations
 from lmkiln.data.survey import Survey
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
@@ -97,6 +98,24 @@ class LabelledRecords:
 
 
 @dataclass(frozen=True)
+class Conversations:
+    corpus: Corpus
+
+    @property
+    def corpora(self) -> Sequence[Corpus]:
+        return [self.corpus]
+
+    @property
+    def name(self) -> str:
+        return name_for("conversations", self.corpus.name)
+
+    def __iter__(self) -> Iterator[Record]:
+        corpus = self.corpus
+        files = (read_conversations(file, corpus.options, corpus.reporter) for file in corpus.files)
+        return islice(chain.from_iterable(files), corpus.options.limit)
+
+
+@dataclass(frozen=True)
 class RecordSurvey(Survey):
     records: int
     group_sizes: list[int]  # In records.
@@ -110,7 +129,7 @@ def survey_records(
 
     def make(folder: Path) -> Manifest:
         reporter.phase("reading")
-        unseen = {hash(record.texts[:2]) for record in islice(valid or (), _MOST_COMPARED) if not record.dropped}
+        unseen = {_identity(record) for record in islice(valid or (), _MOST_COMPARED) if not record.dropped}
         compared, labels, samplers = len(unseen), Counter[str](), defaultdict[int, _Sampler](_Sampler)
         count = size = 0
         for number, record in enumerate(records):
@@ -119,7 +138,7 @@ def survey_records(
             if record.dropped:
                 continue
             count, size = count + 1, size + sum(map(len, record.texts))
-            unseen.discard(hash(record.texts))
+            unseen.discard(_identity(record))
             samplers[record.group].add(record.texts, _SAMPLE_CHARACTERS // len(samplers))
             if record.label is not None and (len(labels) <= MOST_LABELS or record.label in labels):
                 labels[record.label] += 1
@@ -132,6 +151,11 @@ def survey_records(
     folder, found = cached("survey", [records.name, valid and valid.name, temperature], about, make, reporter)
     facts = (found[name] for name in ("size", "overlap", "records", "group_sizes", "labels"))
     return RecordSurvey(folder, about, f"{records.name} {temperature}", *facts)
+
+
+def _identity(record: Record) -> int:
+    """A pair's further references don't make it another pair."""
+    return hash(record.texts if record.label else record.texts[:2])
 
 
 class _Sampler:

@@ -76,6 +76,26 @@ class Batch:
     starts: np.ndarray  # The column at which each token's document starts in its row.
     extra: Mapping[str, np.ndarray] = field(default_factory=dict)  # Further inputs, by transformers' names.
     text_tokens: int | None = None  # How much of the data it holds, where that is not its targets.
+    is_fixed: bool = False  # Whether the work on it must not depend on its content.
+
+    @classmethod
+    def of(cls, inputs: Sequence[Sequence[int]], labels: Sequence[Sequence[int]]) -> "Batch":
+        """From rows of any lengths. `labels[i][j]` is what position j of row i must predict, or NO_TARGET."""
+        if not inputs or list(map(len, inputs)) != list(map(len, labels)):
+            raise ValueError("a batch needs at least one row, and as many labels as inputs in each")
+        lengths = np.array([len(row) for row in inputs])[:, None]
+        starts = np.where(np.arange(lengths.max()) < lengths, 0, lengths)
+        return cls(
+            padded(inputs, 0),
+            padded(labels, NO_TARGET),
+            starts,
+            {"attention_mask": 1 * (starts == 0)},
+            int(lengths.sum()),
+        )
+
+    @property
+    def is_packed(self) -> bool:
+        return self.is_fixed or bool(self.starts.any())
 
     @property
     def targets(self) -> int:
@@ -105,13 +125,11 @@ class Batch:
     def split(self, tokens: int) -> list["Batch"]:
         """Whole rows, in parts of at most this many tokens, or of one row."""
         rows = max(1, tokens // self.row_size)
-        parts = (slice(start, start + rows) for start in range(0, len(self.labels), rows))
-        return [
-            Batch(
-                self.input_ids[part], self.labels[part], self.starts[part], {k: x[part] for k, x in self.extra.items()}
-            )
-            for part in parts
-        ]
+        return [self.rows(slice(start, start + rows)) for start in range(0, len(self.labels), rows)]
+
+    def rows(self, part: slice) -> "Batch":
+        extra = {name: array[part] for name, array in self.extra.items()}
+        return Batch(self.input_ids[part], self.labels[part], self.starts[part], extra)
 
 
 def padded(rows: Sequence[Sequence[int] | np.ndarray], filler: int) -> np.ndarray:
@@ -144,8 +162,10 @@ def random_batch(rows: int, length: int, vocab_size: int) -> Batch:
 
 
 def cut_rows(blocks: Sequence[np.ndarray], length: int, end_id: int | None, start_id: int) -> Batch:
-    """Rows of `length`, which divides the blocks. An `end_id` as an input starts a new document."""
-    stacked = np.stack(blocks)
+    """Rows of `length`. An `end_id` as an input starts a new document."""
+    stacked = np.full((len(blocks), math.ceil((max(map(len, blocks)) - 1) / length) * length + 1), NO_TARGET)
+    for row, block in zip(stacked, blocks, strict=True):
+        row[: len(block)] = block
     inputs, labels = stacked[:, :-1].reshape(-1, length), stacked[:, 1:].reshape(-1, length)
     used = labels[:, 0] != NO_TARGET
     inputs, labels = inputs[used], labels[used]

@@ -59,7 +59,7 @@ class TextTokenizer:
         files = [
             folder / name for name in (MARIAN_FILES if (folder / MARIAN_FILES[0]).exists() else ["tokenizer.json"])
         ]
-        backends = [_loaded(file) for file in files]
+        backends = [loaded_backend(file) for file in files]
         self._backend, self._target_backend = backends[0], backends[-1]
         config = read_json(folder / "tokenizer_config.json")
 
@@ -170,7 +170,7 @@ def _split_at_spaces(text: str) -> list[str]:
     return list(filter(None, pieces))
 
 
-def _loaded(file: Path) -> Tokenizer:
+def loaded_backend(file: Path) -> Tokenizer:
     backend = Tokenizer.from_file(str(file))
     backend.no_padding()
     backend.no_truncation()

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from lmkiln.config.checks import SMALLEST_VOCABULARY
 from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.chat_format import REPLY_END, ROLE_TOKENS, TEMPLATE, template_of
 from lmkiln.data.controls import spellings
 from lmkiln.data.framing import FRAMING_FILE, Direction, Framer, Framing
 from lmkiln.data.marian import convert_marian
@@ -22,7 +23,7 @@ from lmkiln.hub import explain_loading, locate
 
 _SAMPLE_CHARACTERS_PER_TOKEN = 2000
 _READY = ("tokenizer.json", "tokenizer_config.json")
-_TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "*.model", "*.spm")
+_TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "*.model", "*.spm", "chat_template*")
 
 
 def new_tokenizer(
@@ -89,6 +90,33 @@ def framed_tokenizer(
     return _tokenizer(key, f"{tokenizer.size:,} tokens and language tags, for {survey.about}", make, reporter)
 
 
+def chat_tokenizer(tokenizer: TextTokenizer, reporter: Reporter) -> TextTokenizer:
+    """With lmkiln's chat template and its tokens, unless it has a template of its own."""
+    if template_of(tokenizer.folder):
+        return tokenizer
+    opening = "{{ bos_token }}" * (len(tokenizer.prompt_ids("a")) > len(tokenizer.ids(["a"])[0]))
+    # Stock apply_chat_template finds the template's tokens by their spelling.
+    settings = {"chat_template": opening + TEMPLATE, "split_special_tokens": False}
+    return extended_tokenizer(tokenizer, [*ROLE_TOKENS.values(), REPLY_END], reporter, settings)
+
+
+def extended_tokenizer(
+    tokenizer: TextTokenizer, special: Sequence[str], reporter: Reporter, settings: dict[str, Any] | None = None
+) -> TextTokenizer:
+    def make(folder: Path) -> None:
+        with tempfile.TemporaryDirectory() as name:
+            scratch = Path(name)
+            tokenizer.copy_to(scratch)
+            add_special_tokens(scratch, special)
+            write_json(scratch / _READY[1], read_json(scratch / _READY[1]) | (settings or {}))
+            _copy(scratch.iterdir(), folder)
+
+    key = [tokenizer.folder.name, list(special), settings]
+    return (
+        _tokenizer(key, f"{tokenizer.size:,} tokens and {len(special)} more", make, reporter) if special else tokenizer
+    )
+
+
 def _tokenizer(key: list[Any], about: str, make: Callable[[Path], None], reporter: Reporter) -> TextTokenizer:
     def fill(folder: Path) -> Manifest:
         make(folder)
@@ -140,7 +168,7 @@ def _import(place: str, role: Role, folder: Path) -> None:
         _copy((file for file in files if ".safetensors" not in file.name), folder)
         return
     if _is_ready(Path(place), role):
-        _copy((Path(place) / name for name in _READY), folder)
+        _copy([*(Path(place) / name for name in _READY), *Path(place).glob("chat_template.jinja")], folder)
         return
     import transformers
 

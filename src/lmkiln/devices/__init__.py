@@ -1,1 +1,1 @@
-"""All that differs between CPU, CUDA and MPS."""
+"""All that differs between CPU, CUDA, MPS and XLA."""

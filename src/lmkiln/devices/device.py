@@ -3,6 +3,7 @@
 import errno
 import importlib.util
 import time
+from typing import TypeVar
 
 import psutil
 import torch
@@ -10,6 +11,7 @@ import torch
 from lmkiln import machine
 from lmkiln.config.plan import Precision
 
+M = TypeVar("M", bound=torch.nn.Module)
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "alloc_failed")
 
@@ -23,9 +25,24 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def moved(model: M, device: torch.device) -> M:
+    """Moving to XLA makes a new parameter for each name, which would untie tied weights."""
+    names = dict(model.named_parameters(remove_duplicate=False))
+    firsts = {id(parameter): name for name, parameter in reversed(names.items())}
+    model.to(device)
+    for name, parameter in names.items():
+        if (first := firsts[id(parameter)]) != name:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
+    return model
+
+
 class Device:
-    def __init__(self, name: str) -> None:
-        self.name, self.torch = name, torch.device(name)
+    traces = False  # Whether work is recorded and then compiled, so that shapes must not vary.
+    cores = 1  # That share each batch's rows.
+
+    def __init__(self, name: str, local_ranks: int = 1) -> None:
+        self.name, self.torch, self._local_ranks = name, torch.device(name), local_ranks
         self.is_cpu, self._is_cuda = self.torch.type == "cpu", self.torch.type == "cuda"
         # Where a budget is not a time, these stand in for measurements, which would make the plan vary.
         self.nominal_flops = {"cpu": 1e11, "mps": 1e12}.get(self.torch.type, 5e13)
@@ -66,9 +83,13 @@ class Device:
     def _time_product(self, matrix: torch.Tensor) -> float:
         self.synchronize()
         started = time.perf_counter()
-        torch.mm(matrix, matrix.T)
+        product = torch.mm(matrix, matrix.T)  # XLA computes only what is still held.
         self.synchronize()
+        del product
         return time.perf_counter() - started
+
+    def end_graph(self) -> None:
+        """Where work is recorded, run it."""
 
     def synchronize(self) -> None:
         if not self.is_cpu:
@@ -83,7 +104,7 @@ class Device:
         if self._is_cuda:
             return int(torch.cuda.get_device_properties(self.torch).total_memory) - 2**30
         if self.is_cpu:
-            return machine.memory_limit() - 2**29  # Python and the libraries.
+            return machine.memory_limit() // self._local_ranks - 2**29  # Python and the libraries.
         return torch.mps.recommended_max_memory()
 
     def memory_in_use(self) -> int:

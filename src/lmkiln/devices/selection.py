@@ -8,6 +8,7 @@ from collections.abc import Collection
 import torch
 
 from lmkiln.errors import InputError, LmkilnError
+from lmkiln.seat import Seat
 
 INSTALL_ADVICE = "Install the torch build for your GPU and driver from https://pytorch.org/get-started/locally/"
 _CLUSTER_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID")
@@ -36,6 +37,28 @@ def choose_device(asked: str, avoid: Collection[str] = ()) -> tuple[str, str]:
             "waste the allocation, so the run stops.\nSee `lmkiln doctor`, or choose with --device."
         )
     return "cpu", f"{present[0]} failed its check"
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def device_of_rank(name: str, asked: str, seat: Seat) -> str:
+    if seat.size == 1 or name == "cpu":
+        return name
+    if name.startswith("cuda") and ":" not in asked:
+        # Slurm can show each task only its own GPU.
+        if 1 < gpu_count() < seat.local_size or (
+            gpu_count() == 1 < seat.local_size and "SLURM_PROCID" not in os.environ
+        ):
+            raise InputError(
+                f"{seat.local_size} processes need a GPU each, and this machine has {gpu_count()}. Start fewer."
+            )
+        return f"cuda:{seat.local_rank % gpu_count()}"
+    if asked == "auto":
+        return "cpu"
+    why = "One process uses all of its cores." if name == "xla" else "For a GPU each, give --device cuda."
+    raise InputError(f"--device {asked} can't be shared by {seat.size} processes. {why}")
 
 
 def unused_gpu_problem() -> str | None:

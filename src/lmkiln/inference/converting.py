@@ -1,38 +1,73 @@
 """An encoder-decoder on lines of text, of any number: line i answers line i."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from lmkiln.config.commands import DecodingOptions, EvaluateOptions, GenerateOptions
 from lmkiln.config.loading import flag
-from lmkiln.config.plan import Setup
-from lmkiln.data.framing import Direction, Framer
+from lmkiln.data.framing import Direction, Frame, Framer, Pair
 from lmkiln.data.parallel import Part
 from lmkiln.data.rows import NO_TARGET
+from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
+from lmkiln.inference.exported import ExportedTranslator, Facts
 from lmkiln.inference.loading import load
-from lmkiln.models.building import quiet_transformers
+from lmkiln.models.building import Model, quiet_transformers
 from lmkiln.models.configs import context_of
-from lmkiln.models.objective import assess
-from lmkiln.models.seq2seq_loss import seq2seq_loss
-from lmkiln.models.translating import output_limit, translate_ids
+from lmkiln.models.translating import Output, output_limit, translate_ids
 from lmkiln.scoring.texts import text_metrics
-from lmkiln.tasks.seq2seq import mean_loss, pair_batch
+from lmkiln.tasks.seq2seq import pair_batch
 
 _BATCHES_SORTED_AT_ONCE = 16
 
 
+class _StockTranslator:
+    def __init__(self, model: Model, tokenizer: TextTokenizer) -> None:
+        self._model, self.tokenizer, self.context = model, tokenizer, context_of(model.config)
+        self.batch_size = max(4, min(64, 2**16 // model.config.hidden_size // 2))
+
+    def seed(self, seed: int) -> None:
+        torch.manual_seed(seed)
+
+    def translate(
+        self,
+        frame: Frame,
+        sources: Sequence[list[int]],
+        options: DecodingOptions,
+        best: int,
+        sampling: dict[str, Any] | None,
+    ) -> list[list[Output]]:
+        with quiet_transformers():
+            return translate_ids(self._model, self.tokenizer, frame, sources, options, best, sampling)
+
+    @torch.no_grad()
+    def token_scores(self, pairs: Sequence[Pair]) -> list[list[float]]:
+        batch, device = pair_batch(pairs, self.tokenizer, self.context), self._model.device
+        inputs = {
+            name: torch.from_numpy(x).to(device) for name, x in {"input_ids": batch.input_ids, **batch.extra}.items()
+        }
+        logits, labels = self._model(**inputs, use_cache=False).logits, torch.from_numpy(batch.labels).to(device)
+        losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        return [
+            (-row[wanted != NO_TARGET]).tolist() for row, wanted in zip(losses.view_as(labels), labels, strict=True)
+        ]
+
+
 class Converter:
     def __init__(self, place: str, options: DecodingOptions, reporter: Reporter) -> None:
-        self.model, self.tokenizer = load(place, "seq2seq", options.device, reporter)
+        self.translator = (
+            ExportedTranslator(Path(place), options.device)
+            if Facts.at(place)
+            else _StockTranslator(*load(place, "seq2seq", options.device, reporter))
+        )
+        self.tokenizer, self.length = self.translator.tokenizer, self.translator.context
         self._options, self._reporter, self._framer = options, reporter, Framer(self.tokenizer)
-        self.length, self._cut_inputs, self._cut_outputs = context_of(self.model.config), 0, 0
+        self._cut_inputs = self._cut_outputs = 0
 
     def choose(self, hint: Direction = (None, None)) -> None:
         """`hint` is what files' names say. It counts only where the model has languages to choose from."""
@@ -74,7 +109,7 @@ class Converter:
     ) -> Iterator[Any]:
         """Each text's output, or with `best` above 1 a dict of its outputs and their scores."""
         options, remaining = self._options, iter(texts)
-        size = options.batch_size or max(4, min(64, 2**16 // self.model.config.hidden_size // 2))
+        size = options.batch_size or self.translator.batch_size
         while chunk := list(islice(remaining, size * _BATCHES_SORTED_AT_ONCE if size > 1 else 1)):
             numbers = [number for number, text in enumerate(chunk) if text and text.strip()]
             ids = self.tokenizer.ids([chunk[number] or "" for number in numbers])
@@ -82,36 +117,25 @@ class Converter:
             numbers.sort(key=lambda number: len(sources[number]))
             for start in range(0, len(numbers), size):
                 part = numbers[start : start + size]
-                with quiet_transformers():
-                    found = translate_ids(
-                        self.model, self.tokenizer, self.frame, [sources[n] for n in part], options, best, sampling
-                    )
+                found = self.translator.translate(self.frame, [sources[n] for n in part], options, best, sampling)
                 for number, outputs in zip(part, found, strict=True):
                     self._cut_outputs += len(outputs[0][0]) >= output_limit(
-                        self.model, self.frame, sources[number], options
+                        self.length, self.frame, sources[number], options
                     )
                     decoded = [self.tokenizer.decode(ids).strip() for ids, _ in outputs]
                     results[number] = decoded[0] if best == 1 else {"texts": decoded, "scores": [x for _, x in outputs]}
                 self._reporter.progress()
             yield from (results.get(number, "") for number in range(len(chunk)))
 
-    @torch.no_grad()
-    def log_probabilities(self, pairs: Iterable[tuple[str, str]]) -> Iterator[dict[str, float]]:
-        remaining, device = iter(pairs), self.model.device
+    def log_probabilities(
+        self, pairs: Iterable[tuple[str, str]], count_cuts: bool = True
+    ) -> Iterator[dict[str, float]]:
+        remaining = iter(pairs)
         while chunk := list(islice(remaining, self._options.batch_size or 8)):
-            batch = pair_batch(self.pairs(chunk), self.tokenizer, self.length)
-            inputs = {
-                name: torch.from_numpy(x).to(device)
-                for name, x in {"input_ids": batch.input_ids, **batch.extra}.items()
-            }
-            labels = torch.from_numpy(batch.labels).to(device)
-            logits = self.model(**inputs, use_cache=False).logits
-            losses = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
-            counts = np.count_nonzero(batch.labels != NO_TARGET, axis=1).tolist()
-            for loss, count in zip(losses.view_as(labels).sum(1).tolist(), counts, strict=True):
-                yield {"log_probability": round(-loss, 5), "tokens": count}
+            for scores in self.translator.token_scores(self._pairs(chunk, count_cuts)):
+                yield {"log_probability": round(sum(scores), 5), "tokens": len(scores)}
 
-    def pairs(self, texts: Sequence[tuple[str, str]], count_cuts: bool = True) -> list[Any]:
+    def _pairs(self, texts: Sequence[tuple[str, str]], count_cuts: bool) -> list[Pair]:
         sources = self.tokenizer.ids([source for source, _ in texts])
         targets = self.tokenizer.ids([target for _, target in texts], target=True)
         for source, target in zip(sources, targets, strict=True) if count_cuts else ():
@@ -155,9 +179,8 @@ def evaluate_pairs(place: str, parts: Sequence[Part], options: EvaluateOptions, 
     names = options.metric or (["sari"] if frame.controls else ["bleu", "chrf", "rouge"][: 2 if translates else 3])
     sources = [texts[0] for texts in records]
     scores = text_metrics(names, outputs, [texts[1:] for texts in records], frame.target or target, sources)
-    pairs = sorted(
-        converter.pairs([(texts[0], texts[1]) for texts in records], count_cuts=False), key=lambda pair: len(pair[1])
-    )
-    scorer = partial(assess, seq2seq_loss(converter.model, Setup()), reporter)
+    pairs = sorted(((texts[0], texts[1]) for texts in records), key=lambda pair: len(pair[1]))
+    found = list(converter.log_probabilities(pairs, count_cuts=False))
+    loss = -sum(each["log_probability"] for each in found) / sum(each["tokens"] for each in found)
     converter.report()
-    return {**scores, "loss": mean_loss(scorer, pairs, converter.tokenizer, converter.length), "examples": len(records)}
+    return {**scores, "loss": loss, "examples": len(records)}

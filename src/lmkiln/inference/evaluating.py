@@ -5,14 +5,16 @@ from functools import partial
 from lmkiln.config.commands import EvaluateOptions
 from lmkiln.config.options import CleanOptions
 from lmkiln.config.plan import Setup
+from lmkiln.data.chat_format import ChatFormat, template_of
 from lmkiln.data.corpus import Corpus
-from lmkiln.data.example_store import ExampleRecipe
+from lmkiln.data.example_store import ExampleRecipe, Replies
 from lmkiln.data.grouping import spaced_batches
 from lmkiln.data.holding_out import HoldOut
 from lmkiln.data.labels import Labels
 from lmkiln.data.parallel import PartFinder
 from lmkiln.data.prepared_examples import row_sizes
-from lmkiln.data.records import LabelledRecords
+from lmkiln.data.reading.conversations import holds_conversations
+from lmkiln.data.records import Conversations, LabelledRecords
 from lmkiln.data.rows import TokenBlocks
 from lmkiln.data.sharding import Recipe
 from lmkiln.data.store import stored
@@ -31,6 +33,7 @@ from lmkiln.models.objective import assess
 from lmkiln.tasks import classify
 from lmkiln.tasks.base import Metrics
 from lmkiln.tasks.causal import decoder_metrics
+from lmkiln.tasks.chat import reply_metrics
 from lmkiln.tasks.masked import fixed_masks, masked_metrics
 
 _LONGEST_DEFAULT_ROW = {"decoder": 2048, "encoder": 512, "classifier": classify.LONGEST_DEFAULT_ROW}
@@ -54,6 +57,12 @@ def evaluate(place: str, corpus: Corpus, options: EvaluateOptions, reporter: Rep
         )
     if role == "decoder" and is_multiple_choice(corpus):
         return choose_endings(model, tokenizer, corpus, length)
+    if (
+        role == "decoder"
+        and template_of(tokenizer.folder)
+        and holds_conversations(corpus.files[0], corpus.options, reporter)
+    ):
+        return _on_replies(model, tokenizer, corpus, length)
 
     store = stored(Recipe(corpus, tokenizer, CleanOptions(), HoldOut(), reopen=role == "encoder"), None, reporter)
     tokens, separator = store.kept(), None if corpus.holds_tokens else tokenizer.end_id
@@ -67,6 +76,19 @@ def evaluate(place: str, corpus: Corpus, options: EvaluateOptions, reporter: Rep
     scorer, blocks = partial(assess, decoder_loss(model, Setup()), reporter), TokenBlocks(tokens, length, separator)
     metrics, targets, size = decoder_metrics(scorer, blocks, tokenizer, size=store.ledger.bytes.kept)
     return {**metrics, "tokens": targets, "bytes": size}
+
+
+def _on_replies(model: Model, tokenizer: TextTokenizer, corpus: Corpus, length: int) -> Metrics:
+    replies, reporter = Replies(ChatFormat(tokenizer), length), corpus.reporter
+    store = ExampleRecipe(Conversations(corpus), tokenizer, CleanOptions(), replies=replies).stored(reporter)
+    if not len(examples := store.examples()):
+        raise InputError(f"There is nothing to evaluate in {corpus.about}: {store.ledger.describe()}.")
+    if store.ledger.dropped:
+        reporter.notice(f"Not every conversation is scored: {store.ledger.describe()}.")
+    reporter.phase("evaluating")
+    parts = (list(examples.texts(x)) for x in spaced_batches(examples, None, partial(row_sizes, 0, length), 2048))
+    scorer = partial(assess, decoder_loss(model, Setup()), reporter)
+    return reply_metrics(scorer, parts, length) | {"examples": len(examples)}
 
 
 def labels_of(config: Config) -> Labels:

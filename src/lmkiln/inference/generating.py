@@ -2,57 +2,86 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from lmkiln.config.commands import GenerateOptions
 from lmkiln.config.loading import flag
+from lmkiln.data.chat_format import template_of
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
+from lmkiln.inference.chatting import Prompt, Replier
 from lmkiln.inference.converting import Converter
+from lmkiln.inference.exported import ExportedDecoder, Facts
 from lmkiln.inference.loading import load, role_at
 from lmkiln.models.building import quiet_transformers
-from lmkiln.models.configs import context_of
-from lmkiln.models.decoding import continue_texts
+from lmkiln.models.decoding import Decoder, StockDecoder, continue_texts
 
 _FOR_ENCODER_DECODERS = ("source_language", "target_language", "prefix", "n_best", "score")
 
 
 def generate(
     place: str,
-    prompts: Iterable[str | None],
+    prompts: Iterable[Prompt | None],
     targets: Iterable[str] | None,
     options: GenerateOptions,
     reporter: Reporter,
 ) -> Iterator[Any]:
     """A prompt of None, which stands for an empty line, gives an empty output."""
     if role_at(place) == "seq2seq":
+        if options.chat or options.system is not None:
+            raise InputError(f"--chat and --system are for a decoder, which {place} is not. Leave them out.")
         converter = Converter(place, options, reporter)
-        _seed(options)
-        return converter.answer(prompts, targets, options)
+        converter.translator.seed(_seed(options))
+        return converter.answer(map(_plain, prompts), targets, options)
+    return _continue(*open_decoder(place, options, reporter), prompts, options, reporter)
+
+
+def open_decoder(place: str, options: GenerateOptions, reporter: Reporter) -> tuple[Decoder, Replier | None]:
     given = [name for name in _FOR_ENCODER_DECODERS if getattr(options, name) not in (None, 1)]
     if given := given + [f"control.{name}" for name in options.control.values()]:
         raise InputError(f"{flag(given[0])} is for an encoder-decoder, which {place} is not. Leave it out.")
-    return _continue(place, prompts, options, reporter)
+    decoder: Decoder = (
+        ExportedDecoder(Path(place), options.device)
+        if Facts.at(place)
+        else StockDecoder(*load(place, "decoder", options.device, reporter))
+    )
+    decoder.seed(_seed(options))
+    has_template = bool(template_of(decoder.tokenizer.folder))
+    chats = (has_template and decoder.chats) or options.system is not None if options.chat is None else options.chat
+    if chats and not has_template:
+        raise InputError("This model has no chat template. Leave out --chat and --system, or see `lmkiln train chat`.")
+    return decoder, Replier(decoder, options) if chats else None
 
 
-def _seed(options: GenerateOptions) -> None:
-    if options.seed is not None:
-        torch.manual_seed(options.seed)
-    else:
-        torch.seed()
+def _seed(options: GenerateOptions) -> int:
+    return torch.seed() if options.seed is None else options.seed
 
 
-def _continue(place: str, prompts: Iterable[str | None], options: GenerateOptions, reporter: Reporter) -> Iterator[str]:
-    model, tokenizer = load(place, "decoder", options.device, reporter)
-    _seed(options)
-    context, remaining, cut = context_of(model.config), iter(prompts), 0
+def _plain(prompt: Prompt | None) -> str | None:
+    if prompt is None or isinstance(prompt, str):
+        return prompt
+    raise InputError("Only a chat model takes a list of messages. Give this one plain text.")
+
+
+def _continue(
+    decoder: Decoder,
+    replier: Replier | None,
+    prompts: Iterable[Prompt | None],
+    options: GenerateOptions,
+    reporter: Reporter,
+) -> Iterator[str]:
+    remaining, cut = iter(prompts), 0
     while batch := list(islice(remaining, options.batch_size or 16)):
-        texts = [prompt for prompt in batch if prompt is not None]
-        cut += sum(len(tokenizer.prompt_ids(text)) >= context for text in texts)
+        given = [prompt for prompt in batch if prompt is not None]
+        texts = [] if replier else [_plain(prompt) or "" for prompt in given]
+        cut += sum(len(decoder.tokenizer.prompt_ids(text)) >= decoder.context for text in texts)
         with quiet_transformers():
-            outputs = iter(continue_texts(model, tokenizer, texts, options))
+            outputs = iter(replier.replies(given) if replier else continue_texts(decoder, texts, options))
         yield from ("" if prompt is None else next(outputs) for prompt in batch)
-    if cut:
-        reporter.notice(f"Prompts longer than the context of {context} tokens: {cut}. The model saw only their ends.")
+    if cut := replier.cut_prompts if replier else cut:
+        reporter.notice(
+            f"Prompts longer than the context of {decoder.context} tokens: {cut}. The model saw only their ends."
+        )

@@ -6,11 +6,14 @@ from lmkiln.data.tokenizer_training import Role
 from lmkiln.devices.selection import choose_device
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
+from lmkiln.inference.exported import Facts
 from lmkiln.models.building import Model, load_model, quiet_transformers
 from lmkiln.models.configs import base_config, read_config, role_of
 
 
 def role_at(place: str) -> Role:
+    if facts := Facts.at(place):
+        return facts.role
     config = read_config(place)
     if role := role_of(config):
         return role
@@ -20,6 +23,8 @@ def role_at(place: str) -> Role:
 
 
 def load(place: str, role: Role, device: str, reporter: Reporter) -> tuple[Model, TextTokenizer]:
+    if Facts.at(place):
+        raise InputError(f"{place} is an export, which can generate. For this, use the model that it was made from.")
     name, _ = choose_device(device)
     with quiet_transformers():
         config = base_config(place, role)

@@ -7,15 +7,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
-from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, BinaryIO
 
 from lmkiln import machine
 from lmkiln.config.commands import MineOptions
 from lmkiln.data.corpus import Corpus
 from lmkiln.errors import InputError
-from lmkiln.files import written
 from lmkiln.hub import locate
 from lmkiln.mining.neighbours import index_kind, nearest
 from lmkiln.mining.passages import Passage, Passages, split
@@ -27,10 +25,10 @@ _NEIGHBOURS = 8
 _LEAST_DIFFERENCE = 0.2
 
 
-def mine(corpus: Corpus, excluded: Corpus | None, options: MineOptions) -> dict[str, Any]:
-    reporter, out = corpus.reporter, Path(options.out).expanduser()
+def mine(corpus: Corpus, excluded: Corpus | None, options: MineOptions, output: BinaryIO) -> dict[str, Any]:
+    reporter = corpus.reporter
     place = locate(options.model or (_ENGLISH_MODEL if options.language == "en" else _MULTILINGUAL_MODEL), "model")
-    with written(out) as output, closing(split(corpus, excluded, options)) as passages:
+    with closing(split(corpus, excluded, options)) as passages:
         if len(passages) < 2:
             raise InputError(
                 f"{corpus.about} has too few sentences to compare: {passages.counts or 'none'}.\n"
@@ -44,7 +42,7 @@ def mine(corpus: Corpus, excluded: Corpus | None, options: MineOptions) -> dict[
         for pair in _pairs(passages, nearest(vectors, kind, reporter), options, counts):
             output.write(json.dumps(pair, ensure_ascii=False).encode() + b"\n")
     found = counts.pop("kept", 0)
-    return {"out": str(out), "pairs": found, "rejected": dict(counts), "passages": passages.counts, "index": kind}
+    return {"out": options.out, "pairs": found, "rejected": dict(counts), "passages": passages.counts, "index": kind}
 
 
 def _pairs(

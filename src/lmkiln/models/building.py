@@ -11,7 +11,7 @@ from transformers.activations import NewGELUActivation
 
 from lmkiln.data.tokenizer_training import Role
 from lmkiln.hub import explain_loading
-from lmkiln.models.configs import AUTO_CLASSES, Config
+from lmkiln.models.configs import Config, from_config, model_class, own_class_of
 
 Model = Any  # transformers' annotations don't describe what its Auto classes return.
 
@@ -40,6 +40,8 @@ def output_layer(model: Model) -> Any:
 
 def can_start_tuned(config: Config, role: Role) -> bool:
     """Except in mBART, the tuned initialisation zeroes the output layer, which a tied embedding can't share."""
+    if own_class_of(config):
+        return False
     if config.model_type == "mbart":
         return bool(config.tie_word_embeddings)
     return config.model_type in ("qwen3", "modernbert") and (role == "classifier" or not config.tie_word_embeddings)
@@ -48,7 +50,7 @@ def can_start_tuned(config: Config, role: Role) -> bool:
 def new_model(config: Config, tuned: bool, seed: int, role: Role = "decoder") -> Model:
     """On the CPU, so that a seed gives the same weights for every device."""
     torch.manual_seed(seed)
-    model = AUTO_CLASSES[role].from_config(config, dtype=torch.float32)
+    model = from_config(config, role)
     if tuned:
         model.config.lmkiln_initialisation = "tuned"
         (_initialise_mbart if config.model_type == "mbart" else _initialise)(model)
@@ -110,7 +112,7 @@ def load_model(place: str, config: Config, role: Role, vocab_size: int = 0, seed
     part. Only a classifier's head may be missing from the files."""
     torch.manual_seed(seed)
     with explain_loading(place, "model"):
-        model, report = AUTO_CLASSES[role].from_pretrained(
+        model, report = model_class(config, role).from_pretrained(
             place,
             config=config,
             dtype=torch.float32,

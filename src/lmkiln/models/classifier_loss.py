@@ -31,4 +31,5 @@ class ClassifierLoss(Objective):
             logits = self.model(input_ids=input_ids, **inputs).logits.float()
         if logits.shape[1] > 1:
             return F.cross_entropy(logits, labels, reduction="sum"), logits
-        return ((logits[:, 0] - labels) / self._deviation).square().sum(), logits
+        errors = (logits[:, 0] - labels.nan_to_num()) * (labels == labels)  # A row that only pads has no score.
+        return (errors / self._deviation).square().sum(), logits

@@ -1,7 +1,7 @@
 """Stock transformers configs: new from a shape, or read from a folder or the Hub, and checked either way."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import (
@@ -10,9 +10,12 @@ from transformers import (
     AutoModelForMaskedLM,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
 )
 from transformers.models.auto import modeling_auto
 
+from lmkiln import own_code
 from lmkiln.config.options import ModelOptions
 from lmkiln.config.plan import Shape
 from lmkiln.data.tokenizer import TextTokenizer
@@ -44,19 +47,42 @@ _WANTED: dict[Role, str] = {
 }
 # These number their positions from one past the padding token's id.
 _OFFSET_POSITIONS = ("roberta", "camembert", "data2vec-text", "longformer", "mpnet", "ibert", "xmod", "luke")
+_ALWAYS_GIVEN = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
 _DROPOUT_FIELDS = (
     *("resid_pdrop", "embd_pdrop", "attn_pdrop", "dropout", "hidden_dropout", "attention_dropout"),
     *("hidden_dropout_prob", "attention_probs_dropout_prob", "embedding_dropout", "mlp_dropout", "dropout_rate"),
 )
 
 
+def own_class_of(config: Config) -> str | None:
+    """The name of the user's class that it is for, if it is for no stock one."""
+    return getattr(config, "lmkiln_class", None)
+
+
+def _own_class(name: str) -> Any:
+    kind: Any = own_code.find(name, PreTrainedModel, "transformers.PreTrainedModel")
+    if kind.config_class is None:
+        raise InputError(f"{name} needs a config_class, as every transformers model has.")
+    return kind
+
+
+def model_class(config: Config, role: Role) -> Any:
+    return _own_class(name) if (name := own_class_of(config)) else AUTO_CLASSES[role]
+
+
+def from_config(config: Config, role: Role) -> Any:
+    kind = model_class(config, role)
+    return (kind._from_config if own_class_of(config) else kind.from_config)(config, dtype=torch.float32)
+
+
 def new_config(
     shape: Shape, tokenizer: TextTokenizer | None, overrides: Mapping[str, Any], role: Role = "decoder"
 ) -> Config:
-    if shape.arch not in _ARCHITECTURES[role]:
+    own = _own_class(shape.arch) if own_code.is_own(shape.arch) else None
+    if not own and shape.arch not in _ARCHITECTURES[role]:
         hint = did_you_mean(shape.arch, _ARCHITECTURES[role])
         raise InputError(f"--model.arch {shape.arch} is not in transformers as {_WANTED[role]}.{hint}")
-    defaults = AutoConfig.for_model(shape.arch)
+    defaults = own.config_class() if own else AutoConfig.for_model(shape.arch)
     # A decoder needs no padding index, which would freeze that row of the embedding.
     pad_id = None if role == "decoder" else tokenizer.pad_id if tokenizer else 1
     wanted = {
@@ -82,7 +108,9 @@ def new_config(
     }
     known = defaults.to_dict()
     fields: dict[str, Any] = {defaults.attribute_map.get(key, key): value for key, value in wanted.items()}
-    fields = {key: value for key, value in fields.items() if key in known} | _tuned_fields(shape)
+    fields = {key: value for key, value in fields.items() if key in known or (own and key in _ALWAYS_GIVEN)}
+    fields |= _tuned_fields(shape.model_copy(update={"arch": defaults.model_type}))
+    fields |= {"lmkiln_class": shape.arch, "lmkiln_role": role} if own else {}
     return _configured(defaults, fields, overrides, role, shape.dropout or None)
 
 
@@ -108,11 +136,15 @@ def _tuned_fields(shape: Shape) -> dict[str, Any]:
 
 def read_config(place: str) -> Config:
     with explain_loading(place, "model"):
+        if name := PreTrainedConfig.get_config_dict(place)[0].get("lmkiln_class"):
+            return _own_class(name).config_class.from_pretrained(place)
         return AutoConfig.from_pretrained(place, trust_remote_code=False)
 
 
 def role_of(config: Config) -> Role | None:
     """What a trained model is, or None if lmkiln has no use for it."""
+    if own_class_of(config):
+        return cast(Role, config.lmkiln_role)
     if config.is_encoder_decoder:
         is_classifier = any(name.endswith("Classification") for name in config.architectures or ())
         return "seq2seq" if config.model_type in _TWO_SIDED and not is_classifier else None
@@ -126,7 +158,9 @@ def role_of(config: Config) -> Role | None:
 def base_config(place: str, role: Role, options: ModelOptions | None = None, least_dropout: float = 0.0) -> Config:
     config = read_config(place)
     actual = role_of(config)
-    if actual != role and not (role == "classifier" and actual and config.model_type in _ARCHITECTURES[role]):
+    if actual != role and not (
+        role == "classifier" and actual and not own_class_of(config) and config.model_type in _ARCHITECTURES[role]
+    ):
         kind = "encoder-decoder" if actual == "seq2seq" else actual or "model"
         raise InputError(f"{place} is a {config.model_type} {kind}, but this needs {_WANTED[role]}.")
     if options is None:
@@ -173,7 +207,7 @@ def _configured(
 
 def has_fast_forward(config: Config) -> bool:
     """Whether lmkiln has its own forward pass for this model. That one applies dropout itself."""
-    if config.model_type not in ("qwen3", "modernbert") or _dropout_of(config):
+    if config.model_type not in ("qwen3", "modernbert") or _dropout_of(config) or own_class_of(config):
         return False
     if config.model_type == "qwen3":
         activation, rope, unusual = config.hidden_act, config.rope_parameters, config.attention_bias
@@ -192,7 +226,7 @@ def shape_of(config: Config, role: Role) -> Shape:
         None,
     )
     return Shape(
-        arch=config.model_type,
+        arch=own_class_of(config) or config.model_type,
         layers=config.num_hidden_layers,
         decoder_layers=getattr(config, "decoder_layers", 0) or getattr(config, "num_decoder_layers", 0),
         width=config.hidden_size,
@@ -212,7 +246,7 @@ def _dropout_of(config: Config) -> float:
 
 def _count_parameters(config: Config, role: Role) -> int:
     with torch.device("meta"):
-        return int(AUTO_CLASSES[role].from_config(config).num_parameters())
+        return int(from_config(config, role).num_parameters())
 
 
 def _position_offset(arch: str, pad_id: int | None) -> int:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from lmkiln.config.plan import Setup
 from lmkiln.data.rows import Batch
 from lmkiln.errors import InputError
 from lmkiln.models.building import Model
-from lmkiln.models.configs import has_fast_forward
+from lmkiln.models.configs import has_fast_forward, own_class_of
 from lmkiln.models.kernels.reference import Layout, TorchKernels
 from lmkiln.models.lora import has_adapters
 from lmkiln.models.objective import FastObjective, Objective
@@ -21,6 +20,8 @@ from lmkiln.models.output_loss import chunk_size, head_loss, linear_loss
 
 
 def decoder_loss(model: Model, setup: Setup, dropout: float = 0.0) -> Objective:
+    if own_class_of(model.config):
+        return OwnModelLoss(model, setup)
     is_fast = has_fast_forward(model.config) and not has_adapters(model)
     return Qwen3Loss(model, setup, dropout) if is_fast else StockLoss(model, setup)
 
@@ -30,13 +31,13 @@ class Qwen3Loss(FastObjective):
 
     def forward(self, batch: Batch) -> Tensor:
         kernels = self._kernels_for(batch)
-        input_ids, targets = self._on_device(batch)
-        backbone = self.model.model
+        input_ids, backbone = self._tensor(batch.input_ids), self.model.model
         layout = Layout.of(batch, backbone.rotary_emb.inv_freq, causal=True)
         stream, update = self._drop(backbone.embed_tokens(input_ids.flatten())), None
         for layer in backbone.layers:
-            stream, update = self._run(partial(self._layer, layer, kernels, layout), stream, update)
+            stream, update = self._run(layer, (kernels, layout), stream, update)
         _, hidden = kernels.add_norm(stream, update, backbone.norm.weight, self.model.config.rms_norm_eps)
+        hidden, targets = self._with_targets(hidden, batch)
         return linear_loss(hidden, self.model.lm_head.weight, targets, kernels)
 
     def _layer(
@@ -72,11 +73,11 @@ class StockLoss(Objective):
         self._compiled = torch.compile(self._hidden, dynamic=False)
 
     def forward(self, batch: Batch) -> Tensor:
-        model = self.model
-        input_ids, targets = self._on_device(batch)
+        model, input_ids = self.model, self._tensor(batch.input_ids)
         backbone = self._compiled if self._runs_compiled(batch) else self._hidden
         with self._stock_pass():
             hidden = backbone(input_ids, **self._packing(batch, self._needs_mask)).flatten(0, 1)
+            hidden, targets = self._with_targets(hidden, batch)
             if self._head is not None:
                 return head_loss(hidden, self._head, targets, chunk_size(model.config.vocab_size, model.device))
         return linear_loss(hidden.to(self.dtype), model.get_output_embeddings().weight, targets, self.kernels)
@@ -86,9 +87,9 @@ class StockLoss(Objective):
         return hidden
 
     def _packing(self, batch: Batch, with_mask: bool) -> dict[str, Tensor]:
-        if not batch.starts.any():
+        if not batch.is_packed:
             return {}
-        starts = torch.from_numpy(batch.starts).to(self.model.device, non_blocking=True)
+        starts = self._tensor(batch.starts)
         columns = torch.arange(starts.shape[1], device=starts.device)
         if not with_mask:
             return {"position_ids": columns - starts}
@@ -122,3 +123,20 @@ class StockLoss(Objective):
         raise InputError(
             f"A {self.model.config.model_type} model can't keep the documents of a packed row apart. Choose another."
         )
+
+
+class OwnModelLoss(StockLoss):
+    """A user's class can do anything in its forward pass, so all of that runs, and its logits are taken as they are."""
+
+    def _hidden(self, input_ids: Tensor, **packing: Tensor) -> Tensor:
+        logits: Tensor = self.model(input_ids=input_ids, use_cache=False, **packing).logits
+        return logits
+
+    def _find_head(self) -> Callable[[Tensor], Tensor]:
+        self._hidden(torch.arange(1, 3, device=self.model.device)[None])  # Any error in it shows here, in full.
+        return lambda logits: logits
+
+    def _documents_leak(self) -> bool:
+        with suppress(InputError):
+            return super()._documents_leak()
+        return False  # It ignores positions and masks, so it sees across the documents of a row.

@@ -1,7 +1,6 @@
 """An encoder's summed loss on its masked positions. Only those go through the output layer."""
 
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from lmkiln.config.plan import Setup
 from lmkiln.data.rows import NO_TARGET, Batch
 from lmkiln.errors import InputError
 from lmkiln.models.building import Model
-from lmkiln.models.configs import first_position, has_fast_forward
+from lmkiln.models.configs import first_position, has_fast_forward, own_class_of
 from lmkiln.models.kernels.reference import Layout, TorchKernels
 from lmkiln.models.lora import has_adapters
 from lmkiln.models.objective import FastObjective, Objective
@@ -52,7 +51,7 @@ class ModernBertLoss(FastObjective, MaskedObjective):
         update = None
         for layer in backbone.layers:
             kept = self._positions(batch) if layer is backbone.layers[-1] else None
-            stream, update = self._run(partial(self._layer, layer, kernels, layout, kept), stream, update)
+            stream, update = self._run(layer, (kernels, layout, kept), stream, update)
         _, hidden = self.kernels.add_norm(stream, update, backbone.final_norm.weight, eps, centred=True)
         head = self.model.head
         hidden = head.act(self._project(hidden, head.dense)).float()
@@ -98,7 +97,7 @@ class StockMaskedLoss(MaskedObjective):
         return F.cross_entropy(self.logits(batch).float(), self._targets(batch), reduction="sum")
 
     def logits(self, batch: Batch) -> Tensor:
-        if "attention_mask" in batch.extra or not batch.starts.any():
+        if "attention_mask" in batch.extra or not batch.is_packed:
             return self._logits(batch, {name: self._tensor(array) for name, array in batch.extra.items()})
         if not self._can_pack:
             raise InputError(
@@ -113,6 +112,10 @@ class StockMaskedLoss(MaskedObjective):
         def keep_targets(_module: Any, _inputs: Any, output: Any) -> None:
             output.last_hidden_state = output.last_hidden_state.flatten(0, 1).index_select(0, positions)[None]
 
+        if own_class_of(self.model.config):
+            with self._stock_pass():
+                every: Tensor = self.model(input_ids=self._tensor(batch.input_ids), **inputs).logits
+            return every.flatten(0, 1).index_select(0, positions)
         with self.model.base_model.register_forward_hook(keep_targets), self._stock_pass():
             logits: Tensor = self.model(input_ids=self._tensor(batch.input_ids), **inputs).logits[0]
         return logits

@@ -49,10 +49,16 @@ def _targets(model: Model, wanted: list[str] | None) -> list[str]:
 
 
 @torch.no_grad()
-def merged_weights(model: Model) -> dict[str, Tensor]:
+def merged_weights(model: Model, own: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
     """Under the stock names, leaving the model as it is."""
-    weights = {name.replace(".base_layer", ""): x for name, x in model.state_dict().items() if ".lora_" not in name}
+    own = own or model.state_dict()
+    weights = {name.replace(".base_layer", ""): x for name, x in own.items() if ".lora_" not in name}
     for name, module in model.named_modules():
         if hasattr(module, "lora_A"):
-            weights[f"{name}.weight"] = (module.base_layer.weight + module.get_delta_weight("default")).cpu()
+            change = (
+                own[f"{name}.lora_B.default.weight"] @ own[f"{name}.lora_A.default.weight"] * module.scaling["default"]
+            )
+            weights[f"{name}.weight"] = (
+                weights[f"{name}.weight"] + (change.T if module.fan_in_fan_out else change)
+            ).cpu()
     return weights

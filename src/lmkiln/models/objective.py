@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from lmkiln.config.plan import Setup
 from lmkiln.data.rows import NO_TARGET, Batch
 from lmkiln.devices.device import DTYPES
+from lmkiln.devices.xla import split_rows
 from lmkiln.events import Reporter
 from lmkiln.models.building import Model
 from lmkiln.models.kernels.fused import FusedKernels
@@ -57,21 +59,29 @@ class Objective(nn.Module):
         tensor, device = torch.from_numpy(array), self.model.device
         if device.type == "cuda":  # From ordinary memory, a copy waits for the GPU.
             return tensor.pin_memory().to(device, non_blocking=True)
-        return tensor.to(device)
+        return split_rows(tensor.to(device)) if device.type == "xla" else tensor.to(device)
 
     def _on_device(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self._tensor(batch.input_ids), self._tensor(batch.labels).flatten()
 
     def _targets(self, batch: Batch) -> Tensor:
-        return self._tensor(batch.labels[batch.labels != NO_TARGET])
+        return self._tensor(batch.labels[(batch.labels != NO_TARGET) | batch.is_fixed])
 
     def _positions(self, batch: Batch) -> Tensor:
         """Found on the CPU, so that the device is never asked how many there are."""
-        return self._tensor(np.flatnonzero(batch.labels != NO_TARGET))
+        return self._tensor(np.flatnonzero((batch.labels != NO_TARGET) | batch.is_fixed))
+
+    def _with_targets(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Of flat hidden states, those worth the output layer's cost, with their targets."""
+        if self._runs_compiled(batch) or not 0 < batch.targets < 0.9 * batch.labels.size:
+            return hidden, self._tensor(batch.labels).flatten()
+        return hidden.index_select(0, self._positions(batch)), self._targets(batch)
 
 
 class FastObjective(Objective):
     """Our own forward pass over a stock model's parameters. Dropout is on the embedding and each block's output."""
+
+    _layer: Callable[..., Any]
 
     def __init__(self, model: Model, setup: Setup, dropout: float) -> None:
         super().__init__(model, setup)
@@ -87,7 +97,10 @@ class FastObjective(Objective):
     def _kernels_for(self, batch: Batch) -> TorchKernels:
         return self._compiled if self._runs_compiled(batch) else self.kernels
 
-    def _run(self, layer: Callable[..., Any], *inputs: Tensor | None) -> Any:
+    def _run(self, module: nn.Module, settings: Sequence[Any], *inputs: Tensor | None) -> Any:
+        layer: Callable[..., Any] = partial(self._layer, module, *settings)
+        if with_whole_weights := getattr(module, "with_whole_weights", None):
+            layer = partial(with_whole_weights, layer)
         if self.setup.recompute_activations and torch.is_grad_enabled():
             return checkpoint(layer, *inputs, use_reentrant=False)
         return layer(*inputs)

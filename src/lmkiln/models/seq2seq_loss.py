@@ -1,7 +1,6 @@
 """An encoder-decoder's summed loss on padded pairs. Label smoothing applies to training only."""
 
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor
 from lmkiln.config.plan import Setup
 from lmkiln.data.rows import NO_TARGET, Batch
 from lmkiln.models.building import Model
+from lmkiln.models.configs import own_class_of
 from lmkiln.models.lora import has_adapters
 from lmkiln.models.objective import FastObjective, Objective
 from lmkiln.models.output_loss import linear_loss
@@ -21,6 +21,7 @@ def seq2seq_loss(model: Model, setup: Setup, smoothing: float = 0.0) -> Objectiv
     config = model.config
     is_fast = (
         config.model_type == "mbart"
+        and not own_class_of(config)
         and not (
             config.attention_dropout
             or config.activation_dropout
@@ -42,16 +43,16 @@ class MBartLoss(FastObjective):
     def forward(self, batch: Batch) -> Tensor:
         encoder, decoder = self.model.model.encoder, self.model.model.decoder
         real = batch.extra["attention_mask"]
-        mask = None if real.all() else self._tensor(real > 0)[:, None, None]
+        mask = None if real.all() and not batch.is_fixed else self._tensor(real > 0)[:, None, None]
         stream = self._embed(encoder, batch.input_ids)
         for layer in encoder.layers:
-            stream = self._run(partial(self._layer, layer, mask, None), stream, None)
+            stream = self._run(layer, (mask, None), stream, None)
         memory = encoder.layer_norm(stream).to(self.dtype)
         stream = self._embed(decoder, batch.extra["decoder_input_ids"])
         positions = self._positions(batch)
         for layer in decoder.layers:
             kept = positions if layer is decoder.layers[-1] else None
-            stream = self._run(partial(self._layer, layer, mask, kept), stream, memory)
+            stream = self._run(layer, (mask, kept), stream, memory)
         hidden, smoothing = decoder.layer_norm(stream).to(self.dtype), self._smoothing if self.training else 0.0
         return linear_loss(hidden, self.model.lm_head.weight, self._targets(batch), self.kernels, smoothing)
 
@@ -93,7 +94,7 @@ class StockSeq2SeqLoss(Objective):
         self._smoothing, self._output = smoothing, model.get_output_embeddings()
         was_training = model.training
         model.eval()
-        self._is_plain = self._logits_are_plain()
+        self._is_plain = not own_class_of(model.config) and self._logits_are_plain()
         model.train(was_training)
 
     def compile_for(self, tokens: int) -> None:

@@ -9,7 +9,7 @@ from lmkiln.models.building import Model
 
 @torch.no_grad()
 def start_as_scale(model: Model, ids: Sequence[int]) -> None:
-    """Tokens that stand for rising values lie along a curve, so what is learnt of one carries over to its neighbours."""
+    """Tokens for rising values lie along a curve, so what is learnt of one carries over to its neighbours."""
     table = model.get_input_embeddings().weight
     angles = torch.linspace(0, torch.pi, len(ids))[:, None] * torch.tensor([1.0, 2.0, 4.0])
     waves = torch.cat([angles.cos(), angles.sin()], 1) * torch.tensor([1.0, 0.7, 0.4]).repeat(2)

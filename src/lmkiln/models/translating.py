@@ -30,8 +30,8 @@ class _EndAtOwnLimit(LogitsProcessor):
         return torch.where(at_limit[:, None], ending, scores)
 
 
-def output_limit(model: Model, frame: Frame, source: Sequence[int], options: DecodingOptions) -> int:
-    most = context_of(model.config) - len(frame.prompt) - 1
+def output_limit(context: int, frame: Frame, source: Sequence[int], options: DecodingOptions) -> int:
+    most = context - len(frame.prompt) - 1
     return max(1, min(options.max_new_tokens or 3 * len(source) + 10, most))
 
 
@@ -47,7 +47,7 @@ def translate_ids(
 ) -> list[list[Output]]:
     """For each framed source, its `best` outputs."""
     device, prompt, end_id = model.device, frame.prompt, tokenizer.end_id
-    limits = [output_limit(model, frame, source, options) for source in sources]
+    limits = [output_limit(context_of(model.config), frame, source, options) for source in sources]
     beams = 1 if options.greedy or sampling else max(best, options.beams or DEFAULT_BEAMS)
     searching = {"length_penalty": options.length_penalty, "early_stopping": False, "output_scores": best > 1}
     config = GenerationConfig(

@@ -16,7 +16,8 @@ from lmkiln.config.units import format_bytes
 from lmkiln.errors import Stopped
 from lmkiln.events import Event
 from lmkiln.files import cache_folder, folder_size
-from lmkiln.runtime.watching import Outcome, Signals, watch
+from lmkiln.runtime.outcome import Outcome
+from lmkiln.runtime.watching import Signals, watch
 
 _PACKAGES = ("lmkiln", "torch", "transformers", "tokenizers", "safetensors", "numpy")
 _TIMEOUT_SECONDS = 60

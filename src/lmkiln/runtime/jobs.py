@@ -2,12 +2,14 @@
 
 import errno
 import gc
-from collections.abc import Callable, Collection
+import time
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lmkiln import machine
+from lmkiln import machine, own_code
 from lmkiln.clock import AwakeClock
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.units import parse_duration
@@ -16,11 +18,16 @@ from lmkiln.data.preparation import Preparation
 from lmkiln.errors import LmkilnError
 from lmkiln.events import Reporter
 from lmkiln.files import cache_folder, read_json, write_json
+from lmkiln.models.importing import imported
 from lmkiln.models.kernels.build import build_meanwhile
 from lmkiln.run_folder import RunFolder
+from lmkiln.seat import Seat
 from lmkiln.tasks import Task, task_class
 from lmkiln.training.metrics_log import json_safe
 from lmkiln.training.planning import vocabulary_size
+
+if TYPE_CHECKING:
+    from lmkiln.training.loop import Trainer
 
 
 def run(job: dict[str, Any], reporter: Reporter, should_stop: Callable[[], bool]) -> Any:
@@ -29,18 +36,31 @@ def run(job: dict[str, Any], reporter: Reporter, should_stop: Callable[[], bool]
         from lmkiln.runtime import trials
 
         return trials.run(job, reporter)
-    folder = RunFolder(Path(job["run"]))
+    folder, seat = RunFolder(Path(job["run"])), Seat(**job.get("seat", {}))
     options = folder.options().model_copy(update={"dry_run": job["kind"] == "dry-run"})
-    task = _prepare(folder, options, reporter)
+    own_code.allow(job["code"])
+    task = _once_prepared(folder, options, seat, reporter) if seat.rank else _prepare(folder, options, reporter)
+    if seat.rank == 0 and seat.size > 1:
+        seat.board.post("prepared", True)
     if job["kind"] == "prepare":
         return _finish_preparing(task, reporter)
-    return _train(folder, task, job["avoid"], reporter, should_stop)
+    reporter.phase("loading libraries", opaque=True)
+    _load_libraries(options, job.get("inline", False))
+    from lmkiln.devices.selection import gpu_count
+
+    if job.get("counts_gpus") and options.device in ("auto", "cuda") and (gpus := gpu_count()) > 1:
+        return {"gpus": gpus}
+    return _train(folder, task, job["avoid"], seat, reporter, should_stop)
 
 
 def open_data(folder: RunFolder, options: TrainOptions, reporter: Reporter, *, read_only: bool = False) -> Task:
-    known = DataIdentity(**read_json(folder.data_identity)) if folder.plan() else None
-    vocabulary = partial(vocabulary_size, options)
-    return task_class(options.task)(Preparation(options, vocabulary, folder.path, known, reporter, read_only))
+    known = DataIdentity(**read_json(folder.data_identity)) if read_only or folder.plan() else None
+    vocabulary, asked = partial(vocabulary_size, options), options
+    if options.base:
+        options = options.model_copy(update={"base": imported(options.base, options.tokenizer, reporter)})
+    task = task_class(options.task)(Preparation(options, vocabulary, folder.path, known, reporter, read_only))
+    task.asked = asked
+    return task
 
 
 def _prepare(folder: RunFolder, options: TrainOptions, reporter: Reporter) -> Task:
@@ -59,6 +79,14 @@ def _prepare(folder: RunFolder, options: TrainOptions, reporter: Reporter) -> Ta
     return task
 
 
+def _once_prepared(folder: RunFolder, options: TrainOptions, seat: Seat, reporter: Reporter) -> Task:
+    """With a cache of its own, a node makes the same data again, once, with rank 0's tokenizer."""
+    reporter.phase("waiting for rank 0 to prepare the data")
+    while not seat.board.read("prepared"):
+        time.sleep(0.05)
+    return open_data(folder, options, reporter, read_only=True)
+
+
 def _finish_preparing(task: Task, reporter: Reporter) -> dict[str, Any]:
     data = task.data
     if task.options.base:
@@ -70,56 +98,65 @@ def _finish_preparing(task: Task, reporter: Reporter) -> dict[str, Any]:
     return {"vocab_size": data.tokenizer.size, "tokens": data.tokens, "ledger": data.account()}
 
 
-def _train(
-    folder: RunFolder,
-    task: Task,
-    avoid: Collection[str],
-    reporter: Reporter,
-    should_stop: Callable[[], bool],
-) -> dict[str, Any] | None:
-    """The summary, or None if stopped."""
-    reporter.phase("loading libraries", opaque=True)
-    options, budget = task.options, parse_duration(task.options.budget)
+def _load_libraries(options: TrainOptions, in_callers_process: bool) -> None:
+    budget = parse_duration(options.budget)
     if budget.is_time and budget.amount >= 30 and options.compile is None and not options.base:
         build_meanwhile()
-    gc.disable()  # Collecting while millions of objects are imported costs a second or more.
+    if not in_callers_process:
+        gc.disable()  # Collecting while millions of objects are imported costs a second or more.
     from transformers import Qwen3ForCausalLM  # noqa: F401  # The check's model, which loads lazily.
 
+    import lmkiln.training.startup  # noqa: F401
+
+    if not in_callers_process:
+        gc.freeze()
+        gc.enable()
+        machine.keep_freed_memory()
+
+
+def _train(
+    folder: RunFolder, task: Task, avoid: list[str], seat: Seat, reporter: Reporter, should_stop: Callable[[], bool]
+) -> dict[str, Any] | None:
+    """The summary, or None if stopped."""
+    from lmkiln.devices.group import Group
     from lmkiln.models.building import quiet_transformers
     from lmkiln.training.startup import Startup
 
-    gc.freeze()
-    gc.enable()
-    machine.keep_freed_memory()
+    options, group = task.options, Group(seat)
     with quiet_transformers():
-        trainer = Startup(folder, options, task, avoid, reporter, AwakeClock()).trainer()
-        trainer.begin()
-        if options.dry_run:
-            return {
-                "plan": trainer.plan.model_dump(),
-                **json_safe(trainer.step()),
-                "ledger": task.account(trainer.plan),
-            }
-        if not trainer.train(should_stop):
-            return None
-        scores = trainer.finish()
-        reporter.phase("writing a sample", opaque=True)
-        trainer.stepper.device.seed(options.seed)
-        sample = task.sample(trainer.stepper.model)
-    state = trainer.state
-    summary = {
-        "task": options.task,
-        "budget": options.budget,
+        trainer = Startup(folder, options, task, avoid, reporter, AwakeClock(), group).trainer()
+        trainer.should_stop = should_stop
+        with closing(trainer.keeper):
+            trainer.begin()
+            if options.dry_run:
+                row = json_safe(trainer.step())
+                result: dict[str, Any] | None = {
+                    "plan": trainer.plan.model_dump(),
+                    **row,
+                    "ledger": task.account(trainer.plan),
+                }
+            else:
+                result = _summary(trainer, task) if trainer.train() else None
+    if result and group.is_leader and not options.dry_run:
+        write_json(folder.summary, result)
+    group.barrier()  # A rank that ended early would look like one that had failed.
+    return result
+
+
+def _summary(trainer: "Trainer", task: Task) -> dict[str, Any]:
+    scores, state = trainer.finish(), trainer.state
+    return {
+        "task": trainer.plan.task,
+        "budget": task.options.budget,
         "steps": state.step,
         "tokens": state.tokens,
         "train_seconds": round(state.seconds, 3),
         "loss": state.loss,
         **json_safe(scores),
+        **task.results(),
         "parameters": trainer.plan.model.parameters,
         "skipped_steps": state.guard.skipped,
         "rollbacks": state.guard.rollbacks,
-        "sample": sample,
+        "sample": trainer.sample(),
         "ledger": task.account(trainer.plan),
     }
-    write_json(folder.summary, summary)
-    return summary

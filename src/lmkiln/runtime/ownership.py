@@ -46,6 +46,10 @@ def claim(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def is_claimed(folder: Path) -> bool:
+    return _live_owner(folder / ".owner") is not None
+
+
 def _beat(owner_file: Path, released: threading.Event) -> None:
     while not released.wait(_HEARTBEAT_SECONDS):
         with suppress(OSError):

@@ -36,7 +36,7 @@ class WorkerProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
-                env=machine.child_environment(),
+                env=machine.child_environment(job.get("threads")),
             )
         self._reader = threading.Thread(target=self._read, daemon=True, name="events")
         self._reader.start()
@@ -86,6 +86,11 @@ class WorkerProcess:
             system, resident = psutil.virtual_memory(), self._process.memory_info().rss
             limit = min(machine.container_memory() or system.total, resident + system.available)
             self.was_short_of_memory = resident > 0.8 * limit if resident else self.was_short_of_memory
+
+    def is_frozen(self) -> bool:
+        with suppress(psutil.Error):
+            return self._process.status() == psutil.STATUS_STOPPED
+        return False
 
     def stacks(self) -> str:
         start = self._log.stat().st_size

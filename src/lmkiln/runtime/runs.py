@@ -7,32 +7,34 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lmkiln import own_code
 from lmkiln.config.checks import TWO_SIDED
+from lmkiln.config.commands import ResumeOptions
 from lmkiln.config.loading import build, flag, flatten
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.units import parse_duration
 from lmkiln.config.values import TRAINED_TOKENIZERS
 from lmkiln.data.languages import split_language
-from lmkiln.errors import InputError, Stopped
-from lmkiln.events import Event, Reporter
+from lmkiln.errors import InputError, LmkilnError, Stopped
+from lmkiln.events import Reporter
 from lmkiln.files import read_json, remove
+from lmkiln.reports.page import write_report
 from lmkiln.run_folder import RunFolder
+from lmkiln.runtime import slurm
 from lmkiln.runtime.ownership import claim
-from lmkiln.runtime.supervisor import supervise
+from lmkiln.runtime.supervisor import Launch, supervise
 from lmkiln.training.checkpoints import Checkpoints
-
-Sink = Callable[[Event], None]
 
 # These leave the weights alone, so they may change when a command is repeated. Data is compared by content.
 _FREE_OPTIONS = (
     "out",
     "dry_run",
     "stall_timeout",
+    *("processes", "parallel", "launcher", "slurm", "track", "code"),
     "checkpoint_every",
     "keep_checkpoints",
     "data.sources",
@@ -45,18 +47,21 @@ def quoted(path: Path | str) -> str:
     return subprocess.list2cmdline([str(path)]) if sys.platform == "win32" else shlex.quote(str(path))
 
 
-def without_a_run(kind: str, options: TrainOptions, sink: Sink) -> Any:
+def without_a_run(kind: str, options: TrainOptions, launch: Launch) -> dict[str, Any]:
     """Preparing and a dry run use a scratch folder, and leave only the cache behind."""
-    with tempfile.TemporaryDirectory(prefix="lmkiln-", ignore_cleanup_errors=True) as scratch:
+    shared = launch.seat.notes if launch.seat else None
+    with tempfile.TemporaryDirectory(prefix="lmkiln-", dir=shared, ignore_cleanup_errors=True) as scratch:
         run = RunFolder(Path(scratch))
         run.write_options(_anchored(options))
-        return supervise(kind, run, sink)
+        return dict(supervise(kind, run, launch))
 
 
-def start(options: TrainOptions, sink: Sink) -> dict[str, Any]:
+def start(options: TrainOptions, launch: Launch) -> dict[str, Any]:
+    submits = options.launcher == "slurm"
     run = RunFolder(Path(options.out).expanduser() if options.out else new_folder(options.task))
-    is_new = not run.started
-    if is_new:
+    if submits and (job := _live_job(run, launch)):
+        return job
+    if not run.started:
         _make_folder(run.path)
     with claim(run.path):
         options, earlier = _anchored(options), run.options() if run.plan() else None
@@ -65,8 +70,11 @@ def start(options: TrainOptions, sink: Sink) -> dict[str, Any]:
         else:
             run.clear()  # An attempt that ended before it had a plan holds nothing worth keeping.
         run.write_options(options)
+        own_code.remember(run.path, launch.code)
         try:
-            return _go_on(run, sink, check_data=True)
+            if not submits or run.is_finished():
+                return _go_on(run, launch, check_data=True)
+            refusal = None
         except InputError as error:
             if earlier:
                 run.write_options(earlier)
@@ -74,41 +82,64 @@ def start(options: TrainOptions, sink: Sink) -> dict[str, Any]:
                 raise
             refusal = error
             run.clear()
+    if refusal is None:  # The job needs the claim.
+        return {"run": str(run.path), **slurm.submit(run, launch.code)}
     remove(run.path / ".lock")
     with suppress(OSError):
         run.path.rmdir()
     raise refusal
 
 
-def resume(run: RunFolder, budget: str | None, sink: Sink) -> dict[str, Any]:
+def resume(run: RunFolder, given: ResumeOptions, launch: Launch) -> dict[str, Any]:
+    submits = (given.launcher or run.options().launcher) == "slurm" and not launch.seat
+    if submits and (job := _live_job(run, launch)):
+        return job
     with claim(run.path):
-        options = run.options()
-        if budget and parse_duration(budget) != parse_duration(options.budget):
-            _refuse_spent_budget(run, budget)
-            run.write_options(options.model_copy(update={"budget": budget}))
-        return _go_on(run, sink, check_data=False)
+        options, changes = run.options(), given.model_dump(include={"budget", "parallel"}, exclude_none=True)
+        if given.budget and parse_duration(given.budget) != parse_duration(options.budget):
+            _refuse_spent_budget(run, given.budget)
+        if changes := changes | ({"processes": given.processes} if submits and given.processes else {}):
+            run.write_options(options.model_copy(update=changes))
+        if not submits or run.is_finished():
+            return _go_on(run, launch, check_data=False)
+    return {"run": str(run.path), **slurm.submit(run, launch.code)}
 
 
-def _go_on(run: RunFolder, sink: Sink, check_data: bool) -> dict[str, Any]:
-    summary = read_json(run.summary) if run.summary.exists() and run.model.exists() else None
-    if summary and parse_duration(summary["budget"]) == parse_duration(run.options().budget):
+def _live_job(run: RunFolder, launch: Launch) -> dict[str, Any] | None:
+    slurm.check_cluster()
+    if (job := slurm.job_of(run)) and job["is_live"]:
+        Reporter(launch.sink).notice(
+            f"This run already has a job, so nothing was submitted. To end it: scancel {job['job']}"
+        )
+        return {"run": str(run.path), **job}
+    return None
+
+
+def _go_on(run: RunFolder, launch: Launch, check_data: bool) -> dict[str, Any]:
+    reporter = Reporter(launch.sink)
+    if run.is_finished():
         if check_data:
-            supervise("prepare", run, sink)
+            supervise("prepare", run, launch)
         extend = f"lmkiln resume {quoted(run.path)} --budget NEW-TOTAL"
-        Reporter(sink).say(f"This run has already finished. To train it further: {extend}")
-    else:
+        reporter.say(f"This run has already finished. To train it further: {extend}")
+        return {"run": str(run.path), **read_json(run.summary)}
+    try:
+        return {"run": str(run.path), **supervise("train", run, launch)}
+    except Stopped as stop:
+        saved = Checkpoints(run.checkpoints, Reporter()).paths()
+        where = f"with a checkpoint at step {int(saved[0].name[5:]):,}" if saved else "before training began"
+        stop.args = (f"Stopped, {where}. To go on: lmkiln resume {quoted(run.path)}",)
+        raise
+    finally:
         try:
-            summary = supervise("train", run, sink)
-        except Stopped as stop:
-            saved = Checkpoints(run.checkpoints, Reporter()).paths()
-            where = f"with a checkpoint at step {int(saved[0].name[5:]):,}" if saved else "before training began"
-            stop.args = (f"Stopped, {where}. To go on: lmkiln resume {quoted(run.path)}",)
-            raise
-    return {"run": str(run.path), **summary}
+            if run.metrics.exists():
+                write_report([run], run.report)
+        except (OSError, LmkilnError) as error:
+            reporter.notice(f"The report could not be written: {error}")
 
 
 def new_folder(task: str) -> Path:
-    stem = f"{task}-{time.strftime('%Y%m%d-%H%M%S')}"
+    stem = f"{task.rpartition(':')[2].lower()}-{time.strftime('%Y%m%d-%H%M%S')}"
     for number in itertools.count(1):
         path = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
         with suppress(FileExistsError):
@@ -133,7 +164,9 @@ def _anchored(options: TrainOptions) -> TrainOptions:
     """With absolute paths, so that the run can be resumed from any folder."""
 
     def source(name: str) -> str:
-        language, place = split_language(name) if options.task in TWO_SIDED else (None, name)
+        language, place = (
+            split_language(name) if options.task in TWO_SIDED or own_code.is_own(options.task) else (None, name)
+        )
         if language:
             return f"{language}={source(place)}"
         return name if re.match(r"[a-z][a-z0-9+.-]+://", name, re.I) else str(Path(name).expanduser().absolute())
@@ -146,6 +179,9 @@ def _anchored(options: TrainOptions) -> TrainOptions:
     for key, name in named.items():
         if name and name not in ("bytes", *TRAINED_TOKENIZERS) and Path(name).expanduser().exists():
             paths[key] = source(name)
+    for key, name in (("task", options.task), ("model.arch", options.model.arch)):
+        if name and own_code.is_own(name):
+            paths[key] = f"{own_code.anchored(own_code.place_of(name))}:{name.rpartition(':')[2]}"
     return build(TrainOptions, options.model_dump(exclude_unset=True), paths)
 
 
@@ -153,7 +189,12 @@ def _refuse_changes(earlier: TrainOptions, options: TrainOptions, run: RunFolder
     before, now = (flatten(TrainOptions, each.model_dump()) for each in (earlier, options))
     if parse_duration(earlier.budget) == parse_duration(options.budget):
         now["budget"] = before["budget"]
-    changed = [key for key in {**before, **now} if key not in _FREE_OPTIONS and before.get(key) != now.get(key)]
+    for values in (before, now):  # Code may move, like data.
+        values |= {key: own_code.short(values[key]) for key in ("task", "model.arch") if key in values}
+    fixed = (
+        key for key in {**before, **now} if key not in _FREE_OPTIONS and key.partition(".")[0] not in _FREE_OPTIONS
+    )
+    changed = [key for key in fixed if before.get(key) != now.get(key)]
     if not changed:
         return
     lines = [f"  {flag(key)}: {before.get(key, 'not given')} then, {now.get(key, 'not given')} now" for key in changed]

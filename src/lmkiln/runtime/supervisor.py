@@ -2,15 +2,20 @@
 
 import json
 import time
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from lmkiln.config.units import parse_duration
 from lmkiln.errors import InputError, LmkilnError, Stopped
 from lmkiln.events import Event
 from lmkiln.run_folder import RunFolder
-from lmkiln.runtime.watching import Outcome, Signals, watch
+from lmkiln.runtime import launchers
+from lmkiln.runtime.launchers import Sink
+from lmkiln.runtime.outcome import Outcome
+from lmkiln.runtime.tracking import tracked
+from lmkiln.runtime.watching import Signals
+from lmkiln.seat import Seat
 
 MOST_RESTARTS_AN_HOUR = 3
 _FALLBACKS = {
@@ -20,48 +25,96 @@ _FALLBACKS = {
 }
 
 
-def supervise(kind: str, run: RunFolder, sink: Callable[[Event], None]) -> Any:
-    timeout = parse_duration(run.options().stall_timeout).amount
-    signals, avoid = Signals(), list[str]()
-    restarts: list[float] = []
+@dataclass(frozen=True)
+class Launch:
+    """What belongs to this one invocation, and so is never taken from a run folder."""
+
+    sink: Sink
+    code: list[str] = field(default_factory=list)  # The files and modules that the user has named.
+    seat: Seat | None = None  # Rank 0's, under torchrun or srun.
+    inline: bool = False
+    processes: int | None = None  # In place of the run's own number.
+
+
+def supervise(kind: str, run: RunFolder, launch: Launch) -> Any:
+    options, step = run.options(), 0
+    timeout = parse_duration(options.stall_timeout).amount
+    job: dict[str, Any] = {"kind": kind, "run": str(run.path.absolute()), "avoid": [], "code": launch.code}
 
     def tell(event: Event) -> None:
+        nonlocal step
+        step = event["step"] if event["kind"] == "step" else step
         if event["kind"] == "notice":
             with suppress(OSError), run.notices.open("ab") as file:
-                file.write(json.dumps({"time": round(time.time()), "text": event["text"]}).encode() + b"\n")
-        sink(event)
+                file.write(
+                    json.dumps({"time": round(time.time()), "step": step, "text": event["text"]}).encode() + b"\n"
+                )
+        launch.sink(event)
 
-    with signals.caught():
-        while True:
-            outcome = watch({"kind": kind, "run": str(run.path), "avoid": avoid}, run.log, timeout, tell, signals)
-            if outcome.kind == "result":
-                return outcome.value
-            if outcome.kind == "error":
-                raise (InputError if outcome.value["status"] == 2 else LmkilnError)(outcome.value["message"])
-            if outcome.kind == "stopped" or signals.received:
-                raise Stopped("Stopped.", outcome.value or signals.received[0])
-            avoid = [choice for choice in avoid if choice != "memory"]
-            # A SIGKILL comes from outside, and says nothing against the choice that was being tried.
-            if outcome.trying and outcome.trying not in avoid and outcome.kind != "killed":
-                avoid.append(outcome.trying)
-                action = f"{_FALLBACKS[outcome.trying]}, see `lmkiln doctor`, and start a new run."
-            else:
-                restarts = [
-                    *(moment for moment in restarts if time.monotonic() - moment < 3600),
-                    time.monotonic(),
-                ]
-                if len(restarts) > MOST_RESTARTS_AN_HOUR:
-                    raise LmkilnError(_giving_up(outcome, run, kind))
-                avoid += ["memory"] * outcome.short_of_memory
-                action = f"Restarting from the last checkpoint, if any ({len(restarts)} of {MOST_RESTARTS_AN_HOUR})."
-            stacks = f"\n{outcome.detail}\n" if outcome.kind == "stall" else " "
-            tell({"kind": "notice", "text": f"{outcome.describe()}{stacks}{action}"})
+    with tracked(run, options.track if kind == "train" else [], tell):
+        if launch.inline:
+            return _value_of(launchers.inline(job, tell), run)
+        signals = Signals()
+        with signals.caught():
+            if launch.seat and kind != "prepare":  # No rank may restart or fall back alone.
+                launch.seat.board.post("job", job)
+                return _value_of(launchers.as_rank(job, launch.seat, run, timeout, tell, signals), run)
+            count = 1 if kind == "prepare" else launch.processes or options.processes
+            return _with_restarts(job, count, run, timeout, tell, signals)
 
 
-def _giving_up(outcome: Outcome, run: RunFolder, kind: str) -> str:
-    lines = [outcome.detail, f"{outcome.describe()} Giving up after {MOST_RESTARTS_AN_HOUR} restarts."]
+def _with_restarts(
+    job: dict[str, Any], count: int | None, run: RunFolder, timeout: float, tell: Sink, signals: Signals
+) -> Any:
+    avoid: list[str] = []
+    restarts: list[float] = []
+    while True:
+        # Only a worker can count the GPUs. If it finds several, it says so and ends.
+        attempt = job | {"avoid": avoid, "counts_gpus": count is None}
+        outcome = launchers.local_ranks(attempt, count or 1, run, timeout, tell, signals)
+        if outcome.kind == "result" and "gpus" in outcome.value:
+            count = outcome.value["gpus"]
+            continue
+        if outcome.kind in ("result", "error", "stopped"):
+            return _value_of(outcome, run)
+        if signals.received:
+            raise Stopped("Stopped.", signals.received[0])
+        avoid = [choice for choice in avoid if choice != "memory"]
+        # A SIGKILL comes from outside, and says nothing against the choice that was being tried.
+        if outcome.trying and outcome.trying not in avoid and outcome.kind != "killed":
+            avoid.append(outcome.trying)
+            action = f"{_FALLBACKS[outcome.trying]}, see `lmkiln doctor`, and start a new run."
+        else:
+            restarts = [*(moment for moment in restarts if time.monotonic() - moment < 3600), time.monotonic()]
+            if len(restarts) > MOST_RESTARTS_AN_HOUR:
+                raise failure_of(
+                    outcome,
+                    run if job["kind"] == "train" else None,
+                    f"Giving up after {MOST_RESTARTS_AN_HOUR} restarts.",
+                )
+            avoid += ["memory"] * outcome.short_of_memory
+            action = f"Restarting from the last checkpoint, if any ({len(restarts)} of {MOST_RESTARTS_AN_HOUR})."
+        stacks = f"\n{outcome.detail}\n" if outcome.kind == "stall" else " "
+        tell({"kind": "notice", "text": f"{outcome.describe()}{stacks}{action}"})
+
+
+def _value_of(outcome: Outcome, run: RunFolder) -> Any:
+    if outcome.kind == "result":
+        return outcome.value
+    raise failure_of(outcome, run)
+
+
+def failure_of(outcome: Outcome, run: RunFolder | None, ending: str = "All ranks end.") -> LmkilnError:
+    if outcome.kind == "error":
+        return (InputError if outcome.value["status"] == 2 else LmkilnError)(outcome.value["message"])
+    if outcome.kind == "stopped":
+        return Stopped("Stopped.", outcome.value)
+    lines = [outcome.detail, f"{outcome.describe()} {ending}"]
     if outcome.kind == "stall":
         lines.append("If this work is only slow, raise --stall-timeout.")
-    if kind == "train":
-        lines.append(f"The checkpoints are whole, and the worker's output is in {run.log}. See `lmkiln doctor`.")
-    return "\n".join(filter(None, lines))
+    if outcome.trying:
+        instead = {"device": "--device cpu", "precision": "--precision fp32", "compiler": "--no-compile"}
+        lines.append(f"It was trying a {outcome.trying}. To do without, add {instead[outcome.trying]}.")
+    if run:
+        lines.append(f"The checkpoints are whole, and the workers' output is in {run.log}. See `lmkiln doctor`.")
+    return LmkilnError("\n".join(filter(None, lines)))

@@ -1,5 +1,6 @@
 """Watches one worker to its end: no wait without a name and a deadline."""
 
+import re
 import signal
 import threading
 import time
@@ -7,32 +8,20 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from lmkiln.events import Event
 from lmkiln.runtime.channel import STOP
+from lmkiln.runtime.outcome import Outcome
+from lmkiln.runtime.peers import Peers
 from lmkiln.runtime.process import WorkerProcess
+from lmkiln.seat import Seat
 
 _TICK = 0.1
 _LONGEST_COUNTED_TICK = 1.0  # A longer gap means that this process slept too.
 _SECONDS_BETWEEN_LOOKS = 0.5
 _OPAQUE_PHASE_SECONDS = 3600  # Even a busy opaque phase has a deadline: an endless loop is busy too.
-
-
-@dataclass
-class Outcome:
-    kind: Literal["result", "error", "stopped", "crash", "killed", "stall"]
-    value: Any = None  # The result, the error event, or the signal's number.
-    phase: str = ""
-    trying: str | None = None
-    cause: str = ""
-    detail: str = ""
-    short_of_memory: bool = False
-
-    def describe(self) -> str:
-        if self.kind == "stall":
-            return f'The run stalled in the phase "{self.phase}": {self.cause}.'
-        return f'The worker {self.cause} in the phase "{self.phase}".'
+_WAITING_FOR_RANKS = re.compile(r"distributed_c10d\.py|_fsdp_collectives\.py|devices.group\.py|in _once_prepared")
 
 
 @dataclass
@@ -53,9 +42,10 @@ class Signals:
 
 
 def watch(job: dict[str, Any], log: Path, timeout: float, sink: Callable[[Event], None], signals: Signals) -> Outcome:
-    worker = WorkerProcess(job, log)
+    worker, peers = WorkerProcess(job, log), Peers(Seat(**job["seat"])) if "seat" in job else None
     try:
-        return _Watch(worker, timeout, sink, signals).until_the_end()
+        outcome = _Watch(worker, timeout, sink, signals, peers).until_the_end()
+        return peers.conclude(outcome) if peers else outcome
     finally:
         worker.end()
 
@@ -66,10 +56,13 @@ class _Watch:
     timeout: float
     sink: Callable[[Event], None]
     signals: Signals
+    peers: Peers | None
     phase: Event = field(default_factory=lambda: {"name": "starting", "opaque": True, "trying": None, "unsaved": False})
     silent: float = 0.0  # Seconds since the last event.
     idle: float = 0.0  # Seconds since the last event or, in an opaque phase, sign of work.
     asked_to_stop: bool = False
+    looks_since_a_peer_failed: int = 0
+    peers_asked: float = 0.0
 
     def until_the_end(self) -> Outcome:
         then = looked = time.monotonic()
@@ -83,8 +76,11 @@ class _Watch:
                 self.worker.note_memory()
                 if self.phase["opaque"] and self.worker.is_working():
                     self.idle = 0
+                self.looks_since_a_peer_failed += bool(self.peers and self.peers.failure())
+            if self.peers and not self.idle:
+                self.peers.advanced()
             outcome = self._on_event(event) if event else self._on_silence()
-            if outcome := outcome or self._on_signals():
+            if outcome := outcome or self._on_signals() or self._on_peers():
                 outcome.phase, outcome.trying = self.phase["name"], self.phase["trying"]
                 return outcome
 
@@ -96,7 +92,9 @@ class _Watch:
         if event["kind"] == "error":
             return Outcome("error", event)
         if event["kind"] == "crash":
-            return Outcome("crash", cause=f"failed ({event['cause']})", detail=self.worker.log_tail())
+            detail = self.worker.log_tail()
+            waiting = _WAITING_FOR_RANKS.search(detail.rpartition("Traceback")[2])
+            return Outcome("crash", cause=f"failed ({event['cause']})", detail=detail, was_waiting=bool(waiting))
         if event["kind"] == "phase":
             self.phase = event
         self.sink(event)
@@ -105,11 +103,30 @@ class _Watch:
     def _on_silence(self) -> Outcome | None:
         if (status := self.worker.exit_status()) is not None:
             return self._on_exit(status)
-        if self.idle > self.timeout or self.silent > max(_OPAQUE_PHASE_SECONDS, 12 * self.timeout):
-            seconds = self.idle if self.idle > self.timeout else self.silent
-            stacks = f"The worker's stacks:\n{self.worker.stacks()}"
-            return Outcome("stall", cause=f"no progress for {seconds:.0f} s", detail=stacks)
-        return None
+        if self.silent > max(_OPAQUE_PHASE_SECONDS, 12 * self.timeout):
+            return self._stall(self.silent)
+        # Peers are asked only now and then: a look costs a read for every rank.
+        if (
+            self.peers
+            and self.idle > min(self.timeout / 2, 10)
+            and self.peers_asked + min(self.timeout / 4, 5) < time.monotonic()
+        ):
+            self.peers_asked = time.monotonic()
+            if self.peers.have_advanced():
+                self.idle, self.silent = 1e-9, 0
+        return self._stall(self.idle) if self.idle > self.timeout else None
+
+    def _stall(self, seconds: float) -> Outcome:
+        is_frozen, stacks = self.worker.is_frozen(), self.worker.stacks()
+        cause = f"no progress for {seconds:.0f} s" + ", frozen by a signal" * is_frozen
+        waiting = not is_frozen and bool(_WAITING_FOR_RANKS.search(stacks))
+        return Outcome("stall", cause=cause, detail=f"The worker's stacks:\n{stacks}", was_waiting=waiting)
+
+    def _on_peers(self) -> Outcome | None:
+        """From the second look on, so that this worker's own end, if it is the cause, is seen first."""
+        if not self.peers or self.looks_since_a_peer_failed < 2:
+            return None
+        return self._stall(self.idle) if self.peers.failure() == "stall" else Outcome("crash", was_waiting=True)
 
     def _on_exit(self, status: int) -> Outcome:
         if self.signals.received or status in (-signal.SIGINT, -signal.SIGTERM, 128 + signal.SIGTERM):

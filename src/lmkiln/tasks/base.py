@@ -1,22 +1,28 @@
-"""All that the training loop knows of a task, and the making of a model, which tasks share.
+"""All that the training loop knows of a task. As it stands, it trains on blocks of text, and lacks only `rows`.
 
 Methods import the model code themselves, so that preparing data and replaying batches need no torch.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from lmkiln.config.commands import GenerateOptions
 from lmkiln.config.plan import Plan, Shape, Traits
 from lmkiln.data.preparation import Preparation, Prepared
-from lmkiln.data.rows import Batch
+from lmkiln.data.prepared_text import PreparedText
+from lmkiln.data.rows import NO_TARGET, Batch, Blocks, TokenBlocks, spaced_blocks
+from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.data.tokenizer_training import Role
+from lmkiln.errors import InputError
 from lmkiln.hub import locate
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from lmkiln.models.building import Model
     from lmkiln.models.configs import Config
     from lmkiln.models.objective import Objective
@@ -25,55 +31,166 @@ Assess = Callable[[Batch], tuple[float, np.ndarray]]  # A batch's summed loss, a
 Metrics = dict[str, float]
 
 
-class Task(ABC):
-    role: ClassVar[Role]
-    pipeline: ClassVar[str]  # The finished model's kind, as the Hub and transformers name it.
+Key = tuple[int, ...]  # A seed for numpy's default_rng.
+VALIDATION_KEY = 2**63  # No seed is this large, so validation's noise is nobody else's.
+
+
+class Task:
+    """What is trained on, and how it is scored. The members down to `sample` are public, and the rest are not."""
+
+    role: ClassVar[Role] = "decoder"
+    special_tokens: ClassVar[Sequence[str]] = ()  # Added to the tokenizer. Their spelling in the text stays text.
+    added_tokens: int = 0  # How many `rows` adds to each block.
+
+    def token_id(self, spelling: str) -> int:
+        return self.tokenizer.token_id(spelling)
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.ids([text])[0]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids)
+
+    @property
+    def end_id(self) -> int:
+        """The token that ends a document."""
+        return self.tokenizer.end_id
+
+    def rows(self, blocks: list[np.ndarray], keys: list[Key], length: int) -> Batch:
+        """From blocks of up to `length + 1 - added_tokens` ids, rows of up to `length`.
+
+        It must depend on its arguments alone: any randomness for a block comes from its key.
+        """
+        raise InputError(f"{type(self).__name__} needs a method rows(self, blocks, keys, length).")
+
+    def loss(self, model: "Model", batch: Batch) -> "Tensor":
+        """Override it for a loss other than cross-entropy. It must be the sum over the batch's targets, whose
+        arrays are here tensors on the model's device."""
+        from lmkiln.models.own_loss import cross_entropy
+
+        return cross_entropy(model, batch)
+
+    def metrics(self, model: "Model") -> Metrics:
+        """Further figures for each validation."""
+        return {}
+
+    def sample(self, model: "Model") -> str:
+        """Something to show of what the model can do."""
+        from lmkiln.models.decoding import StockDecoder, continue_texts
+
+        if self.role != "decoder":
+            return ""
+        middle = len(self._text.valid) // 2
+        words = self.decode(self._text.valid[middle : middle + 24].tolist()).split()
+        options = GenerateOptions(max_new_tokens=64)
+        return continue_texts(StockDecoder(model, self.tokenizer), [" ".join(words[1:-1][:4])], options)[0]
+
     next_command: ClassVar[str] = 'generate {} --prompt "The"'
+    chats: ClassVar[bool] = False
     data: Prepared
 
     def __init__(self, preparation: Preparation) -> None:
         self.options, self.reporter = preparation.options, preparation.reporter
+        self.asked = self.options  # As the user gave them, before any base model was converted.
+        self._blocks = cache(self._make_blocks)
         self.data = self.prepare(preparation)
 
-    @abstractmethod
-    def prepare(self, preparation: Preparation) -> Prepared: ...
+    @property
+    def tokenizer(self) -> TextTokenizer:
+        return self.data.tokenizer
 
-    @abstractmethod
-    def traits(self) -> Traits: ...
+    @property
+    def pipeline(self) -> str:
+        """The finished model's kind, as the Hub and transformers name it."""
+        return {"encoder": "fill-mask", "classifier": "text-classification", "seq2seq": "translation"}.get(
+            self.role, "text-generation"
+        )
 
-    @abstractmethod
-    def objective(self, model: "Model", plan: Plan) -> "Objective": ...
+    def prepare(self, preparation: Preparation) -> Prepared:
+        if self.role not in ("decoder", "encoder"):
+            raise InputError(f'{type(self).__name__}.role must be "decoder" or "encoder".')
+        return PreparedText(preparation, self.role, self.special_tokens)
 
-    @abstractmethod
-    def blocks_per_epoch(self, plan: Plan) -> int: ...
+    @property
+    def _text(self) -> PreparedText:
+        assert isinstance(self.data, PreparedText)
+        return self.data
+
+    def _room(self, length: int) -> int:
+        if length <= self.added_tokens:
+            raise InputError(
+                f"Rows of {length} tokens have no room for text beside the special ones. Raise --data.length."
+            )
+        return length - self.added_tokens
+
+    def _make_blocks(self, length: int) -> Blocks:
+        return self._text.blocks(self._room(length))
+
+    def _rows(self, blocks: Sequence[np.ndarray], keys: list[Key], length: int) -> Batch:
+        batch = self.rows(
+            [block if block[-1] != NO_TARGET else block[block != NO_TARGET] for block in blocks], keys, length
+        )
+        if not isinstance(batch, Batch) or batch.input_ids.shape[1] > length:
+            raise InputError(
+                f"{type(self).__name__}.rows must return a Batch with rows of at most {length} tokens. "
+                "If it adds tokens to a block, say how many in added_tokens."
+            )
+        return batch
+
+    def traits(self) -> Traits:
+        if self.role == "decoder":
+            return Traits(short_rows=False)
+        return Traits(arch="modernbert", head_size=32, contexts=(128, 128, 512, 512), short_rows=False)
+
+    def objective(self, model: "Model", plan: Plan) -> "Objective":
+        from lmkiln.models.decoder_loss import decoder_loss
+        from lmkiln.models.encoder_loss import encoder_loss
+        from lmkiln.models.own_loss import OwnLoss
+
+        if type(self).loss is not Task.loss:
+            return OwnLoss(model, plan.setup, self.loss)
+        return (decoder_loss if self.role == "decoder" else encoder_loss)(model, plan.setup, plan.model.dropout)
+
+    def blocks_per_epoch(self, plan: Plan) -> int:
+        return self._blocks(plan.block_length).per_epoch()
 
     def blocks_in_step(self, plan: Plan, position: int, tokens: int) -> int:
         """How many blocks from this position on make a step of about this many tokens."""
         return tokens // plan.block_length
 
-    @abstractmethod
     def batch(self, plan: Plan, position: int, blocks: int, length: int) -> Batch:
         """A pure function of the prepared data, the seed and these arguments."""
+        source, positions = self._blocks(plan.block_length), range(position, position + blocks)
+        return self._rows(
+            [source[each] for each in positions], [(self.options.seed, each) for each in positions], length
+        )
 
-    @abstractmethod
     def rehearsal_batch(self, rows: int, length: int) -> Batch:
         """Made-up rows that cost as much time and memory as real ones of this size can."""
+        blocks = np.random.default_rng(0).integers(0, self.tokenizer.size, (rows, self._room(length) + 1))
+        return self._rows(list(blocks), [(VALIDATION_KEY, row) for row in range(rows)], length)
 
-    @abstractmethod
     def validate(self, assess: Assess, model: "Model", plan: Plan, length: int) -> Metrics:
         """`loss` and the task's own metrics, on the same sample each time."""
+        total, targets, text = 0.0, 0, self._text
+        for chosen in spaced_blocks(
+            TokenBlocks(text.valid, self._room(length), text.separator), plan.validation.tokens
+        ):
+            batch = self._rows(
+                [block for _, block in chosen], [(VALIDATION_KEY, number) for number, _ in chosen], length
+            )
+            total, targets = total + assess(batch)[0], targets + batch.targets
+        return {"loss": total / max(1, targets)}
 
     def badness(self, metrics: Metrics) -> tuple[float, ...]:
         """The best model is the one with the least."""
         return (metrics["loss"],)
 
-    @abstractmethod
-    def sample(self, model: "Model") -> str:
-        """Something to show of what the model can do."""
-
-    @abstractmethod
     def usage(self) -> str:
         """Python for the model card, which prints something with stock transformers from inside the model's folder."""
+        if self.role == "encoder":
+            return self._with_pipeline('print(model(f"It was a {model.tokenizer.mask_token} day.")[0]["sequence"])')
+        return self._with_pipeline('print(model("Once", max_new_tokens=12)[0]["generated_text"])')
 
     def _with_pipeline(self, use: str) -> str:
         return f'from transformers import pipeline\n\nmodel = pipeline("{self.pipeline}", model=".")\n{use}'
@@ -86,11 +203,14 @@ class Task(ABC):
 
         options = self.options
         if options.base:
-            return configs.base_config(
-                locate(options.base, "model"), self.role, options.model, shape.dropout if shape else 0
-            )
-        assert shape is not None
-        return configs.new_config(shape, self.data.tokenizer, options.model.set, self.role)
+            dropout = shape.dropout if shape else 0
+            config = configs.base_config(locate(options.base, "model"), self.role, options.model, dropout)
+        else:
+            assert shape is not None
+            config = configs.new_config(shape, self.tokenizer, options.model.set, self.role)
+        if self.role == "decoder":  # A base model's tokenizer may have a template that its weights never saw.
+            config.lmkiln_chats = self.chats
+        return config
 
     def base_shape(self) -> Shape:
         """The shape of the model given with --base."""
@@ -116,7 +236,7 @@ class Task(ABC):
     def has_fused_kernels(self, shape: Shape) -> bool:
         from lmkiln.models.configs import has_fast_forward
 
-        return has_fast_forward(self.config(shape)) and not self.options.lora.rank
+        return has_fast_forward(self.config(shape)) and not self.options.lora.rank and type(self).loss is Task.loss
 
     def model(self, shape: Shape) -> "Model":
         """The model before its first step, on the CPU."""
@@ -131,7 +251,7 @@ class Task(ABC):
             lora.add_adapters(model, options.lora, new)
         return model
 
-    def prime(self, model: "Model", plan: Plan) -> None:  # noqa: B027
+    def prime(self, model: "Model", plan: Plan) -> None:
         """Set what can be learnt from the data without steps. Called once, before the first checkpoint."""
 
     def tune(self, model: "Model", plan: Plan, has_time: Callable[[], bool]) -> bool:
@@ -142,5 +262,5 @@ class Task(ABC):
         """For the summary."""
         return {}
 
-    def add_files(self, folder: Path) -> None:  # noqa: B027
+    def add_files(self, folder: Path) -> None:
         """To a model folder that is being written."""

@@ -29,7 +29,7 @@ LONGEST_DEFAULT_ROW = 512
 
 
 class Classify(Task):
-    role, pipeline = "classifier", "text-classification"
+    role = "classifier"
     next_command = "predict {} --input FILE"
     data: PreparedExamples
 

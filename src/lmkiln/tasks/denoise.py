@@ -10,9 +10,8 @@ from lmkiln.data.parallel import Part, PartFinder
 from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.data.tokenizer_training import MASK_TOKEN
 from lmkiln.data.words import Words
+from lmkiln.tasks.base import VALIDATION_KEY
 from lmkiln.tasks.seq2seq import Seq2Seq
-
-_VALIDATION_KEY = 2**63  # No seed is this large.
 
 
 class Denoise(Seq2Seq):
@@ -62,7 +61,7 @@ class Denoise(Seq2Seq):
         return Infilling(Words(tokenizer), tokenizer.mask_id, given.rate or 0.35, given.span or 3.5, shuffle)
 
     def _sides(self, first: list[int], second: list[int], key: tuple[int, ...] | None) -> tuple[list[int], list[int]]:
-        return (first, second) if second else self._noise(first, key or (_VALIDATION_KEY, *first[:8]))
+        return (first, second) if second else self._noise(first, key or (VALIDATION_KEY, *first[:8]))
 
     def traits(self) -> Traits:
         """Noise makes each pass new, and nothing is decoded unless there are pairs."""

@@ -1,7 +1,7 @@
 """Predicting masked tokens, on packed rows or one record a row."""
 
 from collections.abc import Iterable, Iterator
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,20 +13,17 @@ from lmkiln.data.preparation import Preparation
 from lmkiln.data.prepared_examples import PreparedExamples, row_sizes
 from lmkiln.data.prepared_text import PreparedText
 from lmkiln.data.records import PlainRecords, survey_records
-from lmkiln.data.rows import NO_TARGET, Batch, Blocks, TokenBlocks, Tokens, random_batch, spaced_blocks
+from lmkiln.data.rows import NO_TARGET, Batch, TokenBlocks, Tokens, random_batch, spaced_blocks
 from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.errors import InputError
-from lmkiln.tasks.base import Assess, Metrics, Task
+from lmkiln.tasks.base import VALIDATION_KEY, Assess, Key, Metrics, Task
 
 if TYPE_CHECKING:
     from lmkiln.models.building import Model
-    from lmkiln.models.objective import Objective
-
-_VALIDATION_KEY = 2**63  # No seed is this large, so validation's masks are nobody else's.
 
 
 class Masked(Task):
-    role, pipeline = "encoder", "fill-mask"
+    role = "encoder"
     next_command = 'predict {} --text "It was a [MASK] day."'
     data: PreparedText | PreparedExamples
 
@@ -37,17 +34,15 @@ class Masked(Task):
         rate = options.mask.rate or (VALIDATION_RATE if options.base else 0.3)
         masked, swapped, _ = map(int, (options.mask.split or ("80/10/10" if options.base else "100/0/0")).split("/"))
         self._masker = Masker(data.tokenizer, rate, (masked / 100, swapped / 100), options.mask.whole_word)
-        self._added = data.tokenizer.single.size
-        self._blocks = cache(self._make_blocks)
+        self.added_tokens = data.tokenizer.single.size
         return data
 
-    def _make_blocks(self, length: int) -> Blocks:
-        assert isinstance(self.data, PreparedText)
-        return self.data.blocks(text_room(self.data.tokenizer, length))
+    def rows(self, blocks: list[np.ndarray], keys: list[Key], length: int) -> Batch:
+        return self._masker.packed([block[1:] for block in blocks], keys, length)
 
     def _examples(self, plan: Plan) -> GroupedExamples:
         assert isinstance(self.data, PreparedExamples)
-        return self.data.grouped(plan, partial(row_sizes, self._added, plan.block_length))
+        return self.data.grouped(plan, partial(row_sizes, self.added_tokens, plan.block_length))
 
     def traits(self) -> Traits:
         return Traits(
@@ -56,19 +51,14 @@ class Masked(Task):
             output_share=self._masker.rate,
             signal=0.5,
             contexts=(128, 128, 512, 512),
-            short_rows=not self._added,  # Special tokens would take more of a block's room when it is cut.
-            row_lengths=self.data.row_lengths(self._added) if isinstance(self.data, PreparedExamples) else None,
+            short_rows=not self.added_tokens,  # Special tokens would take more of a block's room when it is cut.
+            row_lengths=self.data.row_lengths(self.added_tokens) if isinstance(self.data, PreparedExamples) else None,
         )
-
-    def objective(self, model: "Model", plan: Plan) -> "Objective":
-        from lmkiln.models.encoder_loss import encoder_loss
-
-        return encoder_loss(model, plan.setup, plan.model.dropout)
 
     def blocks_per_epoch(self, plan: Plan) -> int:
         if isinstance(self.data, PreparedExamples):
             return self._examples(plan).per_epoch
-        return self._blocks(plan.block_length).per_epoch()
+        return super().blocks_per_epoch(plan)
 
     def blocks_in_step(self, plan: Plan, position: int, tokens: int) -> int:
         if isinstance(self.data, PreparedExamples):
@@ -76,13 +66,11 @@ class Masked(Task):
         return super().blocks_in_step(plan, position, tokens)
 
     def batch(self, plan: Plan, position: int, blocks: int, length: int) -> Batch:
-        positions = range(position, position + blocks)
-        keys = [(self.options.seed, each) for each in positions]
-        if isinstance(self.data, PreparedExamples):
-            texts = self.data.texts(self._examples(plan).entries(position, blocks))
-            return self._masker.one_a_row([ids for ids, _ in texts], keys, length)
-        source = self._blocks(plan.block_length)
-        return self._masker.packed([source[each][1:] for each in positions], keys, length)
+        if not isinstance(self.data, PreparedExamples):
+            return super().batch(plan, position, blocks, length)
+        keys = [(self.options.seed, each) for each in range(position, position + blocks)]
+        texts = self.data.texts(self._examples(plan).entries(position, blocks))
+        return self._masker.one_a_row([ids for ids, _ in texts], keys, length)
 
     def rehearsal_batch(self, rows: int, length: int) -> Batch:
         batch = random_batch(rows, length, self.data.tokenizer.size)
@@ -95,8 +83,8 @@ class Masked(Task):
         if isinstance(data, PreparedText):
             yield from fixed_masks(data.valid, data.separator, data.tokenizer, length, tokens)
             return
-        for entries in data.validation_entries(tokens, partial(row_sizes, self._added, length)):
-            keys = [(_VALIDATION_KEY, start) for start in entries["start"].tolist()]
+        for entries in data.validation_entries(tokens, partial(row_sizes, self.added_tokens, length)):
+            keys = [(VALIDATION_KEY, start) for start in entries["start"].tolist()]
             yield Masker(data.tokenizer).one_a_row([ids for ids, _ in data.valid.texts(entries)], keys, length)
 
     def validate(self, assess: Assess, model: "Model", plan: Plan, length: int) -> Metrics:
@@ -115,12 +103,9 @@ class Masked(Task):
         shown, filled = tokenizer.decode(kept, keep_special=True), fill_masks(model, tokenizer, [kept])[0][0]
         return "\n".join(" ".join(text.split()) for text in (shown, tokenizer.decode(filled)))
 
-    def usage(self) -> str:
-        return self._with_pipeline('print(model(f"It was a {model.tokenizer.mask_token} day.")[0]["sequence"])')
-
     def account(self, plan: Plan) -> dict[str, Any]:
         if isinstance(self.data, PreparedExamples):
-            cut = self.data.longer_than(self._added, plan.block_length)
+            cut = self.data.longer_than(self.added_tokens, plan.block_length)
             return self.data.account() | self.data.truncation(cut, plan.block_length)
         return self.data.account()
 
@@ -147,7 +132,7 @@ def fixed_masks(
 ) -> Iterator[Batch]:
     masker = Masker(tokenizer)
     for chosen in spaced_blocks(TokenBlocks(tokens, text_room(tokenizer, length), separator), most_tokens):
-        keys = [(_VALIDATION_KEY, number) for number, _ in chosen]
+        keys = [(VALIDATION_KEY, number) for number, _ in chosen]
         yield masker.packed([block[1:] for _, block in chosen], keys, length)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from lmkiln.config.commands import DecodingOptions
 from lmkiln.config.plan import Plan, Shape, Traits
 from lmkiln.data.example_store import Examples, PairLimits
-from lmkiln.data.framing import Frame, Framing
+from lmkiln.data.framing import Frame, Framing, Pair
 from lmkiln.data.grouping import GroupedExamples
 from lmkiln.data.labels import Labels
 from lmkiln.data.parallel import ParallelRecords, Part, PartFinder
@@ -28,14 +28,13 @@ if TYPE_CHECKING:
     from lmkiln.models.building import Model
     from lmkiln.models.objective import Objective
 
-Pair = tuple[Frame, list[int], list[int]]
 _TEMPERATURE = 5.0
 _LONGEST_SENTENCE, _LONGEST_DOCUMENT = 256, 512
 _DECODED_TOKENS_AT_ONCE = 8192
 
 
 class Seq2Seq(Task):
-    role, pipeline = "seq2seq", "translation"
+    role = "seq2seq"
     next_command = "generate {} --input FILE"
     data: PreparedExamples
     controls: tuple[str, ...] = ()  # Those that each pair's label holds.

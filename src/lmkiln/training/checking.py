@@ -8,12 +8,13 @@ import torch
 from lmkiln.config.plan import Precision, Setup, Shape
 from lmkiln.data.rows import Batch, random_batch
 from lmkiln.data.tokenizer_training import Role
-from lmkiln.devices.device import Device
+from lmkiln.devices.device import Device, moved
 from lmkiln.models.building import Model, new_model
 from lmkiln.models.configs import new_config
 from lmkiln.models.decoder_loss import StockLoss, decoder_loss
 from lmkiln.models.encoder_loss import StockMaskedLoss, encoder_loss
 from lmkiln.models.objective import Objective
+from lmkiln.training.sharding import local
 
 _PROBE = Shape(arch="qwen3", layers=1, width=64, heads=2, mlp=96, context=64, vocab_size=128, parameters=0)
 Result = tuple[float, torch.Tensor]  # The loss, and a sample of the gradients.
@@ -37,7 +38,7 @@ class Probe:
         self._expected = self._run(lambda model: (StockMaskedLoss if is_encoder else StockLoss)(model, Setup()))
 
     def check(self, device: Device, setup: Setup) -> None:
-        actual = self._run(lambda model: self._ours(model.to(device.torch), setup))
+        actual = self._run(lambda model: self._ours(moved(model, device.torch), setup))
         compare(actual, self._expected, setup.precision)
 
     def _run(self, make_objective: Callable[[Model], Objective]) -> Result:
@@ -48,7 +49,7 @@ def loss_and_gradients(objective: Objective, batch: Batch) -> Result:
     objective.zero_grad()
     loss = objective(batch) / batch.targets
     loss.backward()
-    gradients = (p.grad.flatten() for p in objective.parameters() if p.grad is not None)
+    gradients = (local(p.grad).flatten() for p in objective.parameters() if p.grad is not None)
     sample = torch.cat([gradient[:: len(gradient) // 16384 + 1] for gradient in gradients]).cpu()
     objective.zero_grad()
     return loss.item(), sample

@@ -2,13 +2,13 @@
 
 import errno
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from lmkiln.config.units import format_bytes
 from lmkiln.errors import InputError, LmkilnError
@@ -28,13 +28,6 @@ class Checkpoint:
     path: Path
     state: TrainState
 
-    def load_into(self, groups: Groups) -> None:
-        """One tensor at a time, so that resuming needs no more memory than starting did."""
-        for group, tensors in groups.items():
-            with safe_open(self.path / f"{group}.safetensors", framework="pt") as file:
-                for name, tensor in tensors.items():
-                    tensor.detach().copy_(file.get_tensor(name))
-
 
 @dataclass(frozen=True)
 class Checkpoints:
@@ -46,18 +39,18 @@ class Checkpoints:
         found = (path for path in self.folder.glob("step-*") if path.name[5:].isdigit())
         return sorted(found, key=lambda path: int(path.name[5:]), reverse=True)
 
-    def save(self, state: TrainState, groups: Groups, keep: int) -> None:
-        from safetensors.torch import save_file
+    def has(self, step: int) -> bool:
+        return (self.folder / f"step-{step:08}" / "state.json").exists()
 
+    def save(self, state: TrainState, write_tensors: Callable[[Path], None], keep: int) -> None:
         target = self.folder / f"step-{state.step:08}"
         self.folder.mkdir(exist_ok=True)
-        if (target / "state.json").exists():  # No step since, so the tensors are the same.
+        if self.has(state.step):  # No step since, so the tensors are the same.
             _write_state(target, state, read_json(target / "state.json")["checksums"])
             return
         with staged(target) as staging:
             staging.mkdir()
-            for group, tensors in groups.items():
-                save_file({name: x.detach().cpu() for name, x in tensors.items()}, staging / f"{group}.safetensors")
+            write_tensors(staging)
             _write_state(staging, state, {path.name: checksum(path) for path in staging.iterdir()})
         if isinstance(problem := _verified(target), str):
             raise LmkilnError(f"The checkpoint {target} did not verify once written: {problem}. Check the disk.")
@@ -98,8 +91,8 @@ def frozen_hash(model: "Module") -> str | None:
     return name_for(samples) if samples else None
 
 
-def refuse_other_base(state: TrainState, model: "Module") -> None:
-    if state.frozen != frozen_hash(model):
+def refuse_other_base(state: TrainState, frozen: str | None) -> None:
+    if state.frozen != frozen:
         raise InputError(
             "The weights of --base have changed since this run started, and its checkpoints hold only what it "
             "trains.\nPut that model back to resume, or give another --out for a new run."

@@ -1,4 +1,7 @@
-"""The one training loop. It knows no task and no device by name."""
+"""The one training loop. It knows no task and no device by name.
+
+Every rank runs it. They stay in step because each decision rests on rank 0's clock and on numbers that all share.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,22 +13,20 @@ from lmkiln.config.plan import Plan
 from lmkiln.config.units import parse_duration
 from lmkiln.data.rows import Batch
 from lmkiln.events import Reporter
-from lmkiln.files import remove_leftovers, write_text
-from lmkiln.models.saving import save_model
 from lmkiln.run_folder import RunFolder
 from lmkiln.tasks.base import Task
 from lmkiln.training import guard
 from lmkiln.training.budget import Budget, crossed
 from lmkiln.training.checking import compile_checked
-from lmkiln.training.checkpoints import Checkpoints, Groups, explain_writing, frozen_hash, refuse_other_base
-from lmkiln.training.metrics_log import MetricsLog
-from lmkiln.training.model_card import model_card
+from lmkiln.training.keeping import Keeper
+from lmkiln.training.sharding import local
 from lmkiln.training.state import Leg, TrainState
 from lmkiln.training.stepping import Stepper
 from lmkiln.training.validation import Validator, prefixed
 
 _LEAST_SECONDS_BETWEEN_CHECKPOINTS = 30
-_CHECKPOINT_SHARE, _VALIDATION_SHARE = 0.01, 0.1
+_CHECKPOINT_SHARE, _VALIDATION_SHARE, _SAMPLE_SHARE = 0.01, 0.1, 0.005
+_SAMPLE_MARKS = (0.1, 0.3, 0.6)
 Row = dict[str, Any]
 
 
@@ -40,47 +41,55 @@ class Trainer:
         reporter: Reporter,
         clock: AwakeClock,
     ) -> None:
-        self.run, self.options, self.task, self.plan, self.stepper = run, options, task, plan, stepper
-        self.reporter, self.clock = reporter, clock
-        self.checkpoints = Checkpoints(run.checkpoints, reporter)
-        self.weights = stepper.optimizer.parameters
+        self.options, self.task, self.plan, self.stepper = options, task, plan, stepper
+        self.reporter, self.clock, self.group = reporter, clock, stepper.group
         self.validator = Validator(task, plan, stepper)
+        self.keeper = Keeper(run, task, plan, stepper, self.validator, reporter)
         self.state = TrainState(leg=Leg(budget=options.budget))
         self.trying: str | None = None  # The automatic choice to give up if the first step fails.
-        self._save_seconds = self._validation_seconds = self._saved_at = 0.0
-        self._needs_compiling = plan.setup.compiler == "torch.compile"
+        self.should_stop: Callable[[], bool] = lambda: False
+        self._save_seconds = self._validation_seconds = self._saved_at = self._sample_seconds = self._noted_at = 0.0
+        self._needs_compiling, self._is_stopping = plan.setup.compiler == "torch.compile", False
 
-    def rehearse(self, largest: Batch) -> None:
-        """The largest step, at a rate of zero, and an evaluation. `begin` rehearses the save."""
+    def _now(self) -> float:
+        """Rank 0's time. The same exchange tells everyone if anyone has been asked to stop."""
+        told = self.group.numbers([self.clock.now(), self.should_stop()])
+        self.state.seconds, self._is_stopping = told[0, 0].item(), bool(told[:, 1].any())
+        return self.state.seconds
+
+    def rehearse(self, batches: list[Batch]) -> None:
+        """Each step, the largest last, at a rate of zero, and an evaluation. `begin` rehearses the save."""
         stepper = self.stepper
-        _, norm = stepper.gradients(largest, 0)
-        if math.isfinite(norm):
-            stepper.optimizer.step(0.0, 1, norm)
+        for batch in batches:
+            _, norm = stepper.gradients(batch, 0)
+            if math.isfinite(norm):
+                stepper.optimizer.step(0.0, 1, norm)
+            if stepper.device.traces:
+                stepper.assess(batch)
         for tensor in stepper.optimizer.state.values():
-            tensor.zero_()
-        started = self.clock.now()
-        stepper.assess(largest)
+            local(tensor).zero_()
+        stepper.device.end_graph()
+        started = self._now()
+        stepper.assess(batch)
         tokens = min(self.plan.validation.tokens, self.task.data.valid_tokens)
-        self._validation_seconds = (self.clock.now() - started) * 3 * self.plan.validation.cost * tokens / largest.size
+        self._validation_seconds = (self._now() - started) * 3 * self.plan.validation.cost * tokens / batch.size
 
     def begin(self) -> None:
         """Load the newest whole checkpoint, or write the first."""
         self.reporter.phase("starting", opaque=True)
-        remove_leftovers(self.run.path)
-        started = self.clock.now()
-        if checkpoint := self.checkpoints.recover():
-            refuse_other_base(checkpoint.state, self.stepper.model)
-            checkpoint.load_into(self._tensors())
-            self.state, self._save_seconds = checkpoint.state, 2 * (self.clock.now() - started)
-            self.clock.set(self.clock.now() + self.state.seconds)
-            self.reporter.say(f"Resuming from step {self.state.step:,}.")
+        started = self._now()
+        if saved := self.keeper.restore():
+            self._save_seconds, self.state = 2 * (self._now() - started), saved
+            self.clock.set(self.clock.now() + saved.seconds)
+            self.reporter.say(f"Resuming from step {saved.step:,}.")
+            self.keeper.note(saved, resumed=self.group.size)
         else:
-            self.state.frozen = frozen_hash(self.stepper.model)
-            self.task.prime(self.stepper.model, self.plan)
+            self.state.frozen = self.stepper.frozen
+            if not self.plan.setup.is_sharded:  # That was primed while it was whole.
+                self.task.prime(self.stepper.model, self.plan)
+                self.group.copy_leaders(list(self.stepper.optimizer.parameters.values()))
+                self.stepper.device.end_graph()
         state, total = self.state, parse_duration(self.options.budget)
-        self._log = MetricsLog(self.run.metrics, state.metrics_bytes)
-        sizes = {name: sum(x.nbytes for x in group.values()) for name, group in self._tensors().items()}
-        self.checkpoints.check_room(sum(sizes.values()), sizes["model"], self.options.keep_checkpoints)
         if self.options.base and state.initial_metrics is None:
             state.initial_metrics = self._validate(self.plan.block_length)
             self.reporter.say(f"Validation loss before training: {state.initial_metrics['loss']:.4f}")
@@ -90,8 +99,9 @@ class Trainer:
         elif total.is_time and not state.step:
             state.leg.start = state.seconds
         self._budget = Budget(state, self.plan, self.task)
-        self._saved_at = self.clock.now()
-        if not checkpoint and not self.options.dry_run:
+        self._saved_at = state.seconds
+        if not saved and not self.options.dry_run:
+            self.keeper.note(state, ledger=self.task.account(self.plan))
             self._checkpoint()
 
     def _extend(self) -> None:
@@ -104,7 +114,7 @@ class Trainer:
         state.leg = Leg(budget=self.options.budget, start=start, start_factor=state.factor if state.step else None)
         state.progress, state.last_row, state.validations_since_best = 0.0, None, 0
 
-    def train(self, should_stop: Callable[[], bool]) -> bool:
+    def train(self) -> bool:
         """Step until the budget is spent. False if asked to stop before that, with everything saved."""
         state = self.state
         self.reporter.phase("training", trying=self.trying, unsaved=True)
@@ -125,19 +135,20 @@ class Trainer:
                     state.last_row = row
                     break
             self._record(row)
-            if should_stop():
+            if self._is_stopping:
                 self._checkpoint()
-                self._save_model({})
+                self.keeper.save_model(state, {})
                 return False
-            if self._checkpoint_is_due(before):
+            sampled, saves = self._sample_if_due("valid_loss" in row), self._checkpoint_is_due(before)
+            if saves:
                 self._checkpoint()
-            if self.trying or "valid_loss" in row or self._saved_at > state.seconds:
+            if self.trying or "valid_loss" in row or sampled or saves:
                 self.trying = None
                 self.reporter.phase("training", unsaved=True)
         return True
 
     def step(self) -> Row:
-        state, budget, started = self.state, self._budget, self.clock.now()
+        state, budget, started = self.state, self._budget, self.state.seconds
         blocks, length = budget.next_shape()
         state.progress, state.factor = budget.progress(), budget.rate_factor(blocks)
         factor = state.factor * 0.5**state.guard.rollbacks
@@ -172,7 +183,7 @@ class Trainer:
         """Save, then validate, then put the best model in place. Returns the task's metrics."""
         state, plan = self.state, self.plan
         self._checkpoint()
-        self._save_model({})
+        self.keeper.save_model(state, {})
         self.reporter.phase("final validation")
         metrics = self.validator.measure(plan.block_length)
         if state.last_row:
@@ -183,45 +194,80 @@ class Trainer:
         loss, is_last = metrics["loss"], kept_step == state.step
         if not math.isfinite(loss) or (is_last and state.guard.bad_in_a_row > 1 and guard.is_spike(loss, state.guard)):
             raise guard.diverged(f"the final validation loss is {loss:.4g}")
-        self._save_model(metrics, weights=not is_last)
-        state.seconds = self.clock.now()
+        if is_tuned := self._tune():
+            metrics = self.validator.measure(plan.block_length)
+        self.keeper.save_model(state, metrics, weights=is_tuned or not is_last)
+        self._now()
         initial = prefixed("initial_valid", state.initial_metrics or {})
         ending = {"best_step": kept_step, "stopped_early": self.validator.is_out_of_patience(state)}
         return {**ending, **prefixed("valid", metrics), **initial}
 
+    def _tune(self) -> bool:
+        if not self.plan.validation.tuning_share:
+            return False
+        self.reporter.phase("tuning")
+        total, times = self._budget.total, [self._now()]
+
+        def has_time() -> bool:
+            times.append(self._now())
+            trial = times[-1] - times[-2]
+            return not total.is_time or times[-1] + 2.3 * trial + self._save_seconds < total.amount
+
+        with self.stepper.plain_model() as model:
+            return self.task.tune(model, self.plan, has_time)
+
+    def sample(self) -> str:
+        self.reporter.phase("writing a sample", opaque=True, unsaved=True)
+        self.stepper.device.seed(self.options.seed)
+        with self.stepper.plain_model() as model:
+            text = self.task.sample(model)
+        self.keeper.note(self.state, sample=text)
+        return text
+
+    def _sample_if_due(self, validated: bool) -> bool:
+        state = self.state
+        at_mark = state.seconds > 3 and any(state.progress < mark <= self._budget.progress() for mark in _SAMPLE_MARKS)
+        if (
+            not (validated or at_mark)
+            or self._sample_seconds > _SAMPLE_SHARE * state.seconds
+            or state.guard.bad_in_a_row
+        ):
+            return False
+        started = state.seconds
+        self.sample()
+        self._sample_seconds += self._now() - started
+        return True
+
     def _update_usage(self) -> None:
         state, options = self.state, self.options
-        state.seconds = self.clock.now()
-        amounts = (
-            options.budget,
-            options.evaluate_every,
-            options.checkpoint_every,
-            self.plan.schedule.warmup,
-        )
+        self._now()
+        amounts = (options.budget, options.evaluate_every, options.checkpoint_every, self.plan.schedule.warmup)
         if not self.task.data.is_stream or any("epoch" in str(amount).lower() for amount in amounts):
             state.epochs = state.position / self.task.blocks_per_epoch(self.plan)
 
     def _is_spent(self) -> bool:
-        self.state.seconds = self.clock.now()
-        self._budget.reserve_seconds = (
-            2 * self._save_seconds + (1.1 + self.plan.validation.averages) * self._validation_seconds + 0.1
-        )
-        return self._budget.is_spent()
+        validation, budget = self.plan.validation, self._budget
+        ending = 2 * self._save_seconds + (1.1 + validation.averages) * self._validation_seconds + 0.1
+        budget.reserve_seconds = ending + validation.tuning_share * (budget.total.amount - self.state.leg.start)
+        return budget.is_spent()
 
     def _record(self, row: Row) -> None:
-        with explain_writing(self.run.path):
-            self._log.write(row)
-        total = parse_duration(self.options.budget)
-        fraction = min(1.0, self.state.used(total.unit) / total.amount)
+        self.keeper.record(row)
+        state, total = self.state, parse_duration(self.options.budget)
+        if not self._noted_at or state.seconds >= 1.02 * self._noted_at + 1:
+            self._noted_at = state.seconds
+            self.keeper.note(state, memory=self.stepper.device.memory_in_use())
+        fraction = min(1.0, state.used(total.unit) / total.amount)
         self.reporter.emit("step", **row, fraction=fraction, budget_seconds=total.amount if total.is_time else None)
 
     def _compile(self) -> None:
         plan, objective = self.plan, self.stepper.objective
         self.reporter.phase("compiling", opaque=True, trying=None if self.options.compile else "compiler")
         length = plan.stages[self.state.stage].length
-        rows = max(1, min(plan.batch_tokens, plan.setup.micro_batch_tokens) // length)
+        rows = max(1, min(plan.batch_tokens // self.group.size, plan.setup.micro_batch_tokens) // length)
         compile_checked(objective, self.task.rehearsal_batch(rows, length))
-        self._needs_compiling, self.state.seconds = False, self.clock.now()
+        self._needs_compiling = False
+        self._now()
         if self._budget.total.is_time and self.state.step == 1:
             self.state.leg.start = self.state.seconds
         self.reporter.phase("training", unsaved=True)
@@ -237,9 +283,9 @@ class Trainer:
 
     def _validate(self, length: int) -> dict[str, float]:
         self.reporter.phase("validating", unsaved=self.state.step > 0)
-        started = self.clock.now()
+        started = self._now()
         metrics = self.validator.measure(length)
-        self._validation_seconds = self.clock.now() - started
+        self._validation_seconds = self._now() - started
         self.state.validation_seconds += self._validation_seconds
         self.validator.note(metrics, self.state)
         return metrics
@@ -252,32 +298,12 @@ class Trainer:
         interval = max(_LEAST_SECONDS_BETWEEN_CHECKPOINTS, self._save_seconds / _CHECKPOINT_SHARE)
         return self.state.seconds - self._saved_at >= interval
 
-    def _tensors(self) -> Groups:
-        groups: Groups = {
-            "model": self.weights,
-            "optimizer": self.stepper.optimizer.state,
-            "best": self.validator.best,
-            "average": self.validator.average,
-        }
-        return {name: group for name, group in groups.items() if group}
-
     def _checkpoint(self) -> None:
         self.reporter.phase("saving", opaque=True, unsaved=self.state.step > 0)
-        started = self.clock.now()
-        with explain_writing(self.run.checkpoints):
-            self.state.metrics_bytes = self._log.sync()
-            self.checkpoints.save(self.state, self._tensors(), self.options.keep_checkpoints)
-        self._saved_at = self.clock.now()
+        started = self._now()
+        self.keeper.checkpoint(self.state)
+        self._saved_at = self._now()
         self._save_seconds = self._saved_at - started
-
-    def _save_model(self, metrics: dict[str, float], weights: bool = True) -> None:
-        card = model_card(self.task, self.plan, self.state, metrics)
-        with explain_writing(self.run.model):
-            if weights:
-                self.reporter.phase("saving", opaque=True, unsaved=True)
-                save_model(self.stepper.model, self.task.data.tokenizer, card, self.run.model)
-            else:
-                write_text(self.run.model / "README.md", card)
 
     def _recover_from_bad_steps(self, row: Row) -> None:
         """Weights go back to a checkpoint; the step count and the data go on, past whatever did the harm."""
@@ -289,19 +315,17 @@ class Trainer:
                 record.usual_loss = row["loss"]  # The model is sound: it is the text that has changed.
                 return
         self.reporter.phase("rolling back", opaque=True)
-        checkpoints = self.checkpoints.whole(newest_first=not record.rollbacks)
-        checkpoint = next((found for found in checkpoints if not found.state.guard.bad_in_a_row), None)
-        if checkpoint is None or record.rollbacks == guard.MOST_ROLLBACKS:
+        saved = self.keeper.roll_back(not record.rollbacks) if record.rollbacks < guard.MOST_ROLLBACKS else None
+        if saved is None:
             self._record(row)
             raise guard.diverged(
                 f"updates were still {row['skipped']} at step {state.step:,}, after {record.rollbacks} rollbacks"
             )
-        checkpoint.load_into({name: group for name, group in self._tensors().items() if name in ("model", "optimizer")})
-        state.updates, record.usual_loss = checkpoint.state.updates, checkpoint.state.guard.usual_loss
+        state.updates, record.usual_loss = saved.updates, saved.guard.usual_loss
         record.rollbacks += 1
-        row["rolled_back_to"] = checkpoint.state.step
+        row["rolled_back_to"] = saved.step
         self.reporter.notice(
             f"{guard.BAD_STEPS_BEFORE_ROLLBACK} updates in a row were skipped. Rolled back from step {state.step:,} "
-            f"to the weights of step {checkpoint.state.step:,}, and halved the rates."
+            f"to the weights of step {saved.step:,}, and halved the rates."
         )
         self.reporter.phase("training", unsaved=True)

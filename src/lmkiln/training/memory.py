@@ -14,12 +14,26 @@ from lmkiln.tasks.base import Task
 
 _HEADROOM = 1.5  # For the backward pass's own tensors, and fragmentation.
 _REHEARSED_LENGTH = 64
+_MOST_FOR_WEIGHTS = 0.7
 
 
 def fixed_bytes(plan: Plan) -> int:
     """Weights, gradients, optimizer state, a working copy and any best model, all in fp32."""
     copies = (2.5 if plan.optimizer.name == "muon" else 3) + plan.validation.keep_best + plan.validation.averages
-    return round(4 * (2 * plan.model.parameters + copies * (plan.model.trained_parameters or plan.model.parameters)))
+    shape, shares = plan.model, plan.setup.processes if plan.setup.is_sharded else 1
+    whole_at_once = 2 * (shape.parameters / shape.layers + shape.width * shape.vocab_size) if shares > 1 else 0
+    return round(
+        4 * ((2 * shape.parameters + copies * (shape.trained_parameters or shape.parameters)) / shares + whole_at_once)
+    )
+
+
+def choose_parallelism(plan: Plan, device: Device, asked: str) -> str:
+    """Sets it, and returns the reason."""
+    plan.setup.parallel = "ddp"
+    is_tight = fixed_bytes(plan) > _MOST_FOR_WEIGHTS * device.memory()
+    if asked == "fsdp" or (asked == "auto" and is_tight):
+        plan.setup.parallel = "fsdp"
+    return "given" if asked != "auto" else "the model is too large for one" if is_tight else "the model fits in each"
 
 
 def refuse_if_too_large(plan: Plan, device: Device, activations: int = 0) -> None:
@@ -36,7 +50,10 @@ def fit_micro_batch(task: Task, objective: Objective, plan: Plan, device: Device
     """Sets the plan's micro-batch, and returns the reason. Where memory is shared, running out can't be
     caught: the system kills the process. So this measures small and scales up."""
     setup, length, shape = plan.setup, plan.block_length, plan.model
-    per_token = _activation_bytes_per_token(task, objective, plan)
+    if setup.is_sharded or device.traces:  # These can't stop after half a pass, so this is an estimate.
+        per_token = 4 * (shape.layers + 2 * shape.decoder_layers) * (14 * shape.width + 5 * shape.mlp) / device.cores
+    else:
+        per_token = _activation_bytes_per_token(task, objective, plan)
 
     def needed() -> int:
         tokens = setup.micro_batch_tokens
@@ -45,7 +62,7 @@ def fit_micro_batch(task: Task, objective: Objective, plan: Plan, device: Device
         return round(_HEADROOM * tokens * kept + logits)
 
     most_rows = max(1, (given or device.largest_micro_batch_tokens) // length)
-    rows = math.ceil(plan.batch_tokens / length)
+    rows = math.ceil(plan.batch_tokens / length / setup.processes)
     setup.micro_batch_tokens = length * math.ceil(rows / math.ceil(rows / most_rows))
     reason = "given" if given else "the whole batch" if rows <= most_rows else "larger would be no faster"
     while fixed_bytes(plan) + needed() > device.memory():

@@ -22,6 +22,9 @@ class MetricsLog:
         self._file.write(json.dumps(json_safe(row)).encode() + b"\n")
         self._file.flush()
 
+    def close(self) -> None:
+        self._file.close()
+
     def sync(self) -> int:
         """Make it durable, and return its size."""
         os.fsync(self._file.fileno())

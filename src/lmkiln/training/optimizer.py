@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from lmkiln.config.plan import Rates
+from lmkiln.devices.group import Group
 from lmkiln.models.building import Model, output_layer
+from lmkiln.training.sharding import is_sharded, joined_rows, local, own_rows
 
 # Five rounds of this quintic push every singular value near 1.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -23,8 +26,8 @@ class _Group:
 
 
 class Optimizer:
-    def __init__(self, model: Model, rates: Rates, dtype: torch.dtype) -> None:
-        self._rates, self._dtype = rates, dtype
+    def __init__(self, model: Model, rates: Rates, dtype: torch.dtype, group: Group) -> None:
+        self._rates, self._dtype, self._ranks = rates, dtype, group
         self.parameters: dict[str, Tensor] = {
             name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
         }
@@ -38,6 +41,7 @@ class Optimizer:
         }
         embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
         output = output_layer(model).weight
+        self._is_sharded = any(map(is_sharded, self.parameters.values()))
         for name, parameter in self.parameters.items():
             kind = "matrix" if parameter.ndim >= 2 else "vector"
             kind = "embedding" if id(parameter) in embeddings else "output" if parameter is output else kind
@@ -53,7 +57,14 @@ class Optimizer:
             parameter.grad = None
 
     def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
+        """Of this rank's share."""
+        return nn.utils.get_total_norm(self._own([p.grad for p in self.parameters.values() if p.grad is not None]))
+
+    def _own(self, tensors: list[Tensor]) -> list[Tensor]:
+        return list(map(local, tensors)) if self._is_sharded else tensors
+
+    def _state_of(self, kind: str, names: list[str]) -> list[Tensor]:
+        return self._own([self.state[f"{kind}.{name}"] for name in names])
 
     @torch.no_grad()
     def step(self, factor: float, update: int, gradient_norm: float) -> None:
@@ -68,7 +79,11 @@ class Optimizer:
 
     def _having_gradients(self, names: list[str]) -> tuple[list[str], list[Tensor], list[Tensor]]:
         gradients = {name: gradient for name in names if (gradient := self.parameters[name].grad) is not None}
-        return list(gradients), [self.parameters[name] for name in gradients], list(gradients.values())
+        return (
+            list(gradients),
+            self._own([self.parameters[name] for name in gradients]),
+            self._own([*gradients.values()]),
+        )
 
     def _muon(self, names: list[str], lr: float, excess: float | None) -> None:
         names, parameters, gradients = self._having_gradients(names)
@@ -76,11 +91,13 @@ class Optimizer:
             return
         if excess:
             torch._foreach_div_(gradients, excess)
-        momenta = [self.state[f"momentum.{name}"] for name in names]
+        momenta = self._state_of("momentum", names)
         torch._foreach_lerp_(momenta, gradients, 1 - self._rates.momentum)
         torch._foreach_lerp_(gradients, momenta, self._rates.momentum)  # Nesterov's look ahead.
-        updates = orthogonalise(torch.stack(gradients), self._dtype)
-        rows, columns = parameters[0].shape
+        (rows, columns), stack = self.parameters[names[0]].shape, torch.stack(gradients)
+        stack = joined_rows(stack, rows, self._ranks) if self._is_sharded else stack
+        updates = self._ranks.share(partial(orthogonalise, dtype=self._dtype), stack)
+        updates = updates[:, own_rows(rows, self._ranks)] if self._is_sharded else updates
         if self._rates.weight_decay:
             torch._foreach_mul_(parameters, 1 - lr * self._rates.weight_decay)
         torch._foreach_add_(parameters, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
@@ -97,8 +114,8 @@ class Optimizer:
         adamw(
             parameters,
             gradients,
-            [self.state[f"momentum.{name}"] for name in names],
-            [self.state[f"variance.{name}"] for name in names],
+            self._state_of("momentum", names),
+            self._state_of("variance", names),
             [],
             list(torch.full((len(names),), update - 1.0, device=device).unbind()),
             fused=True,

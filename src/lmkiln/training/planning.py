@@ -11,11 +11,13 @@ from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import Plan, Rates, Schedule, Setup, Shape, Stage, Traits, Validation
 from lmkiln.config.units import Duration, format_bytes, format_count, parse_duration
 from lmkiln.errors import InputError
+from lmkiln.own_code import short
 
 _WIDTHS = (64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
 _ANCHOR_TOKENS, _ANCHOR_BATCH, _ANCHOR_WIDTH = 2.5e6, 2048, 128  # Where the rates were tuned.
 _MANY_PASSES = 2.5
 _SHORT_ROWS_SHARE = 0.7
+_SHORTEST_PACKED_ROW = 256
 _RAMP_SHARE, _RAMP_STAGES = 0.6, 12
 
 
@@ -89,7 +91,7 @@ class Planner:
         self.reasons["tokens"] = f"{passes:.2g} passes over {format_count(self.data_tokens)} tokens"
         rates = self._rates(shape, batch, tokens / batch, passes)
         return Plan(
-            task=self.options.task,
+            task=short(self.options.task),
             expected_tokens=round(tokens),
             model=shape,
             bigram_tokens=self._bigram_tokens(shape, tokens, length, passes),
@@ -149,7 +151,7 @@ class Planner:
         largest = self.traits.head_size if width < 256 else 64
         head_size = next(size for size in (largest, 32, 16, 8, 4, 2) if width % size == 0 and width >= min(4, 2 * size))
         shape = Shape(
-            arch=self.options.model.arch or self.traits.arch,
+            arch=short(self.options.model.arch or self.traits.arch),
             layers=layers or max(2, width // 64),
             width=width,
             heads=heads or width // head_size,
@@ -200,7 +202,10 @@ class Planner:
             "given" if options.model.context else "from --base" if self.base else "grows with the budget"
         )
         if rows := self.traits.row_lengths:
-            return max(rows) if self.traits.longest_side else min(given or self._default_length(tokens), max(2, *rows))
+            least = _SHORTEST_PACKED_ROW if self.traits.packs_examples else 2
+            return (
+                max(rows) if self.traits.longest_side else min(given or self._default_length(tokens), max(least, *rows))
+            )
         if options.batch_tokens and options.batch_tokens % length:
             fitting = next(size for size in range(length, 0, -1) if options.batch_tokens % size == 0)
             if fitting < min(8, options.batch_tokens):
@@ -239,7 +244,8 @@ class Planner:
         whole = Stage(start=0, tokens=batch, length=length)
         can_be_cut = self.traits.short_rows and length % 4 == 0 and length >= self.traits.contexts[0]
         if self.traits.row_lengths:
-            self.reasons["rows"] = f"at most; one example a row, of {self._tokens_per_block(length):.0f} on average"
+            holding = "packed with examples" if self.traits.packs_examples else "one example a row,"
+            self.reasons["rows"] = f"at most; {holding} of {self._tokens_per_block(length):.0f} on average"
         elif self.options.data.length:
             self.reasons["rows"] = "given"
         elif shape.initialisation != "tuned" or passes > _MANY_PASSES or not can_be_cut:

@@ -14,12 +14,15 @@ from lmkiln.devices.device import Device, is_out_of_memory
 from lmkiln.devices.selection import (
     available_devices,
     choose_device,
+    device_of_rank,
     unsupported_gpu_problem,
     unused_gpu_problem,
 )
+from lmkiln.devices.xla import XlaDevice
 from lmkiln.errors import InputError, LmkilnError
 from lmkiln.events import Reporter
 from lmkiln.models.kernels.build import BuildError
+from lmkiln.seat import Seat
 from lmkiln.training.checking import Probe, WrongNumbers
 
 _KERNELS_REPAY_AFTER_SECONDS = 12
@@ -36,22 +39,27 @@ class SetupChooser:
     avoid: Collection[str]
     reporter: Reporter
     role: Role = "decoder"
+    seat: Seat = field(default_factory=Seat)
     reasons: dict[str, str] = field(default_factory=dict)
 
     def start(self, recorded: Setup | None) -> tuple[Device, Setup]:
         """The checked device with the recorded setup, or for a new run with the plainest."""
         asked = self.options.device
-        name, reason = choose_device(asked, self.avoid)
+        name, reason = (asked, "given") if asked == "xla" else choose_device(asked, self.avoid)
         if recorded and asked == "auto" and "device" not in self.avoid and recorded.device in available_devices():
             name = recorded.device
+        name = device_of_rank(name, asked, self.seat)
         if asked == "auto" and name == "cpu" and (problem := unused_gpu_problem()):
             self.reporter.notice(f"Training on the CPU. {problem}")
-        setup = Setup(device=name, threads=self._threads(recorded))
+        setup = Setup(device=name, threads=self._threads(recorded), processes=self.seat.size)
         torch.set_num_threads(setup.threads)
         if not recorded or recorded.device != name:
             self.reasons["device"] = reason
         self.reporter.phase(f"checking {name}", trying="device" if asked == "auto" and name != "cpu" else None)
-        self._probe, self.device = Probe(self.role), Device(name)
+        self._probe, self.device = (
+            Probe(self.role),
+            XlaDevice() if name == "xla" else Device(name, self.seat.local_size),
+        )
         if problem := unsupported_gpu_problem(name):
             self.reporter.notice(problem)
         self._check(setup, f"--device {name}", asked == "auto" and name != "cpu")
@@ -61,7 +69,7 @@ class SetupChooser:
 
     def _threads(self, recorded: Setup | None) -> int:
         # The order of sums, and so the last bits, can depend on the number of threads.
-        if not recorded or parse_duration(self.options.budget).is_time:
+        if not recorded or recorded.processes != self.seat.size or parse_duration(self.options.budget).is_time:
             return machine.thread_count()
         if recorded.threads > 4 * machine.usable_cores():
             self.reporter.notice(f"The run began with {recorded.threads} threads, too many here. Last bits may differ.")
@@ -121,6 +129,8 @@ class SetupChooser:
             self.reasons["compiler"] = "given"
             if self.options.compile:
                 self._use_compiler(setup, "torch.compile")
+        elif self.device.traces:
+            self.reasons["compiler"] = "XLA compiles each step itself"
         elif has_kernels and self.device.is_cpu and seconds >= _KERNELS_REPAY_AFTER_SECONDS:
             self.reasons["compiler"] = "fused CPU kernels, which build in seconds"
             self._use_compiler(setup, "kernels")

@@ -10,7 +10,8 @@ from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import Plan, Setup
 from lmkiln.config.units import format_bytes, parse_duration
 from lmkiln.data.rows import Batch
-from lmkiln.devices.device import Device, is_out_of_memory
+from lmkiln.devices.device import Device, is_out_of_memory, moved
+from lmkiln.devices.group import Group
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
 from lmkiln.models.building import Model
@@ -34,13 +35,20 @@ class Startup:
     avoid: Collection[str]
     reporter: Reporter
     clock: AwakeClock
+    group: Group
 
     def trainer(self) -> Trainer:
-        chooser = SetupChooser(self.options, self.avoid, self.reporter, self.task.role)
+        chooser = SetupChooser(self.options, self.avoid, self.reporter, self.task.role, self.group.seat)
         plan = recorded = self.run.plan()
         device, setup = chooser.start(plan.setup if plan else None)
+        self.group.join(device.torch, self.reporter)
         if plan:
+            if plan.setup.processes != setup.processes:
+                self.reporter.say(
+                    f"The run was on {plan.setup.processes} processes, and goes on with {setup.processes}."
+                )
             plan.setup = setup
+            self._agree(setup)
             if "memory" in self.avoid and (change := setup.shrink(plan.block_length)):
                 self.reporter.notice(f"Going on {change}.")
             self.reporter.phase("building the model", opaque=True, trying=chooser.riskiest(setup))
@@ -52,19 +60,41 @@ class Startup:
         def record_plan() -> None:
             self.run.write_plan(plan)
 
+        if self.group.is_leader or setup.is_sharded:
+            stepper.on_shrink = record_plan
         trainer = Trainer(self.run, self.options, self.task, plan, stepper, self.reporter, self.clock)
         trainer.trying = chooser.riskiest(setup)
         self.reporter.phase("rehearsing", opaque=True, trying=trainer.trying)
-        trainer.rehearse(self._micro_batch(plan, plan.block_length))
-        record_plan()
-        stepper.on_shrink = record_plan
+        stepper.fixed_lengths = self._lengths(plan) if device.traces else [plan.block_length]
+        trainer.rehearse([self._micro_batch(plan, length) for length in stepper.fixed_lengths])
+        if self.group.is_leader:
+            record_plan()
         if not recorded:
             self.reporter.say(plan.describe())
             self.task.account(plan)  # Tells of any truncation now, and not only at the end.
         return trainer
 
+    def _lengths(self, plan: Plan) -> list[int]:
+        """Those that rows are padded to, where each shape must be compiled."""
+        traits = self.task.traits()
+        longest = min(plan.block_length, traits.longest_side or plan.block_length)
+        shorter = (
+            [2**n for n in range(4, longest.bit_length())] if traits.row_lengths else [x.length for x in plan.stages]
+        )
+        return sorted({*shorter, longest})
+
+    def _agree(self, setup: Setup) -> None:
+        """On what every rank's machine can do."""
+        setups = [Setup(**each) for each in self.group.gather(setup.model_dump())]
+        setup.device = setups[0].device
+        setup.precision = setup.precision if all(x.precision == setup.precision for x in setups) else "fp32"
+        setup.compiler = setup.compiler if all(x.compiler == setup.compiler for x in setups) else "eager"
+        setup.micro_batch_tokens = min(each.micro_batch_tokens for each in setups)
+        setup.recompute_activations = any(each.recompute_activations for each in setups)
+
     def _micro_batch(self, plan: Plan, length: int) -> Batch:
-        rows = math.ceil(min(plan.batch_tokens, plan.setup.micro_batch_tokens) / length)
+        """One for each rank."""
+        rows = math.ceil(min(plan.batch_tokens, plan.setup.micro_batch_tokens * self.group.size) / length)
         return self.task.rehearsal_batch(rows, length)
 
     def _new_plan(self, chooser: SetupChooser, device: Device, setup: Setup) -> tuple[Plan, Stepper]:
@@ -77,7 +107,7 @@ class Startup:
             task.data.tokenizer.size,
             task.settle,
             base,
-            device.efficient_batch_tokens,
+            device.efficient_batch_tokens * self.group.size,
             task.traits(),
             task.data.valid_tokens,
         )
@@ -90,21 +120,23 @@ class Startup:
             setup, budget.amount if budget.is_time else nominal, has_kernels, not planner.traits.row_lengths
         )
 
+        self._agree(setup)
         self.reporter.phase("building the model", opaque=True, trying=chooser.riskiest(setup))
         if not budget.is_time:
             return plan, self._fitted_stepper(plan, device)
 
         def plan_at(speed: float) -> Plan:
             share = _TIME_IN_PASSES - planner.traits.tuning_share
-            return planner.plan(setup, speed * share * max(budget.amount - self.clock.now(), 0.1))
+            return planner.plan(setup, self.group.leaders(speed * share * max(budget.amount - self.clock.now(), 0.1)))
 
         # A first guess picks a model to time, and that model's real speed picks the plan.
-        guess = plan_at(device.matmul_rate(setup.precision) * _FIRST_GUESS_OF_EFFICIENCY[setup.precision])
+        peak = device.matmul_rate(setup.precision) * self.group.size * device.cores
+        guess = plan_at(peak * _FIRST_GUESS_OF_EFFICIENCY[setup.precision])
         stepper = self._fitted_stepper(guess, device)
         speed = self._measure(stepper, guess, budget.amount)
         plan = plan_at(speed)
         plan.reasons["tokens"] += f", at a measured {speed / 1e9:,.0f} GFLOP/s"
-        model = stepper.model if plan.model == guess.model else None
+        model = stepper.model if plan.model == guess.model and not setup.is_sharded else None
         del stepper
         return plan, self._fitted_stepper(plan, device, model)
 
@@ -116,8 +148,8 @@ class Startup:
         while len(times) < 2 or (len(times) < 6 and sum(times) < min(0.6, budget_seconds / 100)):
             started = time.perf_counter()
             stepper.gradients(batch, 0)
-            times.append(time.perf_counter() - started)
-            if times[0] > budget_seconds / 20:
+            times.append(self.group.leaders(time.perf_counter() - started))
+            if times[0] > budget_seconds / 20 and not (stepper.device.traces and len(times) < 2):
                 break
         flops = batch.size * flops_per_token(plan.model, length)
         return flops / min(times)
@@ -127,14 +159,20 @@ class Startup:
         stepper = self._stepper(plan, device, model)
         given = self.options.micro_batch_tokens
         plan.reasons["micro-batch"] = memory.fit_micro_batch(self.task, stepper.objective, plan, device, given)
+        self._agree(plan.setup)
         return stepper
 
     def _stepper(self, plan: Plan, device: Device, model: Model | None = None) -> Stepper:
+        if self.group.size > 1:
+            reason = memory.choose_parallelism(plan, device, self.options.parallel)
+            plan.setup.parallel, plan.reasons["processes"] = self.group.leaders((plan.setup.parallel, reason))
         memory.refuse_if_too_large(plan, device)
         try:
-            model = model or self.task.model(plan.model).to(device.torch)
-            objective = self.task.objective(model, plan)
-            return Stepper(objective, plan, device, self.options.seed, self.reporter)
+            model = model or self.task.model(plan.model)
+            if plan.setup.is_sharded:  # It reaches the device a layer at a time, as it is split.
+                self.task.prime(model, plan)
+            objective = self.task.objective(model if plan.setup.is_sharded else moved(model, device.torch), plan)
+            return Stepper(objective, plan, device, self.options.seed, self.reporter, self.group)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

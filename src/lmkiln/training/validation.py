@@ -6,6 +6,7 @@ from torch import Tensor
 
 from lmkiln.config.plan import Plan
 from lmkiln.tasks.base import Metrics, Task
+from lmkiln.training.sharding import is_sharded, local
 from lmkiln.training.state import TrainState
 from lmkiln.training.stepping import Stepper
 
@@ -16,14 +17,25 @@ def prefixed(prefix: str, metrics: Metrics) -> Metrics:
     return {f"{prefix}_{name}": value for name, value in metrics.items()}
 
 
+def _kept(weight: Tensor) -> Tensor:
+    """Off the device, unless it is only a rank's share."""
+    return (weight.detach() if is_sharded(weight) else weight.detach().cpu()).clone()
+
+
+def _beside(weight: Tensor, kept: Tensor) -> Tensor:
+    return local(weight).to(kept.device)
+
+
 class Validator:
     def __init__(self, task: Task, plan: Plan, stepper: Stepper) -> None:
         self._task, self._plan, self._stepper, self._weights = task, plan, stepper, stepper.optimizer.parameters
-        self.best = {name: x.detach().cpu().clone() for name, x in self._weights.items() if plan.validation.keep_best}
+        self.best = {name: _kept(x) for name, x in self._weights.items() if plan.validation.keep_best}
         self.average = {name: x.clone() for name, x in self.best.items() if plan.validation.averages}
 
     def measure(self, length: int) -> Metrics:
-        return self._task.validate(self._stepper.assess, self._stepper.model, self._plan, length)
+        with self._stepper.plain_model() as model:
+            metrics = self._task.validate(self._stepper.assess, model, self._plan, length) | self._task.metrics(model)
+        return self._stepper.group.leaders({name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()})
 
     def beats(self, metrics: Metrics, other: Metrics | None) -> bool:
         badness = self._task.badness
@@ -35,11 +47,12 @@ class Validator:
         if self.best and self.beats(metrics, state.best_metrics):
             state.best_metrics, state.best_step, state.validations_since_best = metrics, state.step, 0
             for name, weight in self._weights.items():
-                self.best[name].copy_(weight.detach())
+                local(self.best[name]).copy_(_beside(weight, self.best[name]))
         if self.average and state.step and math.isfinite(metrics["loss"]):
             state.averaged += 1
             for name, weight in self._weights.items():
-                self.average[name].lerp_(weight.detach().cpu(), 1.0 if state.averaged == 1 else _SHARE_OF_NEWEST)
+                share = 1.0 if state.averaged == 1 else _SHARE_OF_NEWEST
+                local(self.average[name]).lerp_(_beside(weight, self.average[name]), share)
 
     def is_out_of_patience(self, state: TrainState) -> bool:
         return 0 < self._plan.validation.patience <= state.validations_since_best
@@ -62,4 +75,5 @@ class Validator:
 
     def _load(self, weights: dict[str, Tensor]) -> None:
         for name, weight in self._weights.items():
-            weight.detach().copy_(weights[name])
+            local(weight).copy_(local(weights[name]))
+        self._stepper.device.end_graph()

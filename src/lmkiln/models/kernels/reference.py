@@ -21,21 +21,18 @@ class Layout:
     cos: Tensor  # [length, head size / 2]
     sin: Tensor
     ends: Tensor | None = None  # Like `starts`, the column after each document. Without it, attention is causal.
+    packed: bool = True
 
     @classmethod
     def of(cls, batch: Batch, frequencies: Tensor, causal: bool) -> "Layout":
         """Rotary attention sees only distances, so positions needn't restart with each document."""
         angles = torch.arange(batch.starts.shape[1], device=frequencies.device)[:, None] * frequencies
         ends = None if causal else torch.from_numpy(batch.ends)
-        return cls(torch.from_numpy(batch.starts), angles.cos(), angles.sin(), ends)
+        return cls(torch.from_numpy(batch.starts), angles.cos(), angles.sin(), ends, batch.is_packed)
 
     @property
     def head_size(self) -> int:
         return 2 * self.cos.shape[1]
-
-    @cached_property
-    def packed(self) -> bool:
-        return bool(self.starts.any())
 
     @cached_property
     def mask(self) -> Tensor:

@@ -1,0 +1,29 @@
+"""A conversation in the terminal."""
+
+import sys
+from contextlib import suppress
+from typing import Any
+
+from lmkiln.api.using import open_conversation
+from lmkiln.display import printable
+
+
+def converse(model: str, options: dict[str, Any]) -> None:
+    reply, messages = open_conversation(model, options), []
+    with suppress(ImportError):
+        import readline  # noqa: F401  # Gives `input` editing and history.
+    print("Type a message. /new starts again, and Ctrl-D ends.", file=sys.stderr)
+    while True:
+        try:
+            text = input("> ").strip()
+        except EOFError:
+            print()
+            return
+        if text == "/new":
+            messages = []
+        elif text:
+            asked = [*messages, {"role": "user", "content": text}]
+            with suppress(KeyboardInterrupt):  # That drops only this turn.
+                answer = reply(asked, lambda piece: print(printable(piece), end="", flush=True))
+                messages = [*asked, {"role": "assistant", "content": answer}]
+            print("\n")

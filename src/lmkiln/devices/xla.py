@@ -1,0 +1,83 @@
+"""TPUs and other XLA devices. One process drives all of a host's cores, and splits each batch's rows between them."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lmkiln import machine
+from lmkiln.config.plan import Precision
+from lmkiln.devices.device import DTYPES, Device
+from lmkiln.errors import InputError, import_extra
+
+
+@cache
+def _mesh() -> Any:
+    import_extra("torch_xla", "xla", "--device xla")
+    from torch_xla import runtime
+    from torch_xla.distributed import spmd
+
+    runtime.use_spmd()
+    cores = runtime.global_runtime_device_count()
+    if cores != runtime.addressable_runtime_device_count():
+        raise InputError("This TPU spans several hosts, and lmkiln can use only one. Choose a single-host TPU.")
+    return spmd.Mesh(np.arange(cores), (cores,), ("rows",))
+
+
+def split_rows(tensor: Tensor) -> Tensor:
+    from torch_xla.distributed import spmd
+
+    if tensor.ndim == 2 and _mesh().size() > 1 and len(tensor) % _mesh().size() == 0:
+        spmd.mark_sharding(tensor, _mesh(), ("rows", None))
+    return tensor
+
+
+class XlaDevice(Device):
+    traces = True
+
+    def __init__(self) -> None:
+        self.cores = _mesh().size()
+        super().__init__("xla")
+        import torch_xla
+
+        self._library, self._kind = torch_xla, torch_xla.runtime.device_type()
+        self.torch = torch_xla.device()
+        if self._kind == "CPU":
+            self.nominal_flops, self.efficient_batch_tokens = 1e11, 0
+        self.largest_micro_batch_tokens = 16384 * self.cores
+
+    def describe(self) -> str:
+        return f"{self.cores} x XLA {self._kind}"
+
+    def has_native_bf16(self) -> bool:
+        return bool(self._kind == "TPU")
+
+    def compile_obstacle(self) -> str | None:
+        return "XLA compiles each step itself"
+
+    def matmul_rate(self, precision: Precision) -> float:
+        size = 256 if self._kind == "CPU" else 4096
+        matrix = torch.ones(size, size, dtype=DTYPES[precision]).to(self.torch)
+        return 2 * size**3 / min(self._time_product(matrix) for _ in range(4))
+
+    def end_graph(self) -> None:
+        self._library.sync()
+
+    def synchronize(self) -> None:
+        self._library.sync(wait=True)
+
+    def seed(self, seed: int) -> None:
+        self._library.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
+
+    def memory(self) -> int:
+        """Of one core, which holds the whole model. SPMD doesn't report it."""
+        return 15 * 2**30 if self._kind == "TPU" else machine.memory_limit() - 2**30
+
+    def memory_in_use(self) -> int:
+        return 0
+
+    def release_memory(self) -> None:
+        pass

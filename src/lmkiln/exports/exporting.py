@@ -1,0 +1,47 @@
+"""Convert into a staging place, check the result, and only then publish it."""
+
+from pathlib import Path
+from typing import Any
+
+from lmkiln.config.commands import ExportOptions
+from lmkiln.errors import InputError, LmkilnError
+from lmkiln.events import Reporter
+from lmkiln.exports import to_ctranslate2, to_gguf
+from lmkiln.exports.probing import Probe
+from lmkiln.files import folder_size, staged
+from lmkiln.inference.loading import load, role_at
+from lmkiln.models.building import quiet_transformers
+
+_FORMATS = {"gguf": to_gguf, "ctranslate2": to_ctranslate2}
+# The largest mean difference in a token's log probability, as a share of how much those vary.
+_TOLERANCE = {"f32": 0.002, "f16": 0.01, "q8_0": 0.06, "int8": 0.15}
+
+
+def export(place: str, out: Path, options: ExportOptions, reporter: Reporter) -> dict[str, Any]:
+    assert options.to
+    writer, role = _FORMATS[options.to], role_at(place)
+    kind = options.quantize or writer.WEIGHT_TYPES[0]
+    if kind not in writer.WEIGHT_TYPES:
+        raise InputError(f"--to {options.to} has no --quantize {kind}. It has: {', '.join(writer.WEIGHT_TYPES)}.")
+    model, tokenizer = load(place, role, "cpu", reporter)
+    if obstacle := writer.obstacle(model.config, tokenizer, role):
+        others = [f"--to {name}" for name, each in _FORMATS.items() if not each.obstacle(model.config, tokenizer, role)]
+        advice = (
+            f"It can go {' or '.join(others)}." if others else "No other format can: use its folder with transformers."
+        )
+        raise InputError(f"{options.to} can't hold this model: {obstacle}.\n{advice}")
+    probe = Probe.of(model, tokenizer, role)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with quiet_transformers(), staged(out) as staging:
+        reporter.phase("converting")
+        writer.write(place, model, tokenizer, kind, staging)
+        reporter.phase("checking the export")
+        error = probe.error_of(writer.log_probabilities(staging, probe))
+        if not error <= _TOLERANCE[kind]:
+            advice = "Try --quantize f32." if kind != "f32" else "One of the model's settings has no equivalent there."
+            raise LmkilnError(
+                f"The {options.to} export gives other probabilities than the model (off by {error:.1%}, where "
+                f"{_TOLERANCE[kind]:.1%} is allowed), so it was not written.\n{advice}"
+            )
+    size = folder_size(out) if out.is_dir() else out.stat().st_size
+    return {"out": str(out), "format": options.to, "quantize": kind, "bytes": size, "error": error}

@@ -1,0 +1,146 @@
+"""Decoders for llama.cpp. Its own converter knows a tokenizer only by a hash, and so rejects every new one."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from lmkiln.data.chat_format import ChatFormat, template_of
+from lmkiln.data.tokenizer import SPLIT_PATTERN, TextTokenizer
+from lmkiln.data.tokenizer_training import Role
+from lmkiln.exports.probing import Probe, stock_log_probabilities
+from lmkiln.files import read_json
+from lmkiln.models.building import Model
+from lmkiln.models.configs import Config, context_of, own_class_of, shape_of
+
+WEIGHT_TYPES = ("f16", "q8_0", "f32")
+_ACTIVATIONS = {
+    "qwen3": ("silu",),
+    "qwen2": ("silu",),
+    "llama": ("silu",),
+    "gpt2": ("gelu_new", "gelu_pytorch_tanh", "gelu"),
+}
+_QWEN2_PATTERN = SPLIT_PATTERN.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
+# The steps of a pre-tokenizer, and llama.cpp's name for them.
+_SPLITS = {
+    ("ByteLevel with its own split",): "gpt-2",
+    ("Digits", "ByteLevel with its own split"): "smollm",
+    (SPLIT_PATTERN, "ByteLevel"): "qwen35",
+    (_QWEN2_PATTERN, "ByteLevel"): "qwen2",
+    (_QWEN2_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|"), "ByteLevel"): "llama-bpe",
+}
+
+
+def obstacle(config: Config, tokenizer: TextTokenizer, role: Role) -> str | None:
+    if role != "decoder" or config.model_type not in _ACTIVATIONS or own_class_of(config):
+        families = ", ".join(_ACTIVATIONS)
+        return f"lmkiln writes it for decoders ({families}), and this is a {own_class_of(config) or config.model_type}"
+    activation = config.activation_function if config.model_type == "gpt2" else config.hidden_act
+    if activation not in _ACTIVATIONS[config.model_type]:
+        return f"llama.cpp would ignore its {activation} activation"
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default") != "default":
+        return "its rotary positions are scaled"
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        return "llama.cpp would ignore its sliding window"
+    if config.model_type == "qwen3" and config.attention_bias:
+        return "llama.cpp would ignore its attention biases"
+    content = read_json(tokenizer.folder / "tokenizer.json")
+    if (
+        content["model"]["type"] != "BPE"
+        or not _split_name(content)
+        or (content["normalizer"] or {}).get("type", "NFC") not in ("NFC", "Sequence")
+        or (content["normalizer"] or {}).get("normalizers")
+    ):
+        return "llama.cpp would split text differently. It needs a byte-level BPE tokenizer that keeps case"
+    return None
+
+
+def _split_name(content: dict[str, Any]) -> str | None:
+    def described(step: dict[str, Any]) -> str:
+        if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
+            return "ByteLevel with its own split" if step.get("use_regex", True) else "ByteLevel"
+        return str(
+            step["pattern"].get("Regex") if step["type"] == "Split" else "Digits" * step.get("individual_digits", False)
+        )
+
+    splitter = content["pre_tokenizer"] or {"pretokenizers": []}
+    return _SPLITS.get(tuple(map(described, splitter.get("pretokenizers", [splitter]))))
+
+
+def write(place: str, model: Model, tokenizer: TextTokenizer, kind: str, file: Path) -> None:
+    import gguf
+
+    config, shape = model.config, shape_of(model.config, "decoder")
+    writer = gguf.GGUFWriter(file, config.model_type)
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "f32" else f"MOSTLY_{kind.upper()}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.add_context_length(context_of(config))
+    writer.add_embedding_length(shape.width)
+    writer.add_block_count(shape.layers)
+    writer.add_feed_forward_length(getattr(config, "n_inner", None) or shape.mlp)
+    writer.add_head_count(shape.heads)
+    writer.add_vocab_size(config.vocab_size)
+    if config.model_type == "gpt2":
+        writer.add_layer_norm_eps(config.layer_norm_epsilon)
+    else:
+        head_size = getattr(config, "head_dim", None) or shape.width // shape.heads
+        writer.add_head_count_kv(config.num_key_value_heads)
+        writer.add_key_length(head_size)
+        writer.add_value_length(head_size)
+        writer.add_rope_dimension_count(head_size)
+        writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    _add_tokenizer(writer, tokenizer, config.vocab_size)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], shape.layers)
+    for name, parameter in model.named_parameters():
+        array = _as_llama_cpp_wants(name, parameter.detach(), config).contiguous().numpy()
+        # Q8_0 works in blocks of 32.
+        stored = (
+            "f32" if array.ndim == 1 or "wpe" in name else "f16" if kind == "q8_0" and array.shape[1] % 32 else kind
+        )
+        data_type = gguf.GGMLQuantizationType[stored.upper()]
+        writer.add_tensor(
+            str(names.get_name(name, (".weight", ".bias"))), gguf.quantize(array, data_type), raw_dtype=data_type
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _as_llama_cpp_wants(name: str, weight: torch.Tensor, config: Config) -> torch.Tensor:
+    if config.model_type == "gpt2" and weight.ndim == 2 and ".c_" in name:
+        return weight.T
+    if config.model_type == "llama" and ("q_proj" in name or "k_proj" in name):  # It rotates neighbours, not halves.
+        return weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).reshape(weight.shape)
+    return weight
+
+
+def _add_tokenizer(writer: Any, tokenizer: TextTokenizer, size: int) -> None:
+    from gguf import TokenType
+
+    content = read_json(tokenizer.folder / "tokenizer.json")
+    kinds = {x["id"]: TokenType.CONTROL if x["special"] else TokenType.USER_DEFINED for x in content["added_tokens"]}
+    spellings = [tokenizer.spelling(number) for number in range(size)]
+    merges = [each if isinstance(each, str) else " ".join(each) for each in content["model"]["merges"]]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(_split_name(content))
+    writer.add_token_list([each or f"[PAD{number}]" for number, each in enumerate(spellings)])
+    writer.add_token_types(
+        [kinds.get(n, TokenType.NORMAL if each else TokenType.UNUSED) for n, each in enumerate(spellings)]
+    )
+    writer.add_token_merges(merges or ["ĀĀ ĀĀ"])  # It insists on one. This one can never apply.
+    writer.add_bos_token_id(tokenizer.start_id)
+    writer.add_eos_token_id(tokenizer.end_id)
+    writer.add_add_bos_token(len(tokenizer.prompt_ids("a")) > len(tokenizer.ids(["a"])[0]))
+    if template := template_of(tokenizer.folder):
+        writer.add_chat_template(template)
+        writer.add_eot_token_id(ChatFormat(tokenizer).reply_end)
+
+
+def log_probabilities(file: Path, probe: Probe) -> np.ndarray:
+    """Through transformers' own reader, which knows the model only from the file."""
+    model = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, dtype=torch.float32)
+    return stock_log_probabilities(model.eval(), probe.rows, None, probe.end_id)

@@ -1,0 +1,61 @@
+"""A decoder's replies, through its chat template."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from lmkiln.config.commands import GenerateOptions
+from lmkiln.data.chat_format import ChatFormat
+from lmkiln.data.reading.conversations import Message, messages_of
+from lmkiln.data.reading.tables import Unusable
+from lmkiln.errors import InputError
+from lmkiln.models.building import quiet_transformers
+from lmkiln.models.decoding import Decoder, continue_ids
+
+Prompt = str | Sequence[Mapping[str, Any]]
+_LONGEST_REPLY = 512
+
+
+class Replier:
+    def __init__(self, decoder: Decoder, options: GenerateOptions) -> None:
+        self._decoder, self._format = decoder, ChatFormat(decoder.tokenizer)
+        self._options = options.model_copy(update={"max_new_tokens": options.max_new_tokens or _LONGEST_REPLY})
+        decoder.stops.add(self._format.reply_end)
+        self.cut_prompts = 0
+
+    def _ids(self, prompt: Prompt) -> list[int]:
+        """The oldest turns go first, when a conversation outgrows the context."""
+        try:
+            messages = [Message("user", prompt)] if isinstance(prompt, str) else messages_of(list(prompt))
+            if self._options.system is not None and messages[0].role != "system":
+                messages.insert(0, Message("system", self._options.system))
+            first = int(messages[0].role == "system")
+            while (
+                len(ids := self._format.prompt_ids(messages)) > 0.75 * self._decoder.context
+                and len(messages) > first + 2
+            ):
+                del messages[first : first + 2]
+        except Unusable as error:
+            raise InputError(f"This conversation can't be used: {error}.") from None
+        self.cut_prompts += len(ids) >= self._decoder.context
+        return ids
+
+    def replies(self, prompts: Sequence[Prompt]) -> list[str]:
+        found = continue_ids(self._decoder, list(map(self._ids, prompts)), self._options)
+        return [self._decoder.tokenizer.decode(ids).strip() for ids in found]
+
+    def stream(self, prompt: Prompt, show: Callable[[str], None]) -> str:
+        ids, shown = list[int](), 0
+
+        def on_token(token: int) -> None:
+            nonlocal shown
+            ids.append(token)
+            text = (
+                self._decoder.tokenizer.decode(ids).lstrip().rstrip("\N{REPLACEMENT CHARACTER}")
+            )  # Half a letter waits.
+            show(text[shown:])
+            shown = max(shown, len(text))
+
+        options = self._options.model_copy(update={"beams": None})
+        with quiet_transformers():
+            (reply,) = continue_ids(self._decoder, [self._ids(prompt)], options, on_token)
+        return self._decoder.tokenizer.decode(reply).strip()

@@ -1,0 +1,1 @@
+"""One page, which works offline, on what runs did."""

@@ -1,0 +1,24 @@
+"""How a worker ended."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass
+class Outcome:
+    kind: Literal["result", "error", "stopped", "crash", "killed", "stall", "lost"]
+    value: Any = None  # The result, the error event, or the signal's number.
+    phase: str = ""
+    trying: str | None = None
+    cause: str = ""
+    detail: str = ""
+    short_of_memory: bool = False
+    was_waiting: bool = False  # For other ranks, so the fault lies elsewhere.
+    who: str = ""
+
+    def describe(self) -> str:
+        if self.kind == "lost":
+            return self.cause
+        if self.kind == "stall":
+            return f'{self.who or "The run"} stalled in the phase "{self.phase}": {self.cause}.'
+        return f'{self.who or "The worker"} {self.cause} in the phase "{self.phase}".'
