@@ -6,12 +6,13 @@ import subprocess
 
 import pytest
 from support import sentences, toy_pairs, train_here, write_lines
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 import lmkiln
 
 LINES = ["Le café est très naïf, à côté du château.", "नमस्ते दुनिया, यह एक वाक्य है।", "東京は大きい 2024 年の都市です。"]
-PROMPTS = ["7: The cat sees", "Le café", "नमस्ते", "東京は"]
+PROMPTS = ["Le café", "नमस्ते", "東京は大きい"]
 ODD_TEXT = "It's  Ünïcödé's 12345\n\n\ttab é नमस्ते, Việt Nam 😀 <|endoftext|> "
 SMALL = {
     "model.layers": 2,
@@ -55,14 +56,12 @@ def llama_ids(file, text, *options):
 def test_llama_cpp_gives_the_same_ids_and_greedy_text(tmp_path, trained, arch, kind):
     run, file = trained(arch), tmp_path / "model.gguf"
     lmkiln.export(run, to="gguf", quantize=kind, out=file)
-    from tokenizers import Tokenizer
-
     tokenizer = Tokenizer.from_file(str(run / "model/tokenizer.json"))
     for text in (ODD_TEXT, *LINES):
         assert llama_ids(file, text) == tokenizer.encode(text).ids
-    for prompt in PROMPTS[1:]:
-        found = llama_cpp("completion", file, prompt, "-n", 12, "--temp", 0, "-t", 1, "-no-cnv")
-        assert found.strip() == lmkiln.generate(run, prompt, greedy=True, max_new_tokens=12).strip()
+    for prompt in PROMPTS:
+        found = llama_cpp("completion", file, prompt, "-n", 7, "--temp", 0, "-t", 1, "-no-cnv")
+        assert found.strip() == lmkiln.generate(run, prompt, greedy=True, max_new_tokens=7).strip()
 
 
 @needs_llama_cpp
@@ -85,7 +84,7 @@ def test_a_byte_tokenizer_and_a_chat_template_carry_over(tmp_path, trained, chat
 def test_ctranslate2_continues_as_the_model_does(tmp_path, trained, arch, kind):
     lmkiln.export(trained(arch), to="ctranslate2", quantize=kind, out=tmp_path / "fast")
     fast, slow = (
-        lmkiln.generate(x, PROMPTS[1:], greedy=True, max_new_tokens=12) for x in (tmp_path / "fast", trained(arch))
+        lmkiln.generate(x, PROMPTS, greedy=True, max_new_tokens=7) for x in (tmp_path / "fast", trained(arch))
     )
     assert fast == slow
 

@@ -1,5 +1,7 @@
 """Decoders for llama.cpp. Its own converter knows a tokenizer only by a hash, and so rejects every new one."""
 
+import io
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -142,5 +144,11 @@ def _add_tokenizer(writer: Any, tokenizer: TextTokenizer, size: int) -> None:
 
 def log_probabilities(file: Path, probe: Probe) -> np.ndarray:
     """Through transformers' own reader, which knows the model only from the file."""
-    model = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, dtype=torch.float32)
+    import gguf
+
+    # It takes these two sizes to be the family's usual ones, unless it is told.
+    names = {"qwen3.attention.key_length": "head_dim", "gpt2.feed_forward_length": "n_inner"}
+    sizes = {names[key]: field.contents() for key, field in gguf.GGUFReader(file).fields.items() if key in names}
+    with redirect_stderr(io.StringIO()):  # Its progress bar.
+        model = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, dtype=torch.float32, **sizes)
     return stock_log_probabilities(model.eval(), probe.rows, None, probe.end_id)

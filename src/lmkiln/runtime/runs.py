@@ -57,7 +57,8 @@ def without_a_run(kind: str, options: TrainOptions, launch: Launch) -> dict[str,
 
 
 def start(options: TrainOptions, launch: Launch) -> dict[str, Any]:
-    submits = options.launcher == "slurm"
+    if submits := options.launcher == "slurm":
+        slurm.check_cluster()
     run = RunFolder(Path(options.out).expanduser() if options.out else new_folder(options.task))
     if submits and (job := _live_job(run, launch)):
         return job
@@ -92,6 +93,8 @@ def start(options: TrainOptions, launch: Launch) -> dict[str, Any]:
 
 def resume(run: RunFolder, given: ResumeOptions, launch: Launch) -> dict[str, Any]:
     submits = (given.launcher or run.options().launcher) == "slurm" and not launch.seat
+    if submits:
+        slurm.check_cluster()
     if submits and (job := _live_job(run, launch)):
         return job
     with claim(run.path):
@@ -106,7 +109,6 @@ def resume(run: RunFolder, given: ResumeOptions, launch: Launch) -> dict[str, An
 
 
 def _live_job(run: RunFolder, launch: Launch) -> dict[str, Any] | None:
-    slurm.check_cluster()
     if (job := slurm.job_of(run)) and job["is_live"]:
         Reporter(launch.sink).notice(
             f"This run already has a job, so nothing was submitted. To end it: scancel {job['job']}"
