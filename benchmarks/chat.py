@@ -44,7 +44,9 @@ def main():
 
     # Each word votes for the language whose training text has it more often.
     english, german = (Counter(" ".join(lines(f"train.{code}")).split()) for code in ("en", "de"))
-    in_german = [sum((german[x] > english[x]) - (german[x] < english[x]) for x in reply.split()) > 0 for reply in replies]
+    in_german = [
+        sum((german[x] > english[x]) - (german[x] < english[x]) for x in reply.split()) > 0 for reply in replies
+    ]
     both = sum(a and b for a, b in zip(stopped, in_german, strict=True))
     chrf = sacrebleu.corpus_chrf(replies, [lines("test_2016_flickr.de")[:100]]).score
     print(f"{summary['train_seconds']:.0f} s, {summary['steps']} steps, {summary['tokens']:,} tokens")

@@ -30,7 +30,9 @@ def corpus(pairs_folder, books, size):
 
     hidden = [pair for pair in pairs if all(map(is_one_sentence, pair)) and is_paraphrase(pair)][: size // 20]
     lines = dict.fromkeys(side for pair in hidden for side in pair)
-    lone = [source for source, target in pairs if source not in lines and target not in lines and is_one_sentence(source)]
+    lone = [
+        source for source, target in pairs if source not in lines and target not in lines and is_one_sentence(source)
+    ]
     lines |= dict.fromkeys(lone[: size * 3 // 10])
     paragraphs = (" ".join(each.split()) for book in read_folder(books) for each in book.split("\n\n"))
     prose = (each.strip() for paragraph in paragraphs for each in sentencex.segment("en", paragraph))
@@ -56,9 +58,12 @@ def main():
             # The second finds the vectors in the cache, and has too little memory for them.
             for options in ([], ["--memory", 100 * size]):
                 ran = measure([*command, *options, "--out", work / "pairs"], work / "output", LMKILN_CACHE=str(work))
-                found = {frozenset([pair["complex"], pair["simple"]]) for pair in map(json.loads, read_lines(work / "pairs"))}
+                found = {
+                    frozenset([pair["complex"], pair["simple"]]) for pair in map(json.loads, read_lines(work / "pairs"))
+                }
                 print(
-                    f"{size:,} sentences, {json.loads(ran.stdout)['index']}: {ran.seconds:.0f} s, {ran.peak_bytes / 1e9:.2f} GB, "
+                    f"{size:,} sentences, {json.loads(ran.stdout)['index']}: {ran.seconds:.0f} s, "
+                    f"{ran.peak_bytes / 1e9:.2f} GB, "
                     f"{len(found):,} pairs, precision {len(found & hidden) / len(found):.1%}, "
                     f"recall {len(found & hidden) / len(hidden):.1%}",
                     flush=True,

@@ -17,7 +17,18 @@ def main():
     parser.add_argument("--parallel", nargs="+", default=["ddp", "fsdp"])
     arguments = parser.parse_args()
     print(hardware(), flush=True)
-    shape = ["--model.layers", 4, "--model.width", 256, "--vocab-size", 2048, "--data.length", 256, "--batch-tokens", 4096]
+    shape = [
+        "--model.layers",
+        4,
+        "--model.width",
+        256,
+        "--vocab-size",
+        2048,
+        "--data.length",
+        256,
+        "--batch-tokens",
+        4096,
+    ]
 
     def step_seconds(*options):
         with tempfile.TemporaryDirectory() as scratch:
@@ -31,7 +42,10 @@ def main():
         alone = step_seconds()
         for kind in arguments.parallel:
             two = step_seconds("--processes", 2, "--parallel", kind)
-            print(f"{kind}: a step takes {alone:.3f} s on one rank and {two:.3f} s on two: {alone / two:.2f} x", flush=True)
+            print(
+                f"{kind}: a step takes {alone:.3f} s on one rank and {two:.3f} s on two: {alone / two:.2f} x",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
-"""Translation from nothing: a race with the Trainer, one model for two languages, and what denoising adds."""
+"""Translation from nothing: a race with the Trainer, one model for two languages, what denoising adds, and the
+speed of an export."""
 
 import argparse
 import json
 import sys
 import tempfile
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -42,6 +44,20 @@ class Bench:
         facts = self.train("run", "seq2seq", *self.direction("de"), "--budget", self.budget)
         print(f"BLEU {self.bleu(self.translate('run', self.file('test_2016_flickr.en'))):.1f}  lmkiln: {facts}")
 
+    def exported(self):
+        """Each is timed in this process, from loading the model to the last line."""
+        import lmkiln
+
+        print(self.train("run", "seq2seq", *self.direction("de"), "--budget", self.budget), flush=True)
+        models, tests = {"transformers": self.work / "run"}, read_lines(self.file("test_2016_flickr.en"))
+        for kind in ("f32", "int8"):
+            models[f"CTranslate2 {kind}"] = lmkiln.export(
+                self.work / "run", to="ctranslate2", quantize=kind, out=self.work / kind
+            )["out"]
+        for name, model in [*models.items()] * 2:
+            started, outputs = time.perf_counter(), lmkiln.generate(model, tests)
+            print(f"{time.perf_counter() - started:.2f} s, BLEU {self.bleu(outputs):.1f}  {name}", flush=True)
+
     def trainer(self):
         files = [self.file(name) for name in ("train.en", "train.de", "test_2016_flickr.en")]
         peer = [sys.executable, Path(__file__).with_name("translation_peer.py"), *files, self.work / "peer.de"]
@@ -79,7 +95,7 @@ class Bench:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="Multi30k's folder, or for denoising ALT's")
-    parser.add_argument("parts", nargs="+", choices=["lmkiln", "trainer", "two_languages", "denoising"])
+    parser.add_argument("parts", nargs="+", choices=["lmkiln", "trainer", "exported", "two_languages", "denoising"])
     parser.add_argument("--budget", default="240s", help="in seconds, such as 1200s")
     arguments = parser.parse_args()
     print(hardware(), flush=True)

@@ -93,14 +93,14 @@ def reference(made_once, reference_command):
 
 @pytest.fixture(scope="session")
 def encoder(made_once, text):
-    return made_once("encoder", lambda kiln: kiln("train", "masked", text, *ENCODER)) / "run"
+    return made_once("encoder", lambda kiln: kiln.here("train", "masked", text, *ENCODER)) / "run"
 
 
 @pytest.fixture(scope="session")
 def classifier(made_once, encoder):
     def make(kiln):
         write_lines(kiln.folder / "train.csv", reviews(400))
-        kiln("train", "classify", "train.csv", "--base", encoder, *CLASSIFY)
+        kiln.here("train", "classify", "train.csv", "--base", encoder, *CLASSIFY)
 
     return made_once("classifier", make) / "run"
 
@@ -109,7 +109,7 @@ def classifier(made_once, encoder):
 def translator(made_once):
     def make(kiln):
         write_pairs(kiln.folder, "train", 600)
-        kiln("train", "seq2seq", *TRANSLATOR)
+        kiln.here("train", "seq2seq", *TRANSLATOR)
 
     return made_once("translator", make) / "run"
 

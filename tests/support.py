@@ -1,5 +1,6 @@
 """Runs lmkiln as users do: as a command, in real processes."""
 
+import io
 import json
 import os
 import random
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +19,7 @@ import pytest
 
 import lmkiln
 from lmkiln import machine
+from lmkiln.cli import main
 
 ROOT = Path(__file__).parents[1]
 ANIMALS = ["cat", "dog", "owl", "fox", "hen"]
@@ -206,6 +209,20 @@ class Kiln:
 
     def __call__(self, *arguments, status=0, input=None, **options):
         return self.start(*arguments, **options).finish(status, input)
+
+    def here(self, *arguments, status=0):
+        """The command's own `main`, with any training inline. It saves seconds where processes are not the subject."""
+        words, stdout, stderr = list(map(str, arguments)), io.StringIO(), io.StringIO()
+        with (
+            chdir(self.folder),
+            redirect_stdout(stdout),
+            redirect_stderr(stderr),
+            pytest.MonkeyPatch.context() as patch,
+        ):
+            patch.setenv("LMKILN_CACHE", self.environment["LMKILN_CACHE"])
+            found = main(words + ["--launcher", "inline"] * (words[0] in ("train", "prepare", "resume")))
+        assert found == status, stderr.getvalue()
+        return Finished(stdout.getvalue(), stderr.getvalue())
 
     def refusal(self, *arguments, **options):
         return self(*arguments, status=2, **options).stderr

@@ -11,5 +11,5 @@ REDUCED = {
 @pytest.mark.parametrize("recipe", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.name)
 def test_a_recipe_takes_a_step_at_reduced_size(kiln, text, recipe):
     task, arch = ("masked", "modernbert") if "bert" in recipe.name else ("causal", "gpt2")
-    result = kiln("train", "--config", recipe, task, text, *SMALL, *REDUCED[recipe.name]).json
+    result = kiln.here("train", "--config", recipe, task, text, *SMALL, *REDUCED[recipe.name]).json
     assert result["plan"]["model"]["arch"] == arch and 0 < result["loss"] < 8

@@ -19,11 +19,12 @@ def test_the_commands_run(kiln):
     assert {"demo", "train", "generate", "evaluate", "resume"} <= {command[0] for command in commands}
     for command in commands:
         budget = {"demo": "3s", "train": "3steps", "resume": "5steps"}.get(command[0])
-        output = kiln(*command, *(["--budget", budget] if budget else [])).stdout
+        run = kiln if command[0] in ("demo", "resume") else kiln.here
+        output = run(*command, *(["--budget", budget] if budget else [])).stdout
         assert output.strip() or "--output" in command
         if command[0] == "demo":
             assert "Sample:" in output and (kiln.folder / "runs/demo/model").is_dir()
-            assert kiln(*shlex.split(re.search(r"Try it: lmkiln (.*)", output)[1].replace("\\", "/"))).stdout
+            assert kiln.here(*shlex.split(re.search(r"Try it: lmkiln (.*)", output)[1].replace("\\", "/"))).stdout
 
 
 def test_the_python_example_runs(kiln):

@@ -14,7 +14,7 @@ import lmkiln
 
 def trained_text(kiln, run="run"):
     tokenizer = Tokenizer.from_file(str(kiln.folder / run / "model/tokenizer.json"))
-    labels = [label for row in kiln("batches", run).rows for label in row["labels"] if label >= 0]
+    labels = [label for row in kiln.here("batches", run).rows for label in row["labels"] if label >= 0]
     return tokenizer.decode(labels, skip_special_tokens=False)
 
 
@@ -55,7 +55,7 @@ def test_half_a_block_or_one_and_a_half_train_every_token(kiln, size):
     line = ("abcdefghijklmnopqrstuvwxyz" * 2)[: size - 1]
     write_lines(kiln.folder / "a.txt", [line])
     options = [*TINY, "--tokenizer", "bytes", "--data.no-shuffle", "--budget", "1epochs"]
-    kiln("train", "causal", "a.txt", *options, "--out", "run")
+    kiln.here("train", "causal", "a.txt", *options, "--out", "run")
     assert trained_text(kiln) == line + "\n<|endoftext|>"
 
 
@@ -64,17 +64,17 @@ def test_each_epoch_sees_each_token_once_and_long_records_are_not_cut(kiln):
     write_lines(kiln.folder / "a.txt", lines)
     write_lines(kiln.folder / "valid.txt", sentences(5, seed=99))
     options = [*TINY, "--data.documents", "line", "--valid", "valid.txt", "--budget", "2epochs", "--out", "run"]
-    summary = kiln("train", "causal", "a.txt", *options, "--json").json
+    summary = kiln.here("train", "causal", "a.txt", *options, "--json").json
     assert Counter(trained_text(kiln)) == Counter("<|endoftext|>".join([*lines, ""]) * 2)
     assert summary["tokens"] == 2 * summary["ledger"]["kept_tokens"]
-    assert {row["step"] for row in kiln("batches", "run", "--steps", "0:10").rows} == set(range(1, 11))
+    assert {row["step"] for row in kiln.here("batches", "run", "--steps", "0:10").rows} == set(range(1, 11))
 
 
 def test_sources_mix_by_weight(kiln):
     write_lines(kiln.folder / "a.txt", ["a" * 3000])
     write_lines(kiln.folder / "b.txt", ["b" * 30000])
     options = [*TINY, "--tokenizer", "bytes", "--data.weights", "3", "1", "--budget", "20steps", "--out", "run"]
-    kiln("train", "causal", "a.txt", "b.txt", *options)
+    kiln.here("train", "causal", "a.txt", "b.txt", *options)
     counts = Counter(trained_text(kiln))
     assert counts["a"] / counts["b"] == pytest.approx(3, rel=0.05)
 
@@ -83,10 +83,12 @@ def test_a_token_file_is_one_continuous_stream(kiln):
     ids = np.random.default_rng(0).integers(0, 257, 500)
     ids.astype("<i4").tofile(kiln.folder / "train.bin")
     options = [*TINY, "--tokenizer", "bytes", "--data.shuffle", "false", "--budget", "1epochs", "--out", "run"]
-    kiln("train", "causal", "train.bin", *options)
-    assert [label for row in kiln("batches", "run").rows for label in row["labels"] if label >= 0] == ids[1:].tolist()
+    kiln.here("train", "causal", "train.bin", *options)
+    assert [label for row in kiln.here("batches", "run").rows for label in row["labels"] if label >= 0] == ids[
+        1:
+    ].tolist()
 
 
 def test_records_prints_what_was_read(kiln):
     (kiln.folder / "export é.csv").write_bytes('id;Text\r\n1;"007\r\nNA"\r\n2;café\r\n'.encode("utf-16"))
-    assert kiln("records", "*.csv").rows == [{"text": "007\nNA"}, {"text": "café"}]
+    assert kiln.here("records", "*.csv").rows == [{"text": "007\nNA"}, {"text": "café"}]

@@ -22,6 +22,6 @@ def test_the_stock_model_predicts_the_counted_pairs():
 def test_a_run_that_repays_it_starts_well_below_chance(kiln):
     write_lines(kiln.folder / "text.txt", sentences(12_000))
     options = ["--model.layers", "1", "--model.width", "32", "--tokenizer", "bytes", "--budget", "150k-tokens"]
-    kiln("train", "causal", "text.txt", *options, "--out", "run")
+    kiln.here("train", "causal", "text.txt", *options, "--out", "run")
     assert read_json(kiln.folder / "run/plan.json")["bigram_tokens"] > 400_000
     assert metrics(kiln.folder / "run")[0]["loss"] < 0.5 * np.log(257)

@@ -32,7 +32,7 @@ def test_a_moved_model_gives_the_loss_that_training_saw(kiln, text, options):
     valid, cache = sentences(1, seed=900)[0], kiln.use_own_cache()
     write_lines(kiln.folder / "valid.txt", [valid])
     arguments = [*TINY, "--valid", "valid.txt", "--budget", "12steps", "--precision", "fp32", "--out", "run", "--json"]
-    summary = kiln("train", "causal", text, *arguments, *options).json
+    summary = kiln.here("train", "causal", text, *arguments, *options).json
     compiler = read_json(kiln.folder / "run/plan.json")["setup"]["compiler"]
     moved = shutil.move(kiln.folder / "run/model", kiln.folder / "elsewhere")
     shutil.rmtree(kiln.folder / "run")

@@ -41,7 +41,7 @@ def test_the_command_gives_every_figure_and_needs_the_sources(kiln):
     }.items():
         write_lines(kiln.folder / name, lines)
     command = ["score", "--metric", "sari", "--hypotheses", "out", "--references", "out", "in"]
-    scores = kiln(*command, "--sources", "in", "--json").json
+    scores = kiln.here(*command, "--sources", "in", "--json").json
     assert {"sari", "sari_add", "sari_keep", "sari_delete", "fkgl", "bleu"} <= set(scores)
     assert scores["copies"] == 0.5 and scores["compression"] == pytest.approx((6 / 14 + 1) / 2)
     assert "--sources" in kiln.refusal(*command) and "short has 1" in kiln.refusal(*command, "--sources", "short")

@@ -29,7 +29,7 @@ def test_a_run_goes_on_at_a_gentle_rate_with_added_tokens(kiln, reference):
     tokenizer.add_tokens(["zebra"])
     tokenizer.save_pretrained(kiln.folder / "tokenizer")
     write_lines(kiln.folder / "new.txt", [line.replace("cat", "zebra") for line in sentences(300)])
-    summary = kiln(
+    summary = kiln.here(
         "train", "causal", "new.txt", "--base", reference, "--tokenizer", "tokenizer", *SHORT, "--budget", "40steps"
     ).json
     rates = read_json(kiln.folder / "run/plan.json")["optimizer"]
@@ -42,7 +42,7 @@ def test_a_run_goes_on_at_a_gentle_rate_with_added_tokens(kiln, reference):
 def test_lora_is_saved_merged_and_resumes_only_on_its_own_base(kiln, copied_run, text):
     base, valid = copied_run.rename(kiln.folder / "base"), write_lines(kiln.folder / "valid.txt", sentences(40, seed=3))
     lora = ["--lora.rank", "4", "--lora.targets", "v_proj", "down_proj", "--budget", "30steps"]
-    summary = kiln("train", "causal", text, "--base", base, "--valid", valid, *lora, *SHORT).json
+    summary = kiln.here("train", "causal", text, "--base", base, "--valid", valid, *lora, *SHORT).json
     before, after = (load_file(run / "model/model.safetensors") for run in (base, kiln.folder / "run"))
     changed = {name.split(".")[-2] for name in before if not torch.equal(before[name], after[name])}
     assert before.keys() == after.keys() and changed == {"v_proj", "down_proj"}
@@ -116,7 +116,7 @@ def test_a_published_encoders_loss_is_its_own(published, name, context):
 def test_a_published_encoder_is_tuned_and_stays_stock(kiln, published):
     write_lines(kiln.folder / "text.txt", sentences(40))
     base = published("distilbert/distilbert-base-uncased")
-    summary = kiln("train", "masked", "text.txt", "--base", base, *SHORT, "--budget", "3steps").json
+    summary = kiln.here("train", "masked", "text.txt", "--base", base, *SHORT, "--budget", "3steps").json
     assert (
         summary["initial_valid_loss"] < 7
         and read_json(kiln.folder / "run/model/config.json")["model_type"] == "distilbert"
@@ -130,7 +130,7 @@ def test_a_published_encoder_is_tuned_and_stays_stock(kiln, published):
 def test_a_decoder_with_no_pad_token_classifies_through_lora(kiln, published):
     write_lines(kiln.folder / "train.csv", reviews(40))
     options = ["--base", published("distilbert/distilgpt2"), "--lora.rank", "2", "--budget", "4steps"]
-    kiln("train", "classify", "train.csv", *options, *SHORT, "--evaluate-every", "9steps")
+    kiln.here("train", "classify", "train.csv", *options, *SHORT, "--evaluate-every", "9steps")
     texts = ["Short.", "A rather longer text, at night."]
     stock = pipeline("text-classification", model=str(kiln.folder / "run/model"))(texts, batch_size=2)
     for ours, expected in zip(lmkiln.predict(kiln.folder / "run", texts, probabilities=True), stock, strict=True):

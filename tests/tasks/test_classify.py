@@ -20,7 +20,10 @@ def test_it_learns_keeps_the_best_and_names_its_labels(kiln, classifier):
 
 def test_predict_answers_line_by_line_as_the_stock_pipeline_does(kiln, classifier):
     texts = ["1: The cat sees the owl at night.", "", "22: The dog likes the fox on the hill."]
-    assert kiln("predict", classifier, "--input", write_lines(kiln.folder / "in.txt", texts)).stdout == "night\n\nday\n"
+    assert (
+        kiln.here("predict", classifier, "--input", write_lines(kiln.folder / "in.txt", texts)).stdout
+        == "night\n\nday\n"
+    )
     table, output = (
         write_lines(kiln.folder / "in.csv", ["id,text", *(f"1,{text}" for text in texts)]),
         kiln.folder / "out",
@@ -47,7 +50,7 @@ def test_pairs_with_large_scores_from_a_decoder(kiln, reference):
     ]
     write_lines(kiln.folder / "pairs.jsonl", map(json.dumps, rows))
     columns = ["--data.column", "a", "--data.column", "b", "--data.label", "price"]
-    summary = kiln(
+    summary = kiln.here(
         "train",
         "classify",
         "pairs.jsonl",
@@ -72,7 +75,7 @@ def test_pairs_with_large_scores_from_a_decoder(kiln, reference):
 
 def test_from_random_weights_each_example_comes_once_an_epoch(kiln):
     write_lines(kiln.folder / "train.csv", reviews(200))
-    summary = kiln("train", "classify", "train.csv", "--budget", "2epochs", "--out", "run", "--json").json
+    summary = kiln.here("train", "classify", "train.csv", "--budget", "2epochs", "--out", "run", "--json").json
     rows = [tuple(row["input_ids"][: sum(row["attention_mask"])]) for row in lmkiln.batches(kiln.folder / "run")]
     kept = summary["ledger"]["kept"]
     assert len(rows) == 2 * kept and len(set(rows[:kept])) == kept and set(rows[:kept]) == set(rows[kept:])
@@ -84,7 +87,7 @@ def test_the_glue_suite_prints_one_table_with_the_average(kiln, encoder):
         write_lines(kiln.folder / f"glue/CoLA/{name}.tsv", [f"gj04\t{label}\t\t{text}" for text, label in lines])
         pairs = [f"{text}\t{text}\t{label * 2.5 + len(text) / 100}" for text, label in lines]
         write_lines(kiln.folder / f"glue/STS-B/{name}.tsv", ["sentence1\tsentence2\tscore", *pairs])
-    table = kiln("evaluate", encoder, "--suite", "glue", "--suite-data", "glue", "--budget", "30steps").stdout
+    table = kiln.here("evaluate", encoder, "--suite", "glue", "--suite-data", "glue", "--budget", "30steps").stdout
     scores = {line.split()[0]: float(line.split()[1]) for line in table.splitlines()[1:]}
     assert list(scores) == ["cola", "sts-b", "average"] and scores["average"] > 30
     assert scores["average"] == pytest.approx((scores["cola"] + scores["sts-b"]) / 2, abs=0.11)

@@ -26,7 +26,7 @@ def test_languages_are_sampled_by_temperature_and_survive_the_round_trip(kiln):
     (kiln.folder / "texts/train.vi.gz").write_bytes(gzip.compress("\r\n".join(VIETNAMESE).encode()))
     write_pairs(kiln.folder, "pairs", 40)
     options = [*TINY, "--data.length", "64", "--batch-tokens", "1024", "--budget", "1epochs", "--out", "run", "--json"]
-    summary = kiln("train", "denoise", "texts", "--source", "pairs.en", "--target", "pairs.de", *options).json
+    summary = kiln.here("train", "denoise", "texts", "--source", "pairs.en", "--target", "pairs.de", *options).json
     tokenizer, seen = AutoTokenizer.from_pretrained(kiln.folder / "run/model"), Counter()
     lines = {"<2hi>": HINDI, "<2vi>": VIETNAMESE, "<2de>": toy_pairs(40)["de"]}
     for row in lmkiln.batches(kiln.folder / "run"):
@@ -38,7 +38,7 @@ def test_languages_are_sampled_by_temperature_and_survive_the_round_trip(kiln):
     assert len(tokenizer(" बिल्ली")["input_ids"]) == 2
 
     write_lines(kiln.folder / "a", VIETNAMESE[:40])
-    kiln(
+    kiln.here(
         "train",
         "seq2seq",
         "--source",
@@ -70,7 +70,7 @@ def test_sentinels_are_distinct_and_source_with_target_gives_back_a_long_documen
         "--data.length",
         "64",
     ]
-    kiln("train", "denoise", "book.txt", *TINY, *options, "--budget", "1epochs", "--out", "run")
+    kiln.here("train", "denoise", "book.txt", *TINY, *options, "--budget", "1epochs", "--out", "run")
     tokenizer, restored = AutoTokenizer.from_pretrained(kiln.folder / "run/model"), ""
     for row in lmkiln.batches(kiln.folder / "run"):
         source, target = (

@@ -54,7 +54,7 @@ def test_validation_masks_are_fixed_whatever_training_masks(kiln, text, encoder)
         "--data.length",
         "32",
     ]
-    summary = kiln(
+    summary = kiln.here(
         "train",
         "masked",
         text,
@@ -90,7 +90,9 @@ def test_one_line_a_row_with_another_architecture_and_tokenizer(kiln):
         "--model.context",
         "32",
     ]
-    finished = kiln("train", "masked", "lines.txt", *TINY, *options, "--budget", "1epochs", "--out", "run", "--json")
+    finished = kiln.here(
+        "train", "masked", "lines.txt", *TINY, *options, "--budget", "1epochs", "--out", "run", "--json"
+    )
     assert finished.json["ledger"]["truncated"] == 1 and "1 of 26 records are longer" in finished.stderr
     tokenizer = AutoTokenizer.from_pretrained(kiln.folder / "run/model")
     rows = Counter(tuple(restored(row)[: sum(row["attention_mask"])]) for row in lmkiln.batches(kiln.folder / "run"))
@@ -99,7 +101,7 @@ def test_one_line_a_row_with_another_architecture_and_tokenizer(kiln):
 
 def test_a_masks_spelling_in_the_text_stays_text(kiln):
     write_lines(kiln.folder / "text.txt", ["A <mask> and a <pad> in naïve 東京."] * 20)
-    kiln(
+    kiln.here(
         "train",
         "masked",
         "text.txt",

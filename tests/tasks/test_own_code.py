@@ -50,7 +50,7 @@ def test_an_own_model_trains_resumes_exactly_and_runs_only_when_named(kiln, text
         "--checkpoint-every",
         "2steps",
     ]
-    kiln(*command, "--out", "whole", "--launcher", "inline")
+    kiln(*command, "--out", "whole")
     kiln(*command, "--out", "run", status=143, fault="at_step([3], lambda _: kill('SIGTERM'))")
     shutil.copytree(kiln.folder / "run", kiln.folder / "theirs")
     kiln("resume", "run")

@@ -62,7 +62,7 @@ def tiny(family, folder):
 def test_a_family_is_trained_with_its_own_codes_and_a_new_language_gets_a_tag(kiln, family):
     tokenizer, files = tiny(family, kiln.folder / "base"), write_pairs(kiln.folder, "train", 12)
     data = ["--source", files["en"], "--target", files["de"], "--source", files["en"], "--target", f"kw={files['de']}"]
-    assert "new language tags" in kiln("train", "seq2seq", *data, "--base", "base", *SHORT).stderr
+    assert "new language tags" in kiln.here("train", "seq2seq", *data, "--base", "base", *SHORT).stderr
     expected = tokenizer(">>deu<< " * (family == "marian") + LINES["en"][0], text_target=LINES["de"][0])
     saved, rows = (
         transformers.AutoTokenizer.from_pretrained(kiln.folder / "run/model"),
@@ -89,7 +89,7 @@ def test_t5_translates_by_its_prefix_and_is_tuned(kiln, published):
     with pytest.raises(lmkiln.InputError, match="It has: en-de, en-fr, en-ro"):
         lmkiln.generate(base, "The house", target_language="hi")
     files = write_pairs(kiln.folder, "train", 12)
-    summary = kiln(
+    summary = kiln.here(
         "train",
         "seq2seq",
         "--source",
@@ -123,8 +123,8 @@ def test_t5_translates_by_its_prefix_and_is_tuned(kiln, published):
 def test_t5_denoises_with_its_sentinels_and_learns_the_letters_it_lacks(kiln, published):
     base, line = published("google-t5/t5-small"), "बिल्ली बगीचे में है </s>"
     write_lines(kiln.folder / "train.hi", [f"{number} {line}" for number in range(20)])
-    assert "unknown token" in kiln("prepare", "denoise", "train.hi", "--base", base).stderr
-    summary = kiln(
+    assert "unknown token" in kiln.here("prepare", "denoise", "train.hi", "--base", base).stderr
+    summary = kiln.here(
         "train", "denoise", "train.hi", "--base", base, "--add-vocab", "40", *SHORT, "--budget", "1steps"
     ).json
     tokenizer, row = (
@@ -144,7 +144,7 @@ def test_bart_is_tuned_on_summaries(kiln, published):
     base = published("facebook/bart-base")
     write_lines(kiln.folder / "long.txt", LINES["en"])
     write_lines(kiln.folder / "short.txt", [" ".join(line.split()[:3]) for line in LINES["en"]])
-    summary = kiln(
+    summary = kiln.here(
         "train",
         "seq2seq",
         "--source",

@@ -98,11 +98,11 @@ def test_evaluate_and_score_are_sacrebleus_on_raw_text(kiln, translator):
     files = write_pairs(kiln.folder, "test", 7, seed=5)
     references = [[line.replace("eht", "sad", 1) for line in TEST["de"]], [line[:-9] + "," for line in TEST["de"]]]
     names = [write_lines(kiln.folder / f"reference{number}.de", lines) for number, lines in enumerate(references)]
-    scores = kiln("evaluate", translator, "--source", files["en"], "--references", *names, "--json").json
+    scores = kiln.here("evaluate", translator, "--source", files["en"], "--references", *names, "--json").json
     assert 10 < scores["bleu"] == pytest.approx(sacrebleu.corpus_bleu(TEST["de"], references).score) != 100
     assert scores["chrf"] == pytest.approx(sacrebleu.corpus_chrf(TEST["de"], references).score)
     assert scores["bleu_signature"].startswith("nrefs:2|case:mixed|eff:no|tok:13a")
-    again = kiln("score", "--metric", "bleu", "--hypotheses", files["de"], "--references", *names, "--json").json
+    again = kiln.here("score", "--metric", "bleu", "--hypotheses", files["de"], "--references", *names, "--json").json
     assert again == {"bleu": scores["bleu"], "bleu_signature": scores["bleu_signature"]}
     assert "test.de has 7, one has 1" in kiln.refusal(
         "score", "--hypotheses", "test.de", "--references", write_lines(kiln.folder / "one", ["x"]).name
@@ -117,7 +117,7 @@ def test_a_new_language_gets_a_tag_and_early_stopping_keeps_the_best(kiln, trans
     write_lines(kiln.folder / "b2", ["qqq zzz"] * 7)
     data = ["--source", "en=a", "--target", "hi=b", "--valid-source", "a2", "--valid-target", "b2", "--add-vocab", "20"]
     options = ["--budget", "900steps", "--evaluate-every", "5steps", "--patience", "2", "--out", "run", "--json"]
-    summary = kiln("train", "seq2seq", *data, "--base", translator, *options).json
+    summary = kiln.here("train", "seq2seq", *data, "--base", translator, *options).json
     assert summary["stopped_early"] and summary["steps"] < 300
     assert summary["valid_loss"] <= min(
         summary["initial_valid_loss"], *(row.get("valid_loss", 99) for row in metrics(kiln.folder / "run"))
@@ -135,7 +135,7 @@ def test_summaries_need_no_language_and_keep_long_sources(kiln):
         for number in range(100)
     ]
     write_lines(kiln.folder / "news.jsonl", map(json.dumps, rows))
-    summary = kiln(
+    summary = kiln.here(
         "train",
         "seq2seq",
         "news.jsonl",

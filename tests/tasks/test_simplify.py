@@ -26,9 +26,7 @@ def simplifier(made_once):
         options = ["--source", "train.complex", "--target", "train.simple", "--language", "pt", "--data.detokenize"]
         options += ["--valid-source", "valid.complex", "--valid-references", "one", "two", "--out", "run"]
         options += ["--model.layers", "1", "--model.width", "64", "--batch-tokens", "512", "--budget", "250steps"]
-        (kiln.folder / "stderr").write_text(
-            kiln("train", "simplify", *options, OMP_NUM_THREADS=2, OMP_WAIT_POLICY="passive").stderr, encoding="utf-8"
-        )
+        (kiln.folder / "stderr").write_text(kiln.here("train", "simplify", *options).stderr, encoding="utf-8")
 
     return made_once("simplifier", make) / "run"
 

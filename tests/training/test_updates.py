@@ -53,13 +53,13 @@ def test_muon_keeps_singular_vectors_and_evens_out_singular_values(shape):
 def test_a_cyclic_sequence_is_learnt_with_one_shift(kiln, optimizer):
     write_lines(kiln.folder / "cycle.txt", ["abcdefg" * 3000])
     options = [*TINY, "--tokenizer", "bytes", "--budget", "80steps", "--out", "run", *optimizer]
-    assert ("selects plain AdamW" in kiln("train", "causal", "cycle.txt", *options).stderr) == bool(optimizer)
+    assert ("selects plain AdamW" in kiln.here("train", "causal", "cycle.txt", *options).stderr) == bool(optimizer)
     assert read_json(kiln.folder / "run/plan.json")["optimizer"]["name"] == ("adamw" if optimizer else "muon")
     assert lmkiln.generate(kiln.folder / "run", "cde", greedy=True, max_new_tokens=8) == "cdefgabcdef"
 
 
 def test_a_time_budget_is_kept_and_the_rate_decays_within_it(kiln, text):
-    summary = kiln("train", "causal", text, "--budget", "14s", "--out", "run", "--json").json
+    summary = kiln.here("train", "causal", text, "--budget", "14s", "--out", "run", "--json").json
     rates = [row["lr"] for row in metrics(kiln.folder / "run")]
     assert abs(summary["train_seconds"] - 14) <= 3 and rates[-1] < 0.15 * max(rates)
 
@@ -69,7 +69,7 @@ def test_many_passes_are_regularised_and_the_best_model_is_kept(kiln):
     write_lines(kiln.folder / "noise.txt", ["".join(word) for word in words[:150]])
     write_lines(kiln.folder / "valid.txt", ["".join(word) for word in words[150:]])
     options = [*TINY, "--model.width", "64", "--valid", "valid.txt", "--budget", "60epochs", "--out", "run", "--json"]
-    summary = kiln("train", "causal", "noise.txt", *options).json
+    summary = kiln.here("train", "causal", "noise.txt", *options).json
     plan = read_json(kiln.folder / "run/plan.json")
     losses = [row["valid_loss"] for row in metrics(kiln.folder / "run") if "valid_loss" in row]
     assert plan["model"]["dropout"] > 0 and plan["optimizer"]["weight_decay"] > 0

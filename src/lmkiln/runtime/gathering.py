@@ -64,7 +64,7 @@ def _lead(seat: Seat, door: Board, lead: Callable[[Seat], dict[str, Any]]) -> di
         raise
     finally:
         board.post("ending", ending)
-        deadline = time.monotonic() + _SECONDS_FOR_LATECOMERS
+        deadline = time.monotonic() + (1 if board.read("failed") not in (None, "stopped") else _SECONDS_FOR_LATECOMERS)
         while (
             not (all_left := all(board.read(f"left-{n}") for n in range(1, seat.size))) and time.monotonic() < deadline
         ):
