@@ -26,6 +26,7 @@ def main():
     source, target = (next(arguments.pairs.glob(f"train.{side}*")) for side in ("complex", "simple"))
     data = {"source": source, "target": target, "language": "en", "data": {"detokenize": True}}
     data["valid_source"], data["valid_references"] = asset("valid")
+    data["model"] = {"dropout": 0} if arguments.base else {}  # It sees no pair twice.
     summary = lmkiln.train("simplify", **data, base=arguments.base, budget=arguments.budget, out=arguments.out)
     print(json.dumps({key: summary[key] for key in summary if key.startswith(("valid", "t", "controls"))}), flush=True)
     if arguments.no_test:

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 import torch
-from support import ROOT, TINY, TINY_OPTIONS, assert_same_run, metrics, train_here
+from support import ROOT, TINY, TINY_OPTIONS, assert_same_run, metrics, sentences, train_here, write_lines
 
 import lmkiln
 
@@ -119,7 +119,10 @@ def test_the_example_moves_the_middle_last_and_is_the_one_in_the_docs(tmp_path, 
     from transformers import AutoTokenizer
 
     example = ROOT / "examples/fill_in_the_middle.py"
-    run = train_here(f"{example}:FillInTheMiddle", text, **TINY_OPTIONS, budget="6steps", out=tmp_path / "run")
+    valid = write_lines(tmp_path / "valid.txt", sentences(9, seed=99))
+    run = train_here(
+        f"{example}:FillInTheMiddle", text, **TINY_OPTIONS, valid=valid, budget="6steps", out=tmp_path / "run"
+    )
     tokenizer = AutoTokenizer.from_pretrained(run / "model")
     rows = [
         tokenizer.decode([row["input_ids"][0], *(x for x in row["labels"] if x >= 0)]) for row in lmkiln.batches(run)

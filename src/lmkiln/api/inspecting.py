@@ -91,7 +91,7 @@ def status(run: Location) -> dict[str, Any]:
         with Path(job["log"]).open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - 4000))
             job["output"] = "\n".join(file.read().decode(errors="replace").splitlines()[-15:])
-    reached = {name: last[name] for name in ("step", "tokens", "seconds", "loss") if name in last}
+    reached: dict[str, Any] = {name: last[name] for name in ("step", "tokens", "seconds", "loss") if name in last}
     return {"run": str(folder.path), "state": state, "budget": folder.options().budget, **reached, **job}
 
 

@@ -9,7 +9,7 @@ from lmkiln.display import printable
 
 
 def converse(model: str, options: dict[str, Any]) -> None:
-    reply, messages = open_conversation(model, options), []
+    reply, messages = open_conversation(model, options), list[dict[str, str]]()
     with suppress(ImportError):
         import readline  # noqa: F401  # Gives `input` editing and history.
     print("Type a message. /new starts again, and Ctrl-D ends.", file=sys.stderr)

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer
 
@@ -41,7 +42,7 @@ class ChatFormat:
 
     def __init__(self, tokenizer: TextTokenizer) -> None:
         self._template, config = template_of(tokenizer.folder), read_json(tokenizer.folder / "tokenizer_config.json")
-        self._variables = {
+        self._variables: dict[str, Any] = {
             name: value["content"] if isinstance(value, dict) else value
             for name, value in config.items()
             if name.endswith("_token") and isinstance(value, str | dict)

@@ -116,7 +116,7 @@ def _as_llama_cpp_wants(name: str, weight: torch.Tensor, config: Config) -> torc
     if config.model_type == "gpt2" and weight.ndim == 2 and ".c_" in name:
         return weight.T
     if config.model_type == "llama" and ("q_proj" in name or "k_proj" in name):  # It rotates neighbours, not halves.
-        return weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).reshape(weight.shape)
+        return torch.unflatten(weight, 0, (-1, 2, config.head_dim // 2)).transpose(1, 2).reshape(weight.shape)
     return weight
 
 
@@ -146,8 +146,12 @@ def log_probabilities(file: Path, probe: Probe) -> np.ndarray:
     """Through transformers' own reader, which knows the model only from the file."""
     import gguf
 
-    # It takes these two sizes to be the family's usual ones, unless it is told.
-    names = {"qwen3.attention.key_length": "head_dim", "gpt2.feed_forward_length": "n_inner"}
+    # It takes these sizes to be the family's usual ones, unless it is told.
+    names = {
+        "qwen3.attention.key_length": "head_dim",
+        "gpt2.feed_forward_length": "n_inner",
+        "gpt2.context_length": "n_positions",
+    }
     sizes = {names[key]: field.contents() for key, field in gguf.GGUFReader(file).fields.items() if key in names}
     with redirect_stderr(io.StringIO()):  # Its progress bar.
         model = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, dtype=torch.float32, **sizes)

@@ -48,7 +48,7 @@ class _Run:
             for name in ("loss", *_SCORES)
             if is_number(scores.get(f"valid_{name}"))
         }
-        seconds = self.summary.get("train_seconds", last.get("seconds", 0))
+        seconds = self.summary.get("train_seconds") or last.get("seconds", 0)
         used = {
             "Time": format_seconds(seconds),
             "Tokens": format_count(last.get("tokens", 0)),

@@ -14,6 +14,7 @@ from lmkiln.data.controlled import ControlledRecords
 from lmkiln.data.controls import Controls
 from lmkiln.data.example_store import Examples
 from lmkiln.data.framing import FRAMING_FILE, Frame, Framing
+from lmkiln.data.grouping import GroupedExamples
 from lmkiln.data.parallel import Part, PartFinder
 from lmkiln.data.preparation import Preparation
 from lmkiln.data.prepared_examples import PreparedExamples
@@ -81,6 +82,10 @@ class Simplify(Seq2Seq):
 
     def traits(self) -> Traits:
         return replace(super().traits(), tuning_share=0.1)
+
+    def _examples(self, plan: Plan) -> GroupedExamples:
+        """By the longer side alone. Sorting by both would put the copies in some batches and the rewrites in others."""
+        return self.data.grouped(plan, lambda entries: self._sizes(entries).max(1, keepdims=True).repeat(2, 1))
 
     def _spread(self, examples: Examples) -> dict[str, np.ndarray]:
         labels = examples.entries(np.unique(np.arange(5000) * len(examples) // 5000))["label"]

@@ -11,7 +11,7 @@ MOST_ROLLBACKS = 2
 
 def is_spike(loss: float, guard: GuardState) -> bool:
     """Far beyond what one hard batch does. Not-a-number counts too."""
-    return guard.usual_loss is not None and not loss <= 1.5 * guard.usual_loss + 2
+    return guard.usual_loss is not None and not loss <= 1.5 * guard.usual_loss + 2 + 4 * guard.usual_swing
 
 
 def judge(loss: float, gradient_norm: float, guard: GuardState) -> str | None:
@@ -22,6 +22,7 @@ def judge(loss: float, gradient_norm: float, guard: GuardState) -> str | None:
         guard.skipped += 1
         return "spike" if finite else "non-finite"
     guard.bad_in_a_row = 0
+    guard.usual_swing += 0.05 * (abs(loss - (guard.usual_loss or loss)) - guard.usual_swing)
     guard.usual_loss = loss if guard.usual_loss is None else 0.95 * guard.usual_loss + 0.05 * loss
     return None
 

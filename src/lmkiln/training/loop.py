@@ -54,7 +54,7 @@ class Trainer:
     def _now(self) -> float:
         """Rank 0's time. The same exchange tells everyone if anyone has been asked to stop."""
         told = self.group.numbers([self.clock.now(), self.should_stop()])
-        self.state.seconds, self._is_stopping = told[0, 0].item(), bool(told[:, 1].any())
+        self.state.seconds, self._is_stopping = float(told[0, 0]), bool(told[:, 1].any())
         return self.state.seconds
 
     def rehearse(self, batches: list[Batch]) -> None:

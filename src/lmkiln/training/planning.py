@@ -274,7 +274,8 @@ class Planner:
 
     def _base_rate(self, shape: Shape) -> float:
         """Before scaling. It comes to about 5e-5 for BERT-base: narrow models have larger weights, and take more."""
-        return 1.5e-4 * max(1, 768 / shape.width) * (10 if self.options.lora.rank else 1)
+        factor = 10 if self.options.lora.rank else 4 if shape.arch.endswith("t5") else 1  # T5's weights are larger too.
+        return 1.5e-4 * max(1, 768 / shape.width) * factor
 
     def _rates(self, shape: Shape, batch: int, steps: float, passes: float) -> Rates:
         given = self.options.optimizer

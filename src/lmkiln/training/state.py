@@ -17,6 +17,7 @@ class Leg(BaseModel):
 
 class GuardState(BaseModel):
     usual_loss: float | None = None
+    usual_swing: float = 0.0  # Batches of like length can differ by far more than random ones.
     bad_in_a_row: int = 0
     last_good: tuple[int, int, int] | None = None  # That batch's position, blocks and row length.
     skipped: int = 0
