@@ -8,15 +8,24 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import read_json, reviews, sentences, write_lines
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, pipeline
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoTokenizer,
+    T5Config,
+    T5ForConditionalGeneration,
+    pipeline,
+)
 
 import lmkiln
+from lmkiln.config.options import ModelOptions
 from lmkiln.config.plan import Setup
 from lmkiln.data.masking import Masker
 from lmkiln.data.rows import cut_rows
 from lmkiln.events import Reporter
 from lmkiln.inference.loading import load
-from lmkiln.models.configs import context_of
+from lmkiln.models.building import load_model
+from lmkiln.models.configs import base_config, context_of
 from lmkiln.models.decoder_loss import decoder_loss
 from lmkiln.models.encoder_loss import encoder_loss
 
@@ -135,3 +144,16 @@ def test_a_decoder_with_no_pad_token_classifies_through_lora(kiln, published):
     stock = pipeline("text-classification", model=str(kiln.folder / "run/model"))(texts, batch_size=2)
     for ours, expected in zip(lmkiln.predict(kiln.folder / "run", texts, probabilities=True), stock, strict=True):
         assert ours["probabilities"][expected["label"]] == pytest.approx(expected["score"], abs=1e-4)
+
+
+def test_a_t5_with_an_output_layer_of_its_own_keeps_it_when_tokens_are_added(tmp_path):
+    config = T5Config(vocab_size=20, d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2, tie_word_embeddings=False)
+    stock, ids = T5ForConditionalGeneration(config).eval(), torch.tensor([[3, 4, 5]])
+    stock.lm_head.weight = torch.nn.Parameter(torch.randn(20, 8))
+    stock.save_pretrained(tmp_path / "base")
+    place = str(tmp_path / "base")
+    grown, _ = load_model(place, base_config(place, "seq2seq", ModelOptions()), "seq2seq", vocab_size=24)
+    grown.save_pretrained(tmp_path / "grown")
+    for model in (grown, T5ForConditionalGeneration.from_pretrained(tmp_path / "grown")):
+        logits, wanted = (each(input_ids=ids, decoder_input_ids=ids).logits for each in (model, stock))
+        torch.testing.assert_close(logits[..., :20], wanted)

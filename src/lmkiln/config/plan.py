@@ -91,6 +91,7 @@ class Validation(BaseModel):
     patience: int = 0
     cost: float = 1 / 3  # Of a token, beside training on one.
     tuning_share: float = 0.0  # Of a time budget, for the task to tune the finished model.
+    tuning_tokens: int = 0  # Of validation data, in each of its trials.
 
 
 @dataclass(frozen=True)

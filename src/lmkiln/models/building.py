@@ -128,9 +128,19 @@ def load_model(place: str, config: Config, role: Role, vocab_size: int = 0, seed
             raise ValueError(f"its weights lack {min(needed)}")
     parameters = [parameter for name, parameter in model.named_parameters() if name in new]
     if vocab_size > model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(vocab_size)
+        _grow_vocabulary(model, vocab_size)
         parameters += [*model.get_input_embeddings().parameters(), *output_layer(model).parameters()]
     return _with_fused_gelu(model), parameters
+
+
+@torch.no_grad()
+def _grow_vocabulary(model: Model, size: int) -> None:
+    """transformers takes every T5 for tied, and resizing would throw away the output layer of one that is not."""
+    output = model.get_output_embeddings()
+    own = output.weight.clone() if output and output.weight is not model.get_input_embeddings().weight else None
+    model.resize_token_embeddings(size)
+    if own is not None and model.get_output_embeddings().weight is model.get_input_embeddings().weight:
+        model.get_output_embeddings().weight = nn.Parameter(torch.cat([own, own.mean(0).expand(size - len(own), -1)]))
 
 
 def _with_fused_gelu(model: Model) -> Model:

@@ -187,12 +187,12 @@ class Seq2Seq(Task):
             self.length,
         )
 
-    def _validation_entries(self, plan: Plan) -> np.ndarray:
-        return np.concatenate(list(self.data.validation_entries(plan.validation.tokens, self._sizes)))
+    def _validation_entries(self, tokens: int) -> np.ndarray:
+        return np.concatenate(list(self.data.validation_entries(tokens, self._sizes)))
 
     def validate(self, assess: Assess, model: "Model", plan: Plan, length: int) -> Metrics:
         """With several directions, each has its own figures, and the plain names are their means."""
-        entries = self._validation_entries(plan)
+        entries = self._validation_entries(plan.validation.tokens)
         groups = np.unique(entries["group"]).tolist()
         each = {group: self._validate_group(assess, model, entries[entries["group"] == group]) for group in groups}
         names = dict.fromkeys(name for scores in each.values() for name in scores)

@@ -81,7 +81,8 @@ class Simplify(Seq2Seq):
         return "sari"
 
     def traits(self) -> Traits:
-        return replace(super().traits(), tuning_share=0.1)
+        """SARI on a small sample is too noisy to pick a step by, until the data repeats."""
+        return replace(super().traits(), tuning_share=0.15, keeps_best=False)
 
     def _examples(self, plan: Plan) -> GroupedExamples:
         """By the longer side alone. Sorting by both would put the copies in some batches and the rewrites in others."""
@@ -119,7 +120,7 @@ class Simplify(Seq2Seq):
 
     def tune(self, model: "Model", plan: Plan, has_time: Callable[[], bool]) -> bool:
         """Moves one control at a time, in shrinking steps, for as long as SARI rises."""
-        entries = self._validation_entries(plan)
+        entries = self._validation_entries(plan.validation.tuning_tokens)
         sources, references = self.data.written(entries)
 
         def score(values: Controls) -> float:

@@ -101,7 +101,7 @@ class Planner:
             optimizer=rates,
             schedule=self._schedule(shape, rates),
             label_smoothing=self._smoothing(passes),
-            validation=self._validation(tokens, passes),
+            validation=self._validation(shape, tokens, passes),
             setup=setup,
             reasons=self.reasons,
         )
@@ -323,14 +323,13 @@ class Planner:
         self.reasons["schedule"] = "given" if given.name else f"flat for {flat:.0%}, then to zero as the budget ends"
         return Schedule(name=name, warmup=warmup, flat=flat)
 
-    def _validation(self, tokens: float, passes: float) -> Validation:
+    def _validation(self, shape: Shape, tokens: float, passes: float) -> Validation:
         traits, many = self.traits, passes > _MANY_PASSES
         keep_best, decodes = many or traits.keeps_best, traits.validation_cost > 1
         least = max(1024, tokens / (10 if self.base else 4)) if self.budget.is_time else max(4096, tokens)
         sample = round(min(4e6, max(tokens / 100, min(32768, least))))
         if decodes:  # Five validations, with those of the start and the average, must fit a tenth of the budget.
             sample = round(min(1e5, max(256 if self.budget.is_time else 1024, tokens / 75 / traits.validation_cost)))
-            sample = max(256, sample // 3) if traits.tuning_share else sample  # It is decoded for each trial too.
         cost = min(sample, self.valid_tokens or sample) * traits.validation_cost
         times = int((0.05 if keep_best else 0.013) * tokens / cost)
         self.reasons["validation"] = "a later model can be worse" if keep_best else "the same sample each time"
@@ -343,4 +342,6 @@ class Planner:
             patience=patience if self.options.patience is None else self.options.patience,
             cost=traits.validation_cost,
             tuning_share=traits.tuning_share,
+            # For 16 trials. A narrow model's decoding costs far more than its arithmetic.
+            tuning_tokens=round(min(1e5, max(sample, tokens * traits.tuning_share / 16 / max(0.7, 220 / shape.width)))),
         )
