@@ -70,8 +70,7 @@ def main():
                 "precision": "fp32",
             }
             losses = {}
-            for device in ("cpu", "xla"):
-                compiled.clear()
+            for device in ("xla", "cpu"):
                 run = work / f"{name}-{device}"
                 summary = lmkiln.train(
                     task, data, **options, device=device, budget=f"{STEPS}steps", launcher="inline", out=run
@@ -79,13 +78,14 @@ def main():
                 losses[device] = [json.loads(line)["loss"] for line in read_lines(run / "metrics.jsonl")] + [
                     summary["valid_loss"]
                 ]
+            graphs, compiled[:] = compiled[:STEPS], []
             gap = max(abs(a - b) for a, b in zip(*losses.values(), strict=True))
-            print(f"{name}: losses within {gap:.1e} of the CPU's; graphs compiled in each step: {compiled}", flush=True)
-            assert gap < 5e-3 and not any(compiled[2:])
+            print(f"{name}: losses within {gap:.1e} of the CPU's; graphs compiled in each step: {graphs}", flush=True)
+            assert gap < 5e-3 and not any(graphs[2:])
             if name == "tied":
-                model = transformers.AutoModelForCausalLM.from_pretrained(run / "model")
+                model = transformers.AutoModelForCausalLM.from_pretrained(work / "tied-xla/model")
                 assert model.lm_head.weight is model.model.embed_tokens.weight
-                assert abs(lmkiln.evaluate(run, data)["loss"] - lmkiln.evaluate(work / "tied-cpu", data)["loss"]) < 5e-3
+                assert abs(lmkiln.evaluate(work / "tied-xla", data)["loss"] - lmkiln.evaluate(work / "tied-cpu", data)["loss"]) < 5e-3
         cores = torch_xla.runtime.global_runtime_device_count()
         assert cores == 1 or (split and all(f"devices=[{cores},1]" in each for each in split))
         print(f"Rows were split between {cores} cores.")

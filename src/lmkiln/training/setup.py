@@ -56,10 +56,9 @@ class SetupChooser:
         if not recorded or recorded.device != name:
             self.reasons["device"] = reason
         self.reporter.phase(f"checking {name}", trying="device" if asked == "auto" and name != "cpu" else None)
-        self._probe, self.device = (
-            Probe(self.role),
-            XlaDevice() if name == "xla" else Device(name, self.seat.local_size),
-        )
+        # The device comes first: autograd counts the devices at its first backward pass.
+        self.device = XlaDevice() if name == "xla" else Device(name, self.seat.local_size)
+        self._probe = Probe(self.role)
         if problem := unsupported_gpu_problem(name):
             self.reporter.notice(problem)
         self._check(setup, f"--device {name}", asked == "auto" and name != "cpu")
