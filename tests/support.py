@@ -46,6 +46,9 @@ TRANSLATOR += ["--model.layers", "1", "--model.width", "64", "--model.dropout", 
 TRANSLATOR += ["--budget", "250steps", "--checkpoint-every", "100steps", "--evaluate-every", "80steps", "--out", "run"]
 
 needs_compiler = pytest.mark.skipif(sys.platform != "linux" or not machine.find_compiler(), reason="needs g++")
+needs_int16 = pytest.mark.skipif(
+    needs_compiler.args[0] or " avx2 " not in Path("/proc/cpuinfo").read_text(encoding="utf-8"), reason="needs AVX2"
+)
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or limits")
 
 

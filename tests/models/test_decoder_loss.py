@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same_gradients, gradients_of, needs_compiler
+from support import assert_same_gradients, gradients_of, needs_compiler, needs_int16
 
 from lmkiln.config.plan import Setup, Shape
 from lmkiln.data.rows import NO_TARGET, cut_rows
@@ -78,6 +78,17 @@ def test_the_fused_kernels_agree(length, fields):
 @pytest.mark.parametrize("compiler", ["eager", pytest.param("kernels", marks=needs_compiler)])
 def test_bf16_agrees_roughly(compiler):
     assert_matches_stock(model_of(), packed_batch(), Setup(precision="bf16", compiler=compiler), tolerance=0.05)
+
+
+@needs_int16
+@pytest.mark.parametrize(("arch", "recompute"), [("qwen3", False), ("llama", True), ("gpt2", False), ("phi", False)])
+def test_int16_agrees_closely_in_training_and_is_not_used_in_evaluation(arch, recompute):
+    model, batch = model_of(arch), packed_batch()
+    exact = decoder_loss(copy.deepcopy(model), Setup(compiler="kernels"))
+    setup = Setup(precision="int16", compiler="kernels", recompute_activations=recompute)
+    assert_matches_stock(model, batch, setup, tolerance=2e-3)
+    with torch.no_grad():
+        assert decoder_loss(model, setup)(batch) == exact(batch)
 
 
 @pytest.mark.gpu

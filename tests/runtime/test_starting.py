@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import TINY, posix_only, read_json
+from support import TINY, needs_int16, posix_only, read_json
 
 from lmkiln import machine
 from lmkiln.devices import selection
@@ -56,6 +56,18 @@ def test_a_precision_asked_for_by_name_is_never_swapped(kiln, text):
     options = [*LONG, "--device", "cpu", "--precision", "bf16"]
     ran = kiln("train", "causal", text, *options, status=1, fault=PRETEND_FAST_BUT_WRONG_BF16)
     assert "--precision bf16 failed its check" in ran.stderr and "Falling back" not in ran.stderr
+
+
+@needs_int16
+def test_a_run_in_int16_goes_on_in_fp32_where_there_is_no_compiler(kiln, text):
+    options = ["train", "causal", text, *TINY, "--device", "cpu", "--out", "run"]
+    fault = "around('lmkiln.training.setup:SetupChooser._int16_repays')(lambda *_: True)"
+    kiln(*options, "--budget", "2steps", fault=fault)
+    assert read_json(kiln.folder / "run/plan.json")["setup"]["precision"] == "int16"
+    ran = kiln("resume", "run", "--budget", "4steps", CXX="/nonexistent")
+    assert "goes on in fp32" in ran.stderr and read_json(kiln.folder / "run/summary.json")["steps"] == 4
+    asked = [*options[:-1], "other", "--budget", "2steps", "--precision", "int16"]
+    assert "int16 can't work here: no C++ compiler" in kiln.refusal(*asked, CXX="/nonexistent")
 
 
 @needs_compiler

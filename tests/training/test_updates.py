@@ -43,7 +43,7 @@ def test_accumulation_changes_nothing_even_with_a_row_that_has_no_target():
 def test_muon_keeps_singular_vectors_and_evens_out_singular_values(shape):
     matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    middle = left.mT @ orthogonalise(matrices, torch.float32) @ right.mT
+    middle = left.mT @ orthogonalise(matrices, "fp32") @ right.mT
     values = middle.diagonal(dim1=1, dim2=2)
     assert values.min() > 0.6 and values.max() < 1.25
     assert (middle - values.diag_embed()).abs().max() < 1e-3

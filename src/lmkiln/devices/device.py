@@ -12,7 +12,7 @@ from lmkiln import machine
 from lmkiln.config.plan import Precision
 
 M = TypeVar("M", bound=torch.nn.Module)
-DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "int16": torch.float32}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "alloc_failed")
 
 
@@ -60,6 +60,10 @@ class Device:
             return torch.cuda.get_device_capability(self.torch) >= (8, 0)
         # The second call asks the system for the matrix unit, which a virtual machine may list and not grant.
         return self.is_cpu and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+
+    def gains_from_int16(self) -> bool:
+        """AVX-512 multiplies fp32 as fast as AVX2 does int16."""
+        return self.is_cpu and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
     def compile_obstacle(self) -> str | None:
         """Why torch.compile can't work here."""

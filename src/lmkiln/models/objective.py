@@ -28,7 +28,8 @@ class Objective(nn.Module):
     def __init__(self, model: Model, setup: Setup) -> None:
         super().__init__()
         self.model, self.setup, self.dtype = model, setup, DTYPES[setup.precision]
-        self.kernels = TorchKernels(self.dtype)
+        self.kernels = TorchKernels(setup.precision)
+        self.kernels.products.install(model)
         self._compiled_tokens = 0
 
     def assess(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -87,8 +88,8 @@ class FastObjective(Objective):
         super().__init__(model, setup)
         self._dropout = dropout
         if setup.compiler == "kernels":
-            self.kernels = FusedKernels(self.dtype)
-        self._compiled = TorchKernels(self.dtype)
+            self.kernels = FusedKernels(setup.precision)
+        self._compiled = TorchKernels(setup.precision)
 
     def compile_for(self, tokens: int) -> None:
         super().compile_for(tokens)
@@ -110,7 +111,8 @@ class FastObjective(Objective):
             return (torch.cat([*tensors]) if len(tensors) > 1 else tensors[0]).to(self.dtype)
 
         biases = [linear.bias for linear in linears if linear.bias is not None]
-        return F.linear(hidden, joined([linear.weight for linear in linears]), joined(biases) if biases else None)
+        weight = joined([linear.weight for linear in linears])
+        return self.kernels.products.linear(hidden, weight, joined(biases) if biases else None)
 
     def _drop(self, x: Tensor) -> Tensor:
         if not (self.training and self._dropout and x.is_cpu and x.numel() % 8 == 0):

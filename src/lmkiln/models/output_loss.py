@@ -27,17 +27,18 @@ class _LinearLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, kernels: TorchKernels, smoothing: float
     ) -> Tensor:
         matrix, chunk = weight.to(hidden.dtype), chunk_size(len(weight), hidden.device)
+        multiply = kernels.products.multiply
         d_hidden, d_weight, losses = torch.empty_like(hidden), None, []
         for part, wanted, d_part in zip(*(x.split(chunk) for x in (hidden, targets, d_hidden)), strict=True):
-            loss, d_logits = kernels.cross_entropy(part @ matrix.T, wanted, smoothing)
+            loss, d_logits = kernels.cross_entropy(multiply(part, matrix.T), wanted, smoothing)
             losses.append(loss)
-            torch.mm(d_logits, matrix, out=d_part)
+            multiply(d_logits, matrix, out=d_part)
             if not ctx.needs_input_grad[1]:
                 continue
             if d_weight is None:
-                d_weight = (d_logits.T @ part).float()
+                d_weight = multiply(d_logits.T, part).float()
             elif part.dtype == d_weight.dtype:
-                d_weight.addmm_(d_logits.T, part)
+                multiply(d_logits.T, part, d_weight, out=d_weight)
             else:
                 d_weight += d_logits.T @ part
         ctx.save_for_backward(d_hidden)

@@ -100,7 +100,7 @@ def _finish_preparing(task: Task, reporter: Reporter) -> dict[str, Any]:
 
 def _load_libraries(options: TrainOptions, in_callers_process: bool) -> None:
     budget = parse_duration(options.budget)
-    if budget.is_time and budget.amount >= 30 and options.compile is None and not options.base:
+    if budget.is_time and budget.amount >= 30 and options.compile is None:
         build_meanwhile()
     if not in_callers_process:
         gc.disable()  # Collecting while millions of objects are imported costs a second or more.

@@ -20,7 +20,7 @@ from lmkiln.seat import Seat
 MOST_RESTARTS_AN_HOUR = 3
 _FALLBACKS = {
     "device": "Falling back to the CPU, which is much slower. To get the GPU back, update torch and the driver",
-    "precision": "Falling back to fp32, which is slower. To get bf16 back, update torch",
+    "precision": "Falling back to fp32, which is slower. To get the faster precision back, update torch",
     "compiler": "Falling back to eager mode, which is slower. To get the compiled path back, check the C++ compiler",
 }
 

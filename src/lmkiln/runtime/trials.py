@@ -38,7 +38,7 @@ def _step(name: str, reporter: Reporter) -> dict[str, Any]:
     model = new_model(new_config(shape, None, {}), tuned=True, seed=0)
     chooser = SetupChooser(TrainOptions(device=name), (), reporter)
     device, setup = chooser.start(None)
-    chooser.choose_precision(setup, None)
+    chooser.choose_precision(setup, 60)
     chooser.choose_compiler(setup, 60, has_kernels=True)
     reporter.phase("timing a step")
     objective = decoder_loss(model.to(device.torch), setup)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from lmkiln.config.plan import Rates
+from lmkiln.config.plan import Precision, Rates
+from lmkiln.devices.device import DTYPES
 from lmkiln.devices.group import Group
 from lmkiln.models.building import Model, output_layer
+from lmkiln.models.kernels.products import products_for
 from lmkiln.training.sharding import is_sharded, joined_rows, local, own_rows
 
 # Five rounds of this quintic push every singular value near 1.
@@ -26,8 +28,8 @@ class _Group:
 
 
 class Optimizer:
-    def __init__(self, model: Model, rates: Rates, dtype: torch.dtype, group: Group) -> None:
-        self._rates, self._dtype, self._ranks = rates, dtype, group
+    def __init__(self, model: Model, rates: Rates, precision: Precision, group: Group) -> None:
+        self._rates, self._precision, self._ranks = rates, precision, group
         self.parameters: dict[str, Tensor] = {
             name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
         }
@@ -96,7 +98,7 @@ class Optimizer:
         torch._foreach_lerp_(gradients, momenta, self._rates.momentum)  # Nesterov's look ahead.
         (rows, columns), stack = self.parameters[names[0]].shape, torch.stack(gradients)
         stack = joined_rows(stack, rows, self._ranks) if self._is_sharded else stack
-        updates = self._ranks.share(partial(orthogonalise, dtype=self._dtype), stack)
+        updates = self._ranks.share(partial(orthogonalise, precision=self._precision), stack)
         updates = updates[:, own_rows(rows, self._ranks)] if self._is_sharded else updates
         if self._rates.weight_decay:
             torch._foreach_mul_(parameters, 1 - lr * self._rates.weight_decay)
@@ -130,13 +132,13 @@ class Optimizer:
         )
 
 
-def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+def orthogonalise(matrices: Tensor, precision: Precision) -> Tensor:
     """For each of a stack, a matrix with the same singular vectors and singular values near 1."""
-    a, b, c = _NEWTON_SCHULZ
+    (a, b, c), multiply, dtype = _NEWTON_SCHULZ, products_for(precision).multiply, DTYPES[precision]
     x: Tensor = (matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
     tall = x.shape[1] > x.shape[2]
     for _ in range(5):
-        gram = x.mT @ x if tall else x @ x.mT
-        mix = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.baddbmm(x, x, mix, beta=a) if tall else torch.baddbmm(x, mix, x, beta=a)
+        gram = multiply(x.mT, x) if tall else multiply(x, x.mT)
+        mix = multiply(gram, gram, gram, beta=b, alpha=c)
+        x = multiply(x, mix, x, beta=a) if tall else multiply(mix, x, x, beta=a)
     return x.float()

@@ -22,6 +22,7 @@ from lmkiln.devices.xla import XlaDevice
 from lmkiln.errors import InputError, LmkilnError
 from lmkiln.events import Reporter
 from lmkiln.models.kernels.build import BuildError
+from lmkiln.own_code import is_own
 from lmkiln.seat import Seat
 from lmkiln.training.checking import Probe, WrongNumbers
 
@@ -80,7 +81,7 @@ class SetupChooser:
         setup.recompute_activations = recorded.recompute_activations
         if recorded.device.split(":")[0] != setup.device.split(":")[0]:
             self.reporter.notice(f"The run began on {recorded.device} and goes on with {setup.device}.")
-            self.choose_precision(setup, None)
+            self.choose_precision(setup, 0)
             self.reasons["compiler"] = "the device has changed"
             return
         if recorded.precision == "bf16":
@@ -89,6 +90,8 @@ class SetupChooser:
                 self.reasons["precision"] = _FAILED
             else:
                 self._use_bf16(setup)
+        elif recorded.precision == "int16":
+            self._use_int16(setup, "The run goes on in fp32")
         if recorded.compiler != "eager":
             self._use_compiler(setup, recorded.compiler)
 
@@ -96,13 +99,13 @@ class SetupChooser:
         self.reporter.phase("timing bf16", trying="precision")
         return self.device.matmul_rate("bf16") / self.device.matmul_rate("fp32")
 
-    def choose_precision(self, setup: Setup, nominal_seconds: float | None) -> None:
-        """`nominal_seconds` is for budgets that are not a time, where no timing may decide anything."""
+    def choose_precision(self, setup: Setup, seconds: float, may_time: bool = True) -> None:
+        """Where the budget is not a time, `seconds` is nominal, and no timing may decide anything."""
         if self.options.precision != "auto":
             wanted, reason = self.options.precision == "bf16", "given"
         elif "precision" in self.avoid:
             wanted, reason = False, _FAILED
-        elif nominal_seconds is None:
+        elif may_time:
             gain = self._bf16_gain()
             wanted, reason = (
                 gain >= _BF16_WORTH_IT,
@@ -111,11 +114,41 @@ class SetupChooser:
         elif not self.device.has_native_bf16():
             wanted, reason = False, "this device has no matrix unit for bf16"
         else:
-            wanted = not self.device.is_cpu or nominal_seconds >= _UNTIMED_BF16_FROM_SECONDS
+            wanted = not self.device.is_cpu or seconds >= _UNTIMED_BF16_FROM_SECONDS
             reason = "this device has a matrix unit for it" if wanted else "a short run gains little from bf16"
         self.reasons["precision"] = reason
         if wanted:
             self._use_bf16(setup)
+        elif self.options.precision == "int16" or self._int16_repays(seconds):
+            self._use_int16(setup)
+
+    def _int16_repays(self, seconds: float) -> bool:
+        options = self.options
+        if options.precision != "auto" or options.compile is not None or {"precision", "compiler"} & {*self.avoid}:
+            return False
+        has_own_code = is_own(options.task) or is_own(options.model.arch)  # It may need more of autograd.
+        return seconds >= _KERNELS_REPAY_AFTER_SECONDS and self.device.gains_from_int16() and not has_own_code
+
+    def _use_int16(self, setup: Setup, otherwise: str = "") -> None:
+        automatic, obstacle = self.options.precision == "auto", None
+        self.reporter.phase("checking int16", opaque=True, trying="precision" if automatic else None)
+        if automatic and "precision" in self.avoid:
+            obstacle = "it failed its check"
+        elif not self.device.is_cpu or self.options.compile:
+            obstacle = "it is for CPUs, without --compile"
+        else:
+            try:
+                self._check(setup.model_copy(update={"precision": "int16"}), "--precision int16", automatic)
+            except BuildError as error:
+                obstacle = str(error)
+        if not obstacle:
+            setup.precision = "int16"
+            self.reasons["precision"] = "AVX2 multiplies it faster than fp32" if automatic else "given"
+        elif not automatic:
+            raise InputError(f"--precision int16 can't work here: {obstacle}. Leave it out.")
+        elif otherwise:
+            self.reasons["precision"] = obstacle
+            self.reporter.notice(f"{otherwise}, because int16 can't work here: {obstacle}.")
 
     def _use_bf16(self, setup: Setup) -> None:
         automatic = self.options.precision == "auto"
@@ -133,6 +166,8 @@ class SetupChooser:
         elif has_kernels and self.device.is_cpu and seconds >= _KERNELS_REPAY_AFTER_SECONDS:
             self.reasons["compiler"] = "fused CPU kernels, which build in seconds"
             self._use_compiler(setup, "kernels")
+        elif setup.precision == "int16":
+            self.reasons["compiler"] = "torch.compile can't see through int16 products"
         elif not fixed_shapes:
             self.reasons["compiler"] = "the batches' shapes vary"
         elif seconds >= self.device.compile_repays_after_seconds:
@@ -176,7 +211,7 @@ class SetupChooser:
         options = self.options
         candidates = {
             "compiler": setup.compiler == "kernels",
-            "precision": setup.precision == "bf16" and options.precision == "auto",
+            "precision": setup.precision != "fp32" and options.precision == "auto",
             "device": setup.device != "cpu" and options.device == "auto",
         }
         return next((name for name, automatic in candidates.items() if automatic), None)

@@ -23,7 +23,7 @@ from lmkiln.training.planning import Planner, flops_per_token
 from lmkiln.training.setup import SetupChooser
 from lmkiln.training.stepping import Stepper
 
-_FIRST_GUESS_OF_EFFICIENCY = {"fp32": 0.5, "bf16": 0.25}  # A step's speed, as a share of a matrix product's.
+_FIRST_GUESS_OF_EFFICIENCY = {"fp32": 0.5, "int16": 0.6, "bf16": 0.25}  # As a share of a matrix product's speed.
 _TIME_IN_PASSES = 0.8  # The rest of a time budget goes to the optimizer, validation and saving.
 
 
@@ -114,11 +114,10 @@ class Startup:
         planner.reasons["vocabulary"] = task.data.basis.vocabulary_reason
         plan = planner.plan(setup, budget.amount * device.nominal_flops if budget.is_time else None)
         nominal = plan.expected_tokens * flops_per_token(plan.model, plan.block_length) / device.nominal_flops
+        seconds = budget.amount if budget.is_time else nominal
         has_kernels = task.has_fused_kernels(plan.model)
-        chooser.choose_precision(setup, None if budget.is_time else nominal)
-        chooser.choose_compiler(
-            setup, budget.amount if budget.is_time else nominal, has_kernels, not planner.traits.row_lengths
-        )
+        chooser.choose_precision(setup, seconds, may_time=budget.is_time)
+        chooser.choose_compiler(setup, seconds, has_kernels, not planner.traits.row_lengths)
 
         self._agree(setup)
         self.reporter.phase("building the model", opaque=True, trying=chooser.riskiest(setup))

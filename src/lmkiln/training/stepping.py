@@ -15,7 +15,7 @@ from lmkiln.config.plan import Plan
 from lmkiln.config.units import format_bytes
 from lmkiln.data.fixed_shapes import FixedShapes
 from lmkiln.data.rows import Batch
-from lmkiln.devices.device import DTYPES, Device, is_out_of_memory
+from lmkiln.devices.device import Device, is_out_of_memory
 from lmkiln.devices.group import Group
 from lmkiln.errors import LmkilnError
 from lmkiln.events import Reporter
@@ -45,7 +45,7 @@ class Stepper:
         if self._setup.is_sharded:
             shard(objective, device.torch)
         kind = TracedOptimizer if device.traces else Optimizer
-        self.optimizer = kind(self.model, plan.optimizer, DTYPES[plan.setup.precision], self.group)
+        self.optimizer = kind(self.model, plan.optimizer, plan.setup.precision, self.group)
         self.on_shrink: Callable[[], None] = lambda: None
         self.fixed_lengths = [plan.block_length]
         self._is_in_use = False

@@ -1,4 +1,4 @@
-"""Builds cpu.cpp with the machine's own compiler, for its own instruction set, and keeps the result."""
+"""Builds the C++ files with the machine's own compiler, for its own instruction set, and keeps the result."""
 
 import ctypes
 import hashlib
@@ -11,7 +11,6 @@ from pathlib import Path
 from lmkiln.files import cache_folder, staged
 from lmkiln.machine import find_compiler
 
-_SOURCE = Path(__file__).with_name("cpu.cpp")
 _FLAGS = ["-O3", "-std=c++17", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"]
 _DEADLINE_SECONDS = 300
 _BUILDING = threading.Lock()
@@ -36,22 +35,23 @@ def build_meanwhile() -> None:
     """Importing torch keeps one core busy for longer than building takes on another."""
 
     def build() -> None:
-        with suppress(BuildError):
-            _built(bf16=False)
+        for name in ("products", "cpu"):
+            with suppress(BuildError):
+                _built(name, bf16=False)
 
     threading.Thread(target=build, daemon=True, name="kernels").start()
 
 
-def load_library(bf16: bool) -> ctypes.CDLL:
+def load_library(name: str, bf16: bool = False) -> ctypes.CDLL:
     """Only after torch is imported, so that both use the same OpenMP."""
     try:
-        return ctypes.CDLL(str(_built(bf16)))
+        return ctypes.CDLL(str(_built(name, bf16)))
     except OSError as error:
         raise BuildError(str(error)) from error
 
 
-def _built(bf16: bool) -> Path:
-    compiler = find_compiler()
+def _built(name: str, bf16: bool) -> Path:
+    source, compiler = Path(__file__).with_name(f"{name}.cpp"), find_compiler()
     if compiler is None:
         raise BuildError("no C++ compiler was found")
     command = [compiler, *_FLAGS, f"-DSTORED={'bf16' if bf16 else 'float'}"]
@@ -59,14 +59,14 @@ def _built(bf16: bool) -> Path:
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
     if b"__AVX512F__" in macros:
         command.append("-mprefer-vector-width=512")
-    name = hashlib.sha256(_SOURCE.read_bytes() + macros + " ".join(command).encode()).hexdigest()[:24]
-    library = cache_folder() / "kernels" / f"{name}.so"
+    digest = hashlib.sha256(source.read_bytes() + macros + " ".join(command).encode()).hexdigest()[:24]
+    library = cache_folder() / "kernels" / f"{digest}.so"
     try:
         with _BUILDING:
             if not library.exists():
                 library.parent.mkdir(parents=True, exist_ok=True)
                 with staged(library) as staging:
-                    _run([*command, "-shared", "-fPIC", str(_SOURCE), "-o", str(staging)])
+                    _run([*command, "-shared", "-fPIC", str(source), "-o", str(staging)])
         return library
     except OSError as error:
         raise BuildError(str(error)) from error

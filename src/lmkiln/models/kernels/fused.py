@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lmkiln.config.plan import Precision
 from lmkiln.models.kernels.build import load_library
 from lmkiln.models.kernels.reference import Gains, Layout, TorchKernels, apply
 
@@ -17,9 +18,9 @@ Call = Callable[..., None]
 class FusedKernels(TorchKernels):
     """One pass over memory for each kernel, where eager torch makes five to ten."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__(dtype)
-        self._library = load_library(dtype == torch.bfloat16)
+    def __init__(self, precision: Precision) -> None:
+        super().__init__(precision)
+        self._library = load_library("cpu", precision == "bf16")
 
     def _call(self, name: str, *arguments: Tensor | int | float | None) -> None:
         def convert(value: Tensor | int | float | None) -> object:

@@ -8,7 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lmkiln.config.plan import Precision
 from lmkiln.data.rows import Batch
+from lmkiln.devices.device import DTYPES
+from lmkiln.models.kernels.products import products_for
 
 Gains = tuple[Tensor, Tensor] | tuple[None, None]  # Of the queries' and keys' norms, if they have any.
 
@@ -60,8 +63,8 @@ def _norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 
 class TorchKernels:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, precision: Precision) -> None:
+        self.dtype, self.products = DTYPES[precision], products_for(precision)
 
     def add_norm(
         self, stream: Tensor, update: Tensor | None, gain: Tensor, eps: float, centred: bool = False

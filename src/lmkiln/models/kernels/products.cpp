@@ -1,0 +1,204 @@
+// Matrix products of fp32 tensors, worked out in 16-bit integers, of which AVX2 multiplies twice as many at once.
+//
+// Each run of up to CHUNK values along the summed dimension is scaled to a length of 32,000 and rounded. By
+// Cauchy-Schwarz no sum can then overflow 32 bits, and the error is about a tenth of bf16's. Integer sums are exact,
+// so results don't depend on the number of threads. The file includes no headers, so that it compiles in a second.
+
+#ifndef __AVX2__
+#error "int16 products need AVX2"
+#endif
+
+using i64 = long long;
+typedef float floats __attribute__((vector_size(32), aligned(4), may_alias));
+typedef int pairs __attribute__((vector_size(32), aligned(4), may_alias));
+
+#define UNROLL _Pragma("GCC unroll 8")
+#define INLINE static inline __attribute__((always_inline))
+
+// A panel is PANEL vectors by a chunk. A 32-bit pair holds a vector's values k and k + 8 of each sixteen.
+constexpr i64 CHUNK = 256, PANEL = 16, PAIRS = CHUNK / 2, TILE_ROWS = 4;
+constexpr i64 PANELS_PACKED_AT_ONCE = 8, BLOCK_ROWS = 64, BLOCK_COLUMNS = 256;
+
+INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 parts(i64 count, i64 size) { return (count + size - 1) / size; }
+
+// The floor keeps squares that underflow from making a length too small. NaN and infinity pass on to the result.
+INLINE float unit_of(float squares) { return __builtin_sqrtf(squares + 1e-30f) * (1 / 32000.f); }
+
+INLINE pairs rounded(floats low, floats high, floats scale) {
+    const float rounder = 12582912.f;  // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+    return ((pairs)(low * scale + rounder) & 0xffff) | (pairs)(high * scale + rounder) << 16;
+}
+
+struct Panel {
+    float units[PANEL];
+    int values[PANEL * PAIRS];
+};
+
+// The rows of a product's left side, or the columns of its right. One of the two strides is 1.
+struct Side {
+    const float* data;
+    i64 count, depth, matrix_stride, vector_stride, depth_stride;
+    bool by_vector;  // Whether a panel holds one vector after another, and not one pair of each after another.
+    Panel* panels = nullptr;
+
+    i64 chunks() const { return parts(depth, CHUNK); }
+    i64 panels_in_chunk() const { return parts(count, PANEL); }
+    i64 tasks_in_chunk() const { return parts(panels_in_chunk(), PANELS_PACKED_AT_ONCE); }
+    Panel* chunk_of(i64 matrix, i64 chunk) const { return panels + (matrix * chunks() + chunk) * panels_in_chunk(); }
+
+    void pack(i64 task) const {
+        const i64 matrix = task / tasks_in_chunk() / chunks(), chunk = task / tasks_in_chunk() % chunks();
+        const i64 first = task % tasks_in_chunk() * PANELS_PACKED_AT_ONCE * PANEL;
+        const i64 length = smaller(CHUNK, depth - chunk * CHUNK), padded = parts(length, 16) * 16;
+        const i64 vectors = smaller(PANELS_PACKED_AT_ONCE * PANEL, count - first);
+        const float* from = data + matrix * matrix_stride + chunk * CHUNK * depth_stride + first * vector_stride;
+        Panel* to = chunk_of(matrix, chunk) + first / PANEL;
+        const i64 whole = length == padded ? vectors / PANEL : 0;
+        if (depth_stride == 1) pack_along(to, from, whole, vector_stride, padded);
+        else pack_across(to, from, whole, depth_stride, padded);
+        for (i64 panel = whole; panel * PANEL < vectors; panel++) {  // Ragged ones go through a copy with zeros.
+            float copy[PANEL * CHUNK] = {};
+            for (i64 v = 0; v < smaller(PANEL, vectors - panel * PANEL); v++)
+                for (i64 k = 0; k < length; k++)
+                    copy[depth_stride == 1 ? v * CHUNK + k : k * PANEL + v] =
+                        from[(panel * PANEL + v) * vector_stride + k * depth_stride];
+            if (depth_stride == 1) pack_along(to + panel, copy, 1, CHUNK, padded);
+            else pack_across(to + panel, copy, 1, PANEL, padded);
+        }
+    }
+
+    void pack_along(Panel* to, const float* from, i64 panels, i64 stride, i64 length) const {
+        for (Panel* panel = to; panel < to + panels; panel++, from += PANEL * stride) {
+            float squares[PANEL], scales[PANEL];
+            for (i64 v = 0; v < PANEL; v++) {
+                const floats* x = (const floats*)(from + v * stride);
+                floats low = {}, high = {};
+                for (i64 i = 0; i < length / 8; i += 2) low += x[i] * x[i], high += x[i + 1] * x[i + 1];
+                low += high;
+                squares[v] = ((low[0] + low[4]) + (low[1] + low[5])) + ((low[2] + low[6]) + (low[3] + low[7]));
+            }
+            for (i64 v = 0; v < PANEL; v++) scales[v] = 1 / (panel->units[v] = unit_of(squares[v]));
+            for (i64 v = 0; v < PANEL; v++) {
+                const floats *x = (const floats*)(from + v * stride), scale = floats{} + scales[v];
+                for (i64 i = 0; i < length / 16; i++) {
+                    const pairs packed = rounded(x[2 * i], x[2 * i + 1], scale);
+                    if (by_vector) ((pairs*)(panel->values + v * PAIRS))[i] = packed;
+                    else { UNROLL for (int j = 0; j < 8; j++) panel->values[(8 * i + j) * PANEL + v] = packed[j]; }
+                }
+            }
+        }
+    }
+
+    static void pack_across(Panel* to, const float* from, i64 panels, i64 stride, i64 length) {
+        floats scales[2 * PANELS_PACKED_AT_ONCE] = {};
+        for (i64 k = 0; k < length; k += 4)
+            for (i64 i = 0; i < 2 * panels; i++) {
+                floats squares = scales[i];
+                UNROLL for (int j = 0; j < 4; j++) {
+                    const floats x = ((const floats*)(from + (k + j) * stride))[i];
+                    squares += x * x;
+                }
+                scales[i] = squares;
+            }
+        for (i64 v = 0; v < panels * PANEL; v++)
+            scales[v / 8][v % 8] = 1 / (to[v / PANEL].units[v % PANEL] = unit_of(scales[v / 8][v % 8]));
+        for (i64 pair = 0; pair < length / 2; pair++) {
+            const float* row = from + (pair / 8 * 16 + pair % 8) * stride;
+            const floats *low = (const floats*)row, *high = (const floats*)(row + 8 * stride);
+            for (i64 i = 0; i < 2 * panels; i++)
+                ((pairs*)to[i / 2].values)[2 * pair + i % 2] = rounded(low[i], high[i], scales[i]);
+        }
+    }
+};
+
+// Given the intrinsics, compilers reorder the sums and reload the operands, at two thirds of the speed.
+INLINE void add_products(pairs& sums, pairs a, pairs b) {
+    pairs products;
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+}
+
+struct Addend {
+    const float* data;
+    i64 stride;
+    float weight;
+};
+
+template <i64 VECTOR_STEP, i64 PAIR_STEP>
+INLINE void tile(float* out, i64 stride, Addend addend, float weight, const Panel& left, i64 row, const Panel& right,
+                 i64 length) {
+    pairs sums[TILE_ROWS][2] = {};
+    const int* a = left.values + row * VECTOR_STEP;
+    const pairs* b = (const pairs*)right.values;
+    for (i64 done = 0; done < length; done += 16, a += 8 * PAIR_STEP, b += 16)
+        UNROLL for (int k = 0; k < 8; k++) {
+            const pairs columns[2] = {b[2 * k], b[2 * k + 1]};
+            UNROLL for (int i = 0; i < TILE_ROWS; i++) {
+                const pairs factor = pairs{} + a[i * VECTOR_STEP + k * PAIR_STEP];
+                UNROLL for (int j = 0; j < 2; j++) add_products(sums[i][j], factor, columns[j]);
+            }
+        }
+    UNROLL for (int i = 0; i < TILE_ROWS; i++)
+        UNROLL for (int j = 0; j < 2; j++) {
+            floats result = __builtin_convertvector(sums[i][j], floats) * (weight * left.units[row + i]);
+            result *= ((const floats*)right.units)[j];
+            if (addend.data) result += addend.weight * ((const floats*)(addend.data + i * addend.stride))[j];
+            ((floats*)(out + i * stride))[j] = result;
+        }
+}
+
+template <i64 VECTOR_STEP, i64 PAIR_STEP>
+static void block(float* out, Addend addend, float weight, const Side& left, const Side& right, i64 matrix, i64 top,
+                  i64 start) {
+    const i64 rows = left.count, columns = right.count;
+    for (i64 chunk = 0; chunk < left.chunks(); chunk++, addend = {out, columns, 1}) {
+        const Panel *lefts = left.chunk_of(matrix, chunk), *rights = right.chunk_of(matrix, chunk);
+        const i64 length = smaller(CHUNK, left.depth - chunk * CHUNK);
+        for (i64 first = top; first < smaller(rows, top + BLOCK_ROWS); first += PANEL)
+            for (i64 column = start; column < smaller(columns, start + BLOCK_COLUMNS); column += PANEL)
+                for (i64 row = first; row < smaller(rows, first + PANEL); row += TILE_ROWS) {
+                    Addend here = addend;
+                    if (here.data) here.data += row * here.stride + column;
+                    float *to = out + row * columns + column, edge[TILE_ROWS * PANEL];
+                    const bool is_whole = row + TILE_ROWS <= rows && column + PANEL <= columns;
+                    tile<VECTOR_STEP, PAIR_STEP>(is_whole ? to : edge, is_whole ? columns : PANEL,
+                                                 is_whole ? here : Addend{}, weight, lefts[first / PANEL], row - first,
+                                                 rights[column / PANEL], length);
+                    if (is_whole) continue;
+                    for (i64 i = 0; i < smaller(TILE_ROWS, rows - row); i++)
+                        for (i64 j = 0; j < smaller(PANEL, columns - column); j++)
+                            to[i * columns + j] =
+                                edge[i * PANEL + j] + (here.data ? here.weight * here.data[i * here.stride + j] : 0);
+                }
+    }
+}
+
+extern "C" {
+
+i64 scratch_bytes(i64 matrices, i64 rows, i64 columns, i64 depth) {
+    return matrices * parts(depth, CHUNK) * (parts(rows, PANEL) + parts(columns, PANEL)) * sizeof(Panel);
+}
+
+// For each of a stack, out = addend_weight * addend + weight * a b. The addend may be absent, or be `out` itself.
+void product(float* out, Panel* scratch, const float* a, const float* b, const float* addend, const i64* sizes,
+             const i64* strides, double weight, double addend_weight) {
+    const i64 matrices = sizes[0], rows = sizes[1], columns = sizes[2], depth = sizes[3];
+    Side left{a, rows, depth, strides[0], strides[1], strides[2], strides[2] == 1, scratch};
+    Side right{b, columns, depth, strides[3], strides[5], strides[4], false, left.chunk_of(matrices, 0)};
+    const i64 lefts = matrices * left.chunks() * left.tasks_in_chunk();
+    const i64 rights = matrices * right.chunks() * right.tasks_in_chunk();
+    const i64 down = parts(rows, BLOCK_ROWS), across = parts(columns, BLOCK_COLUMNS);
+#pragma omp parallel
+    {
+#pragma omp for schedule(dynamic)
+        for (i64 task = 0; task < lefts + rights; task++) task < lefts ? left.pack(task) : right.pack(task - lefts);
+#pragma omp for schedule(dynamic) nowait
+        for (i64 task = 0; task < matrices * down * across; task++) {
+            const i64 matrix = task / (down * across);
+            const Addend added{addend ? addend + matrix * strides[6] : nullptr, strides[7], float(addend_weight)};
+            (left.by_vector ? block<PAIRS, 1> : block<1, PANEL>)(out + matrix * rows * columns, added, weight, left,
+                right, matrix, task % down * BLOCK_ROWS, task / down % across * BLOCK_COLUMNS);
+        }
+    }
+}
+}
