@@ -5,7 +5,7 @@ import shutil
 import subprocess
 
 import pytest
-from support import sentences, toy_pairs, train_here, write_lines
+from support import sentences, toy_pairs, train_here, write_lines, write_pairs
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
@@ -97,6 +97,17 @@ def test_ctranslate2_translates_into_each_language(kiln, translator, kind):
         assert lmkiln.generate(fast, ["", *test["en"]], target_language=language) == ["", *test[language]]
     best, wanted = (lmkiln.generate(x, test["en"][0], target_language="de", n_best=2) for x in (fast, translator))
     assert best["texts"][0] == wanted["texts"][0] and best["scores"][0] > best["scores"][1]
+
+
+@pytest.mark.parametrize("arch", ["bart", "t5"])
+def test_ctranslate2_translates_as_other_families_do(tmp_path, arch):
+    files, test = write_pairs(tmp_path, "train", 300), toy_pairs(7, seed=5)["en"]
+    shape = {"arch": arch, "layers": 1, "width": 64}
+    options = {"source": files["en"], "target": files["de"], "batch_tokens": 512, "budget": "60steps"}
+    run = train_here("seq2seq", **options, model=shape, out=tmp_path / "run")
+    lmkiln.export(run, to="ctranslate2", out=tmp_path / "fast")
+    fast, slow = (lmkiln.generate(x, test, greedy=True, max_new_tokens=12) for x in (tmp_path / "fast", run))
+    assert fast == slow and all(fast)
 
 
 def test_an_export_that_would_give_wrong_text_is_not_published(tmp_path, trained):
