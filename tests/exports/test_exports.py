@@ -40,9 +40,11 @@ def trained(made_once):
 def llama_cpp(program, file, text, *options):
     (prompt := file.with_suffix(".txt")).write_bytes(text.encode())
     command = [f"llama-{program}", "-m", file, "-f", prompt, "--no-escape", *map(str, options)]
-    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=60).stdout.decode(
-        errors="replace"
-    )
+    for _ in range(50):  # On a busy machine, llama-completion can exit before its logging thread has written the text.
+        ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=60)
+        if program != "completion" or b"total time" in ran.stderr:
+            break
+    return ran.stdout.decode(errors="replace")
 
 
 def llama_ids(file, text, *options):

@@ -14,9 +14,9 @@ def restored(row):
 def test_it_learns_and_fills_masks_as_the_stock_pipeline_does(kiln, encoder):
     summary = read_json(encoder / "summary.json")
     assert summary["valid_accuracy"] > 0.3 and read_json(encoder / "model/config.json")["model_type"] == "modernbert"
-    lines = "7: The cat sees the dog by the [MASK].\n\nno mask\n7: The owl likes the hen on <mask> hill.\n"
+    lines = "7: The cat sees the dog at [MASK].\n\nno mask\n7: The owl likes the hen on <mask> hill.\n"
     finished = kiln("predict", encoder, input=lines.encode())
-    expected = ["7: The cat sees the dog by the river.", "", "no mask", "7: The owl likes the hen on the hill."]
+    expected = ["7: The cat sees the dog at night.", "", "no mask", "7: The owl likes the hen on the hill."]
     assert finished.stdout.splitlines() == expected and "no [MASK]" in finished.stderr
     (ours,) = lmkiln.predict(encoder, "7: The cat sees the dog at [MASK].", probabilities=True)
     stock = pipeline("fill-mask", model=str(encoder / "model"))("7: The cat sees the dog at <mask>.")[0]

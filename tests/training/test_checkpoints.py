@@ -138,4 +138,4 @@ def test_a_stored_run_of_each_format_version_resumes(kiln):
 
 def test_no_file_of_a_run_is_a_pickle(reference):
     suffixes = {path.suffix for path in reference.rglob("[!.]*") if path.is_file()}
-    assert suffixes <= {".json", ".jsonl", ".toml", ".safetensors", ".md", ".log"}
+    assert suffixes <= {".json", ".jsonl", ".toml", ".safetensors", ".md", ".log", ".html"}

@@ -172,7 +172,7 @@ class Planner:
     @staticmethod
     def _distance(shape: Shape, size: int) -> float:
         """Mostly from the wanted size, and a little from the usual depth of width / 64."""
-        return abs(math.log(shape.parameters / size)) + 0.1 * abs(math.log(shape.layers * 64 / shape.width))
+        return abs(math.log(shape.parameters / size)) + 0.07 * abs(math.log(shape.layers * 64 / shape.width))
 
     def _suits(self, shape: Shape, tokens: float) -> bool:
         weights = matrix_parameters(shape) / self.traits.signal
