@@ -26,9 +26,9 @@ def model_of(arch, **fields):
     return model
 
 
-def compare(model, setup, smoothing, tolerance=1e-4):
+def compare(model, setup, smoothing, tolerance=1e-4, lengths=((9, 4), (3, 8), (9, 8))):
     choices = np.random.default_rng(0)
-    pairs = [[choices.integers(2, 300, size) for size in sizes] for sizes in ((9, 4), (3, 8), (9, 8))]
+    pairs = [[choices.integers(2, 300, size) for size in sizes] for sizes in lengths]
     stock, total = copy.deepcopy(model), 0
     for source, target in ([torch.from_numpy(ids) for ids in pair] for pair in pairs):
         logits = stock(source[None], decoder_input_ids=target[None, :-1]).logits[0]
@@ -38,7 +38,8 @@ def compare(model, setup, smoothing, tolerance=1e-4):
         "attention_mask": padded([ids * 0 + 1 for ids in sources], 0),
         "decoder_input_ids": padded([ids[:-1] for ids in targets], 1),
     }
-    batch = Batch(padded(sources, 1), padded([ids[1:] for ids in targets], NO_TARGET), np.zeros((3, 9), int), extra)
+    inputs = padded(sources, 1)
+    batch = Batch(inputs, padded([ids[1:] for ids in targets], NO_TARGET), np.zeros_like(inputs), extra)
     objective = seq2seq_loss(model.to(setup.device), setup, smoothing).train()
     assert_same_gradients(gradients_of(model, objective(batch)), gradients_of(stock, total), tolerance)
     return objective, batch
@@ -54,6 +55,12 @@ def test_a_bias_on_the_logits_counts():
     model = model_of("mbart")
     model.final_logits_bias.normal_()
     compare(model, Setup(), 0.1)
+
+
+@needs_compiler
+@pytest.mark.parametrize("lengths", [((60, 5), (2, 3)), ((1, 62), (7, 40)), ((33, 34), (33, 34)), ((32, 33), (31, 2))])
+def test_fused_attention_agrees_at_any_lengths(lengths):
+    compare(model_of("mbart"), Setup(compiler="kernels"), 0.0, lengths=lengths)
 
 
 @needs_compiler

@@ -43,7 +43,7 @@ class MBartLoss(FastObjective):
     def forward(self, batch: Batch) -> Tensor:
         encoder, decoder = self.model.model.encoder, self.model.model.decoder
         real = batch.extra["attention_mask"]
-        mask = None if real.all() and not batch.is_fixed else self._tensor(real > 0)[:, None, None]
+        mask = None if real.all() and not batch.is_fixed else self._tensor(real > 0)
         stream = self._embed(encoder, batch.input_ids)
         for layer in encoder.layers:
             stream = self._run(layer, (mask, None), stream, None)
@@ -64,25 +64,20 @@ class MBartLoss(FastObjective):
         self, layer: Any, mask: Tensor | None, kept: Tensor | None, stream: Tensor, memory: Tensor | None
     ) -> Tensor:
         own, hidden = layer.self_attn, layer.self_attn_layer_norm(stream).to(self.dtype)
-        query, key, value = self._project(hidden, own.q_proj, own.k_proj, own.v_proj).chunk(3, -1)
-        causal = memory is not None
-        stream = stream + self._attend(own, query, key, value, None if causal else mask, causal)
+        qkv, causal = self._project(hidden, own.q_proj, own.k_proj, own.v_proj), memory is not None
+        stream = stream + self._attend(own, qkv, None, None if causal else mask, causal)
         if memory is not None:
             cross, hidden = layer.encoder_attn, layer.encoder_attn_layer_norm(stream).to(self.dtype)
-            key, value = self._project(memory, cross.k_proj, cross.v_proj).chunk(2, -1)
-            stream = stream + self._attend(cross, self._project(hidden, cross.q_proj), key, value, mask, False)
+            keys_and_values = self._project(memory, cross.k_proj, cross.v_proj)
+            stream = stream + self._attend(cross, self._project(hidden, cross.q_proj), keys_and_values, mask, False)
         if kept is not None:
             stream = stream.flatten(0, 1).index_select(0, kept)
         inner = layer.activation_fn(self._project(layer.final_layer_norm(stream).to(self.dtype), layer.fc1))
         return stream + self._drop(self._project(inner, layer.fc2))
 
-    def _attend(
-        self, attention: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
-    ) -> Tensor:
-        heads = (x.unflatten(-1, (-1, attention.head_dim)).transpose(1, 2) for x in (query, key, value))
-        query, key, value = heads
-        mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, is_causal=causal)
-        return self._drop(self._project(mixed.transpose(1, 2).flatten(2), attention.out_proj))
+    def _attend(self, attention: Any, own: Tensor, other: Tensor | None, mask: Tensor | None, causal: bool) -> Tensor:
+        mixed = self.kernels.padded_attention(own, other, mask, attention.num_heads, causal)
+        return self._drop(self._project(mixed, attention.out_proj))
 
 
 class StockSeq2SeqLoss(Objective):

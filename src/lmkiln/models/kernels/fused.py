@@ -54,7 +54,22 @@ class FusedKernels(TorchKernels):
     def attention(self, qkv: Tensor, gains: Gains, layout: Layout, heads: int, eps: float) -> Tensor:
         if layout.head_size % _BLOCK:
             return super().attention(qkv, gains, layout, heads, eps)
-        result: Tensor = apply(_Attention, self._call, qkv, *gains, layout, heads, float(eps))
+        own, size = qkv.view(*layout.starts.shape, -1), layout.head_size
+        tables = layout.cos, layout.sin, layout.starts, layout.ends
+        sizes = heads, (own.shape[2] // size - heads) // 2, size, float(eps)
+        result: Tensor = apply(_Attention, self._call, own, None, *gains, tables, sizes)
+        return result.flatten(0, 1)
+
+    def padded_attention(
+        self, own: Tensor, other: Tensor | None, real: Tensor | None, heads: int, causal: bool
+    ) -> Tensor:
+        size = own.shape[2] // heads // (3 if other is None else 1)
+        if size % _BLOCK:
+            return super().padded_attention(own, other, real, heads, causal)
+        starts = torch.zeros(own.shape[:2], dtype=torch.int64)
+        seen = (own if other is None else other).shape[1] if real is None else real.sum(1, keepdim=True)
+        tables = None, None, starts, None if causal else starts + seen
+        result: Tensor = apply(_Attention, self._call, own, other, None, None, tables, (heads, heads, size, 0.0))
         return result
 
 
@@ -104,39 +119,36 @@ class _Swiglu(torch.autograd.Function):
 
 
 class _Attention(torch.autograd.Function):
+    """`own` holds each token's queries, and then its keys and values unless `other` has those."""
+
     @staticmethod
     def forward(
         ctx: Any,
         call: Call,
-        qkv: Tensor,
+        own: Tensor,
+        other: Tensor | None,
         query_gain: Tensor | None,
         key_gain: Tensor | None,
-        layout: Layout,
-        heads: int,
-        eps: float,
+        tables: tuple[Tensor | None, ...],
+        sizes: tuple[int, int, int, float],
     ) -> Tensor:
-        size = layout.head_size
-        key_heads = (qkv.shape[1] // size - heads) // 2
-        ctx.shape = (
-            layout.cos,
-            layout.sin,
-            layout.starts,
-            layout.ends,
-            *layout.starts.shape,
-            heads,
-            key_heads,
-            size,
-            eps,
-        )
-        ctx.call, ctx.gains_shape = call, (len(layout.starts) * key_heads, 2, size)
-        ctx.save_for_backward(qkv, query_gain, key_gain)
-        out = qkv.new_empty(len(qkv), heads * size)
-        call("attention", out, None, None, None, qkv, query_gain, key_gain, *ctx.shape)
+        (heads, key_heads, size, _), asked = sizes, own if other is None else other
+        ctx.call, ctx.gains_shape, ctx.width = call, (len(own) * key_heads, 2, size), heads * size
+        ctx.settings = (*tables, *own.shape, *asked.shape[1:], *sizes)
+        ctx.save_for_backward(own, other, query_gain, key_gain)
+        out, inputs = own.new_empty(*own.shape[:2], ctx.width), _queries_and_keys(own, other, ctx.width)
+        call("attention", out, None, None, None, None, *inputs, query_gain, key_gain, *ctx.settings)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, query_gain, key_gain = ctx.saved_tensors
-        d_qkv, d_gains = torch.empty_like(qkv), torch.zeros(ctx.gains_shape)
-        ctx.call("attention", None, d_out.contiguous(), d_qkv, d_gains, qkv, query_gain, key_gain, *ctx.shape)
-        return None, d_qkv, *((None, None) if query_gain is None else d_gains.sum(0)), None, None, None
+        own, other, *gains = ctx.saved_tensors
+        d_own, d_other = torch.empty_like(own), None if other is None else torch.empty_like(other)
+        d_gains, inputs = torch.zeros(ctx.gains_shape), _queries_and_keys(own, other, ctx.width)
+        d_inputs = _queries_and_keys(d_own, d_other, ctx.width)
+        ctx.call("attention", None, d_out.contiguous(), *d_inputs, d_gains, *inputs, *gains, *ctx.settings)
+        return None, d_own, d_other, *((None, None) if gains[0] is None else d_gains.sum(0)), None, None
+
+
+def _queries_and_keys(own: Tensor, other: Tensor | None, width: int) -> tuple[Tensor, Tensor]:
+    return own, own.view(-1)[width:] if other is None else other

@@ -58,13 +58,25 @@ struct Side {
         if (depth_stride == 1) pack_along(to, from, whole, vector_stride, padded);
         else pack_across(to, from, whole, depth_stride, padded);
         for (i64 panel = whole; panel * PANEL < vectors; panel++) {  // Ragged ones go through a copy with zeros.
-            float copy[PANEL * CHUNK] = {};
-            for (i64 v = 0; v < smaller(PANEL, vectors - panel * PANEL); v++)
-                for (i64 k = 0; k < length; k++)
-                    copy[depth_stride == 1 ? v * CHUNK + k : k * PANEL + v] =
-                        from[(panel * PANEL + v) * vector_stride + k * depth_stride];
-            if (depth_stride == 1) pack_along(to + panel, copy, 1, CHUNK, padded);
-            else pack_across(to + panel, copy, 1, PANEL, padded);
+            const float* corner = from + panel * PANEL * vector_stride;
+            const i64 present = smaller(PANEL, vectors - panel * PANEL);
+            float copy[PANEL * CHUNK];
+            __builtin_memset(copy, 0, sizeof(float) * PANEL * padded);
+            if (depth_stride == 1) {
+                copy_lines(copy, padded, corner, vector_stride, present, length);
+                pack_along(to + panel, copy, 1, padded, padded);
+            } else {
+                copy_lines(copy, PANEL, corner, depth_stride, length, present);
+                pack_across(to + panel, copy, 1, PANEL, padded);
+            }
+        }
+    }
+
+    static void copy_lines(float* to, i64 to_stride, const float* from, i64 stride, i64 lines, i64 length) {
+        for (i64 line = 0; line < lines; line++, to += to_stride, from += stride) {
+            i64 i = 0;
+            for (; i + 16 <= length; i += 16) __builtin_memcpy(to + i, from + i, 16 * sizeof(float));
+            for (; i < length; i++) to[i] = from[i];
         }
     }
 

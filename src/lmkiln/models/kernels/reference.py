@@ -119,6 +119,16 @@ class TorchKernels:
         mixed = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, is_causal=causal)
         return mixed.transpose(1, 2).reshape(rows * length, -1)
 
+    def padded_attention(
+        self, own: Tensor, other: Tensor | None, real: Tensor | None, heads: int, causal: bool
+    ) -> Tensor:
+        """`own` is [rows, length, queries], with the keys and values joined on unless `other` has those.
+        `real` marks the keys that come before a row's padding."""
+        parts = own.chunk(3, -1) if other is None else (own, *other.chunk(2, -1))
+        query, key, value = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in parts)
+        mask = None if real is None else real[:, None, None]
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal).transpose(1, 2).flatten(2)
+
     def compile(self) -> None:
         """Compile each kernel alone: every layer then shares it, and attention keeps its own kernel."""
         for name in ("add_norm", "swiglu", "cross_entropy", "norm_and_rotate"):
