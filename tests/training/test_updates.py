@@ -40,13 +40,22 @@ def test_accumulation_changes_nothing_even_with_a_row_that_has_no_target():
 
 
 @pytest.mark.parametrize("shape", [(3, 48, 16), (3, 16, 48)])
-def test_muon_keeps_singular_vectors_and_evens_out_singular_values(shape):
+@pytest.mark.parametrize("rounds", [3, 5])
+def test_muon_keeps_singular_vectors_and_evens_out_singular_values(shape, rounds):
     matrices = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    middle = left.mT @ orthogonalise(matrices, "fp32") @ right.mT
+    middle = left.mT @ orthogonalise(matrices, "fp32", rounds) @ right.mT
     values = middle.diagonal(dim1=1, dim2=2)
     assert values.min() > 0.6 and values.max() < 1.25
     assert (middle - values.diag_embed()).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("rounds", [3, 5])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_muon_stays_bounded_for_gradients_of_rank_one_or_zero(precision, rounds):
+    torch.manual_seed(0)
+    matrices = torch.randn(40, 32, 1) * torch.randn(40, 1, 24) * (torch.arange(40.0) ** 3)[:, None, None]
+    assert torch.linalg.matrix_norm(orthogonalise(matrices, precision, rounds), 2).max() < 1.3
 
 
 @pytest.mark.parametrize("optimizer", [[], ["--optimizer.lr", "1e-2"]])

@@ -75,6 +75,7 @@ class Rates(BaseModel):
     betas: tuple[float, float]
     weight_decay: float
     clip: float
+    orthogonalising_rounds: Literal[3, 5] = 5
 
 
 class Schedule(BaseModel):
@@ -114,7 +115,8 @@ class Traits:
     validation_cost: float = 1 / 3
     tuning_share: float = 0.0
     short_rows: bool = True
-    starts_from_bigrams: bool = False
+    starts_from_counts: bool = False
+    counted_rate_scale: float = 1.0  # For the embedding and output layer, after such a start.
     keeps_best: bool = False
     row_lengths: dict[int, int] | None = None  # Where a block is an example, how many there are of each length.
     packs_examples: bool = False
@@ -126,7 +128,7 @@ class Plan(BaseModel):
     task: str
     expected_tokens: int
     model: Shape
-    bigram_tokens: int = 0  # How much text is counted to start the model from its bigrams.
+    bigram_tokens: int = 0  # How much text is counted to start the embedding and output layer.
     block_length: int  # Where a block is an example, the longest.
     tokens_per_block: float
     stages: list[Stage]
@@ -160,7 +162,7 @@ class Plan(BaseModel):
             "tokens": f"about {format_count(self.expected_tokens)}",
             "vocabulary": f"{model.vocab_size:,}",
             "model": f"{model.arch} {layers} x {model.width}, {format_count(model.parameters)}",
-            **({"start": f"bigrams of {format_count(self.bigram_tokens)} tokens"} if self.bigram_tokens else {}),
+            **({"start": f"counts of {format_count(self.bigram_tokens)} tokens"} if self.bigram_tokens else {}),
             "context": f"{model.context:,}",
             "rows": ramp([stage.length for stage in self.stages]),
             "batch": ramp([stage.tokens for stage in self.stages]) + " tokens",

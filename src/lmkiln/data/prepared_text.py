@@ -1,6 +1,6 @@
 """A run's text as one sequence of tokens: stored in the cache, or streamed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -21,6 +21,8 @@ from lmkiln.data.tokenizer_making import extended_tokenizer
 from lmkiln.data.tokenizer_training import Role
 from lmkiln.errors import InputError
 from lmkiln.files import staged
+
+_PASSAGES = 8
 
 
 class PreparedText(Prepared):
@@ -117,6 +119,18 @@ class PreparedText(Prepared):
     @property
     def valid_tokens(self) -> int:
         return len(self.valid)
+
+    @property
+    def can_be_counted(self) -> bool:
+        """Whether passages of it stand for what training will see."""
+        return not (self.is_stream or self._options.data.weights)
+
+    def passages(self, total: int) -> Iterator[np.ndarray]:
+        """Evenly spaced ones, with about this many tokens in all."""
+        assert self.store
+        tokens, size = self.store.kept(), -(-total // _PASSAGES)
+        starts = (index * len(tokens) // _PASSAGES for index in range(_PASSAGES))
+        return (tokens[start : start + size] for start in starts)
 
     def blocks(self, length: int) -> Blocks:
         data = self._options.data

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
 from lmkiln.data.tokenizer_training import Role
@@ -92,19 +92,21 @@ def _initialise_mbart(model: Model) -> None:
 
 
 def _aim_heads_at_neighbours(model: Model) -> None:
-    """A masked position has nothing of its own to go on, so a new encoder idles until its heads find the tokens
-    nearby. With rotary positions, a query bias that is the key bias turned by n steps looks n tokens away."""
-    backbone, heads = model.base_model, model.config.num_attention_heads
-    frequencies = backbone.rotary_emb.full_attention_inv_freq
-    size = 2 * len(frequencies)
-    lengths = (_NEIGHBOUR_PULL * size**0.5 * frequencies / frequencies.sum()).sqrt()
-    numbers = torch.arange(heads)[:, None]
+    """A masked position has nothing of its own to go on, so a new encoder idles until its heads find those nearby."""
+    backbone, numbers = model.base_model, torch.arange(model.config.num_attention_heads)
     offsets = (numbers // 2 % 4 + 1) * (numbers % 2 * 2 - 1)
+    biases = torch.cat(aimed_biases(backbone.rotary_emb.full_attention_inv_freq, offsets, _NEIGHBOUR_PULL)).flatten()
     for layer in backbone.layers:
-        query, key, _ = layer.attn.Wqkv.bias.view(3, heads, 2, size // 2)
-        query[:, 0], query[:, 1] = lengths * (offsets * frequencies).cos(), lengths * (offsets * frequencies).sin()
-        key[:, 0] = lengths
-        layer.attn.Wqkv.weight[: 2 * heads * size] *= 0.5
+        layer.attn.Wqkv.bias.zero_()[: len(biases)] = biases
+        layer.attn.Wqkv.weight[: len(biases)] *= 0.5
+
+
+def aimed_biases(frequencies: Tensor, offsets: Tensor, pull: float) -> tuple[Tensor, Tensor]:
+    """For each head. With rotary positions, a query bias that is the key bias turned by n steps looks n tokens away."""
+    lengths = (pull * (2 * len(frequencies)) ** 0.5 * frequencies / frequencies.sum()).sqrt()
+    turns = (offsets[:, None] * frequencies, torch.zeros(len(offsets), 1))
+    query, key = (torch.cat([lengths * angles.cos(), lengths * angles.sin()], 1) for angles in turns)
+    return query, key
 
 
 def load_model(place: str, config: Config, role: Role, vocab_size: int = 0, seed: int = 0) -> tuple[Model, list[Any]]:

@@ -15,8 +15,6 @@ from lmkiln.tasks.base import Assess, Key, Metrics, Task
 if TYPE_CHECKING:
     from lmkiln.models.building import Model
 
-_BIGRAM_PASSAGES = 8
-
 
 class Causal(Task):
     data: PreparedText
@@ -25,15 +23,15 @@ class Causal(Task):
         return cut_rows(blocks, length, self.data.separator, self.tokenizer.start_id)
 
     def traits(self) -> Traits:
-        return Traits(starts_from_bigrams=not (self.data.is_stream or self.options.data.weights))
+        return Traits(starts_from_counts=self.data.can_be_counted, counted_rate_scale=0.45)
 
     def prime(self, model: "Model", plan: Plan) -> None:
-        from lmkiln.models.bigram_start import start_from_bigrams
+        from lmkiln.models.counted_start import start_decoder
+        from lmkiln.models.kernels.products import products_for
 
-        if plan.bigram_tokens and self.data.store:
-            tokens, size = self.data.store.kept(), math.ceil(plan.bigram_tokens / _BIGRAM_PASSAGES)
-            starts = (index * len(tokens) // _BIGRAM_PASSAGES for index in range(_BIGRAM_PASSAGES))
-            start_from_bigrams(model, (tokens[start : start + size] for start in starts), self.options.seed)
+        if plan.bigram_tokens:
+            passages = self.data.passages(plan.bigram_tokens)
+            start_decoder(model, passages, products_for(plan.setup.precision), self.options.seed)
 
     def rehearsal_batch(self, rows: int, length: int) -> Batch:
         return random_batch(rows, length, self.data.tokenizer.size)

@@ -50,10 +50,20 @@ class Masked(Task):
             head_size=32,
             output_share=self._masker.rate,
             signal=0.5,
+            starts_from_counts=isinstance(self.data, PreparedText) and self.data.can_be_counted,
+            counted_rate_scale=0.45,
             contexts=(128, 128, 512, 512),
             short_rows=not self.added_tokens,  # Special tokens would take more of a block's room when it is cut.
             row_lengths=self.data.row_lengths(self.added_tokens) if isinstance(self.data, PreparedExamples) else None,
         )
+
+    def prime(self, model: "Model", plan: Plan) -> None:
+        from lmkiln.models.counted_start import start_encoder
+        from lmkiln.models.kernels.products import products_for
+
+        if plan.bigram_tokens and isinstance(self.data, PreparedText):
+            passages = self.data.passages(plan.bigram_tokens)
+            start_encoder(model, passages, products_for(plan.setup.precision), self.options.seed)
 
     def blocks_per_epoch(self, plan: Plan) -> int:
         if isinstance(self.data, PreparedExamples):

@@ -134,6 +134,7 @@ class Seq2Seq(Task):
             warmup=0.02,
             dropout_from_passes=5,
             smooths_labels=True,
+            starts_from_counts=self._translates and all(self._is_paired),
             keeps_best=True,
             validation_cost=3.0,
             row_lengths=lengths,
@@ -154,6 +155,15 @@ class Seq2Seq(Task):
         from lmkiln.models.seq2seq_loss import seq2seq_loss
 
         return seq2seq_loss(model, plan.setup, plan.label_smoothing)
+
+    def prime(self, model: "Model", plan: Plan) -> None:
+        from lmkiln.models.counted_start import start_translator
+
+        examples, pairs = self._examples(plan), list[tuple[list[int], list[int]]]()
+        while len(pairs) < min(plan.bigram_tokens / plan.tokens_per_block, examples.per_epoch):
+            pairs += self.data.groups[0].texts(examples.entries(len(pairs), examples.per_epoch))
+        if pairs:
+            start_translator(model, pairs, self.options.seed)
 
     def blocks_per_epoch(self, plan: Plan) -> int:
         return self._examples(plan).per_epoch

@@ -15,8 +15,11 @@ from lmkiln.models.building import Model, output_layer
 from lmkiln.models.kernels.products import products_for
 from lmkiln.training.sharding import is_sharded, joined_rows, local, own_rows
 
-# Five rounds of this quintic push every singular value near 1.
-_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+# Each round's odd quintic. The three are minimax fits that take singular values from 0.02 to within 0.1 of 1.
+_NEWTON_SCHULZ = {
+    3: [(7.2995, -20.1713, 14.4543), (3.3273, -2.6377, 0.5780), (2.2230, -1.5775, 0.3975)],
+    5: [(3.4445, -4.7750, 2.0315)] * 5,
+}
 _MOST_STACKED_ELEMENTS = 2**26
 
 
@@ -29,7 +32,8 @@ class _Group:
 
 class Optimizer:
     def __init__(self, model: Model, rates: Rates, precision: Precision, group: Group) -> None:
-        self._rates, self._precision, self._ranks = rates, precision, group
+        self._rates, self._ranks = rates, group
+        self._orthogonalise = partial(orthogonalise, precision=precision, rounds=rates.orthogonalising_rounds)
         self.parameters: dict[str, Tensor] = {
             name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
         }
@@ -98,7 +102,7 @@ class Optimizer:
         torch._foreach_lerp_(gradients, momenta, self._rates.momentum)  # Nesterov's look ahead.
         (rows, columns), stack = self.parameters[names[0]].shape, torch.stack(gradients)
         stack = joined_rows(stack, rows, self._ranks) if self._is_sharded else stack
-        updates = self._ranks.share(partial(orthogonalise, precision=self._precision), stack)
+        updates = self._ranks.share(self._orthogonalise, stack)
         updates = updates[:, own_rows(rows, self._ranks)] if self._is_sharded else updates
         if self._rates.weight_decay:
             torch._foreach_mul_(parameters, 1 - lr * self._rates.weight_decay)
@@ -132,13 +136,16 @@ class Optimizer:
         )
 
 
-def orthogonalise(matrices: Tensor, precision: Precision) -> Tensor:
+def orthogonalise(matrices: Tensor, precision: Precision, rounds: int) -> Tensor:
     """For each of a stack, a matrix with the same singular vectors and singular values near 1."""
-    (a, b, c), multiply, dtype = _NEWTON_SCHULZ, products_for(precision).multiply, DTYPES[precision]
+    multiply, dtype = products_for(precision).multiply, DTYPES[precision]
     x: Tensor = (matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
     tall = x.shape[1] > x.shape[2]
-    for _ in range(5):
+    for number, (a, b, c) in enumerate(_NEWTON_SCHULZ[rounds]):
         gram = multiply(x.mT, x) if tall else multiply(x, x.mT)
+        if rounds == 3 and not number:  # This bounds the largest singular value more tightly, and leaves less to do.
+            bound = 1.01 * torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True) + 1e-12
+            x, gram = x / bound.sqrt(), gram / bound
         mix = multiply(gram, gram, gram, beta=b, alpha=c)
         x = multiply(x, mix, x, beta=a) if tall else multiply(mix, x, x, beta=a)
     return x.float()

@@ -16,6 +16,7 @@ from lmkiln.own_code import short
 _WIDTHS = (64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
 _ANCHOR_TOKENS, _ANCHOR_BATCH, _ANCHOR_WIDTH = 2.5e6, 2048, 128  # Where the rates were tuned.
 _MANY_PASSES = 2.5
+_LARGEST_COUNTED_VOCABULARY = 4096  # The cost grows with its square, and holds up the first step.
 _SHORT_ROWS_SHARE = 0.7
 _SHORTEST_PACKED_ROW = 256
 _RAMP_SHARE, _RAMP_STAGES = 0.6, 12
@@ -35,6 +36,9 @@ def vocabulary_size(options: TrainOptions, characters: int) -> tuple[int, str]:
     }
     tokens = budget.amount * tokens_in_unit.get(budget.unit, 1)
     by_budget = _power_of_two(2048 * (tokens / _ANCHOR_TOKENS) ** 0.42, 1024, 32768)
+    is_counted = options.task == "causal" and not (options.data.stream or options.data.weights or options.optimizer.lr)
+    if is_counted and not options.model.arch and tokens >= 4e5:  # Counting pays for the rarer tokens.
+        by_budget = max(by_budget, _LARGEST_COUNTED_VOCABULARY)
     by_text = _power_of_two(1.2 * characters**0.5, 512, 32768)
     if by_text < by_budget:
         return by_text, f"{format_bytes(characters)} of text would leave a larger one's tokens too rare"
@@ -89,12 +93,13 @@ class Planner:
         if longest > shape.context:
             raise InputError(f"Rows of {longest} tokens are longer than the model's context of {shape.context}.")
         self.reasons["tokens"] = f"{passes:.2g} passes over {format_count(self.data_tokens)} tokens"
-        rates = self._rates(shape, batch, tokens / batch, passes)
+        counted = self._counted_tokens(shape, tokens, length)
+        rates = self._rates(shape, batch, tokens / batch, passes, self.traits.counted_rate_scale if counted else 1)
         return Plan(
             task=short(self.options.task),
             expected_tokens=round(tokens),
             model=shape,
-            bigram_tokens=self._bigram_tokens(shape, tokens, length, passes),
+            bigram_tokens=counted,
             block_length=length,
             tokens_per_block=self._tokens_per_block(length),
             stages=self._ramped(self._stages(shape, batch, length, passes), length),
@@ -175,18 +180,23 @@ class Planner:
         return abs(math.log(shape.parameters / size)) + 0.07 * abs(math.log(shape.layers * 64 / shape.width))
 
     def _suits(self, shape: Shape, tokens: float) -> bool:
-        weights = matrix_parameters(shape) / self.traits.signal
+        fitted = 0.75 * shape.output_share * shape.width * shape.vocab_size * self._repays_counting(shape, tokens)
+        weights = (matrix_parameters(shape) - fitted) / self.traits.signal
         wanted_ratio = min(10, 1.9 * (tokens / _ANCHOR_TOKENS) ** 0.25)
         return tokens >= max(1.5, wanted_ratio) * weights and weights <= 6 * self.data_tokens
 
-    def _bigram_tokens(self, shape: Shape, tokens: float, length: int, passes: float) -> int:
-        cost = 400 * shape.vocab_size**2 * shape.width
-        repaid = cost < 0.07 * tokens * flops_per_token(shape, length) and passes <= _MANY_PASSES
-        is_quick = shape.vocab_size <= 2048  # The cost grows with its square, and holds up the first step.
-        if not (repaid and is_quick and shape.initialisation == "tuned" and self.traits.starts_from_bigrams):
+    def _repays_counting(self, shape: Shape, tokens: float) -> bool:
+        is_quick = shape.vocab_size < 1.1 * _LARGEST_COUNTED_VOCABULARY and shape.width <= 256
+        repaid = 120 * shape.vocab_size**2 * shape.width < 0.2 * tokens * flops_per_token(shape, 0)
+        is_possible = self.traits.starts_from_counts and shape.initialisation == "tuned"
+        return is_possible and is_quick and repaid and tokens <= _MANY_PASSES * self.data_tokens
+
+    def _counted_tokens(self, shape: Shape, tokens: float, length: int) -> int:
+        if not self._repays_counting(shape, tokens):
             return 0
-        self.reasons["start"] = "counting finds them sooner than steps would"
-        return min(self.data_tokens, 16_000_000)
+        self.reasons["start"] = "counting relates the tokens sooner than steps would"
+        most = 8e7 / self._tokens_per_block(length) if shape.decoder_layers else 16e6  # Pairs cost the square.
+        return min(self.data_tokens, round(most))
 
     def _default_length(self, tokens: float) -> int:
         contexts = self.traits.contexts
@@ -277,7 +287,7 @@ class Planner:
         factor = 10 if self.options.lora.rank else 4 if shape.arch.endswith("t5") else 1  # T5's weights are larger too.
         return 1.5e-4 * max(1, 768 / shape.width) * factor
 
-    def _rates(self, shape: Shape, batch: int, steps: float, passes: float) -> Rates:
+    def _rates(self, shape: Shape, batch: int, steps: float, passes: float, ends_scale: float) -> Rates:
         given = self.options.optimizer
         is_our_base = bool(self.base and shape.began_tuned and not self.options.lora.rank)
         name = given.name or ("adamw" if given.lr or (self.base and not is_our_base) else "muon")
@@ -296,13 +306,14 @@ class Planner:
         rates = Rates(
             name=name,
             matrix_lr=matrix,
-            embedding_lr=given.embedding_lr or given.lr or embedding * scale,
-            output_lr=given.output_lr or given.lr or output * scale * self.traits.output_rate_scale,
+            embedding_lr=given.embedding_lr or given.lr or embedding * scale * ends_scale,
+            output_lr=given.output_lr or given.lr or output * scale * ends_scale * self.traits.output_rate_scale,
             vector_lr=given.lr or vector * scale,
             momentum=0.9 if batch < 32768 else 0.95,
             betas=(given.betas[0], given.betas[1]) if given.betas else (0.8 if tuned else 0.9, 0.95),
             weight_decay=min(0.2, folds / (matrix * steps)) if given.weight_decay is None else given.weight_decay,
             clip=given.clip if given.clip is not None else 0.0 if tuned and name == "muon" else 1.0,
+            orthogonalising_rounds=3 if shape.width <= 256 else 5,
         )
         self.reasons["optimizer"] = (
             "given"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lmkiln.training.optimizer import Optimizer, orthogonalise
+from lmkiln.training.optimizer import Optimizer
 
 
 class TracedOptimizer(Optimizer):
@@ -28,7 +28,7 @@ class TracedOptimizer(Optimizer):
             for name, gradient in zip(names, gradients, strict=True):
                 momentum = self.state[f"momentum.{name}"].lerp_(gradient * clip, 1 - rates.momentum)
                 ahead.append((gradient * clip).lerp(momentum, rates.momentum))
-            for name, change in zip(names, orthogonalise(torch.stack(ahead), self._precision), strict=True):
+            for name, change in zip(names, self._orthogonalise(torch.stack(ahead)), strict=True):
                 parameter = self.parameters[name]
                 parameter -= (
                     scale * rates.matrix_lr * (rates.weight_decay * parameter + max(1, rows / columns) ** 0.5 * change)
