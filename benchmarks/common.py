@@ -1,12 +1,16 @@
 """What the benchmarks share: reading a folder of text, and running a command while watching its memory."""
 
 import gzip
+import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -52,6 +56,18 @@ def measure(command, output_file, **environment):
             raise subprocess.CalledProcessError(process.returncode, command)
         output.seek(0)
         return Measured(output.read(), time.monotonic() - started, peak)
+
+
+def metrics_of(run):
+    return list(map(json.loads, read_lines(Path(run) / "metrics.jsonl")))
+
+
+def step_seconds(*options, average=statistics.median, **environment):
+    """Of `lmkiln train` with these options."""
+    with tempfile.TemporaryDirectory() as scratch:
+        run = Path(scratch) / "run"
+        measure([*LMKILN, "train", *options, "--out", run], Path(scratch) / "output", **environment)
+        return average(later["seconds"] - earlier["seconds"] for earlier, later in pairwise(metrics_of(run)))
 
 
 def hardware():

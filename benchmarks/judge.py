@@ -2,9 +2,10 @@
 
 import math
 
+import sacrebleu
 import torch
 from common import read_folder
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 
 def passages(folder, count=600, characters=600):
@@ -43,3 +44,17 @@ def masked_loss(model_folder, folder, count=1000, length=128):
         logits = model(part.masked_fill(masks, tokenizer.mask_token_id)).logits
         nats += torch.nn.functional.cross_entropy(logits[masks], part[masks], reduction="sum").item()
     return nats / chosen.sum().item()
+
+
+@torch.no_grad()
+def bleu(model_folder, sources, references):
+    """Cased sacreBLEU, with beams of four."""
+    tokenizer, outputs = AutoTokenizer.from_pretrained(model_folder), []
+    model = AutoModelForSeq2SeqLM.from_pretrained(model_folder, dtype=torch.float32).eval()
+    for start in range(0, len(sources), 100):
+        inputs = tokenizer(sources[start : start + 100], padding=True, return_tensors="pt")
+        ids = model.generate(
+            inputs["input_ids"], attention_mask=inputs["attention_mask"], num_beams=4, max_new_tokens=60
+        )
+        outputs += map(str.strip, tokenizer.batch_decode(ids, skip_special_tokens=True))
+    return sacrebleu.corpus_bleu(outputs, [references]).score

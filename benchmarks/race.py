@@ -1,68 +1,137 @@
-"""Races lmkiln against the transformers Trainer on a folder of text, one after the other."""
+"""Races lmkiln against the transformers Trainer, one after the other. Stock transformers judges both saved models."""
 
 import argparse
 import json
+import math
 import shlex
+import statistics
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
-from common import LMKILN, hardware, measure
-from judge import bits_per_byte, masked_loss
+import judge
+from common import LMKILN, hardware, measure, metrics_of, read_lines
+from transformers import AutoTokenizer
 
-# Each peer has the best of the settings in docs/performance.md, for 240 s on two cores. Other races need their own.
-RACES = {
-    "causal": {"judge": bits_per_byte, "budget": "80s", "options": [], "peer": "--rate 3e-3"},
-    "masked": {
-        "judge": masked_loss,
-        "budget": "120s",
-        "options": ["--vocab-size", "2048"],
-        "peer": "--masked 0.3 --rows 16 --length 128 --rate 1.5e-3",
-    },
-}
+
+class Decoder:
+    task, metric, peer_script = "causal", "bits per byte", "trainer_peer.py"
+    # For each time that the Trainer gets: lmkiln's, and the best of the Trainer's settings in docs/performance.md.
+    heats = ((240, 48, "--rate 6e-3"), (1200, 400, "--layers 3 --width 192 --vocabulary 4096 --rate 2e-3"))
+
+    def __init__(self, data):
+        self.train, self.valid = data / "train", data / "valid"
+
+    def options(self):
+        return [self.train, "--valid", self.valid]
+
+    def peer_options(self, work, run):
+        return [self.train, work]
+
+    def score(self, model):
+        return judge.bits_per_byte(model, self.valid)
+
+    def held_out(self):
+        return judge.passages(self.valid)
+
+
+class Encoder(Decoder):
+    task, metric = "masked", "masked loss"
+    heats = (
+        (240, 60, "--masked 0.3 --rows 16 --length 128 --rate 2.5e-3"),
+        (1200, 400, "--masked 0.3 --rows 16 --length 128 --layers 3 --width 192 --rate 1.5e-3"),
+    )
+
+    def peer_options(self, work, run):
+        return [self.train, work, "--tokenizer", run / "tokenizer"]  # Losses compare only under one tokenizer.
+
+    def score(self, model):
+        return judge.masked_loss(model, self.valid)
+
+
+class Translation:
+    task, metric, peer_script = "seq2seq", "BLEU", "translation_peer.py"
+    heats = ((240, 40, "--rate 1.5e-3"), (1200, 400, "--pairs 64 --rate 2e-3 --dropout 0.1"))
+
+    def __init__(self, data):
+        self.file = lambda name: next(data.glob(f"{name}*"))
+
+    def options(self):
+        training = ["--source", self.file("train.en"), "--target", self.file("train.de")]
+        return [*training, "--valid-source", self.file("val.en"), "--valid-target", self.file("val.de")]
+
+    def peer_options(self, work, run):
+        return [self.file("train.en"), self.file("train.de")]
+
+    def score(self, model):
+        return judge.bleu(model, read_lines(self.file("test_2016_flickr.en")), self.held_out())
+
+    def held_out(self):
+        return read_lines(self.file("test_2016_flickr.de"))
+
+
+RACES = {race.task: race for race in (Decoder, Encoder, Translation)}
+
+
+def in_bits_per_byte(curve, model, texts):
+    """So that training losses under different tokenizers share a plot."""
+    ids = AutoTokenizer.from_pretrained(model)(texts, add_special_tokens=False)["input_ids"]
+    scale = sum(map(len, ids)) / len("".join(texts).encode()) / math.log(2)
+    return [(round(seconds, 2), round(loss * scale, 4)) for seconds, loss in curve]
+
+
+def entries(race, work, seed, budget, peer_seconds, peers):
+    """Each one's name, model folder, measurement, and the seconds, tokens and curve that it reports."""
+    run, options = work / f"lmkiln-{seed}", [race.task, *race.options(), "--budget", f"{budget}s", "--seed", seed]
+    measure([*LMKILN, "prepare", *options], work / "output")
+    measured = measure([*LMKILN, "train", *options, "--out", run, "--json"], work / "output")
+    summary, curve = json.loads(measured.stdout), [(row["seconds"], row["loss"]) for row in metrics_of(run)]
+    facts = {"seconds": summary["train_seconds"], "tokens": summary["tokens"], "curve": curve}
+    yield "lmkiln", run / "model", measured, facts
+    for settings in peers:
+        peer = [
+            sys.executable,
+            Path(__file__).with_name(race.peer_script),
+            *race.peer_options(work, run),
+            work / "peer",
+        ]
+        measured = measure([*peer, "--seconds", peer_seconds, "--seed", seed, *shlex.split(settings)], work / "output")
+        yield f"Trainer {settings}", work / "peer", measured, json.loads(measured.stdout.splitlines()[-1])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=RACES)
-    parser.add_argument("train", type=Path, help="a folder of UTF-8 text files, gzipped or not")
-    parser.add_argument("valid", type=Path, help="the same, held out")
-    parser.add_argument("--budget", nargs="+", help="lmkiln's budgets")
-    parser.add_argument("--peer-seconds", default="240")
-    parser.add_argument("--peer", nargs="*", help="settings of trainer_peer.py, each quoted")
-    parser.add_argument("--seeds", nargs="+", default=["0"])
+    parser.add_argument("data", type=Path, help="Multi30k, or a folder with train/ and valid/ folders of text files")
+    parser.add_argument("--long", action="store_true", help="the Trainer gets 20 minutes")
+    parser.add_argument("--seconds", type=int, help="lmkiln's budget")
+    parser.add_argument("--peer", nargs="*", help="settings for the Trainer, each quoted")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--results", type=Path, help="JSON Lines to add to, for plot_races.py")
     arguments = parser.parse_args()
-    race = RACES[arguments.task]
+    race, scores = RACES[arguments.task](arguments.data), defaultdict(list)
+    peer_seconds, budget, settings = race.heats[arguments.long]
+    peers = [settings] if arguments.peer is None else arguments.peer
     print(hardware(), flush=True)
 
     with tempfile.TemporaryDirectory() as scratch:
-        work = Path(scratch)
-
-        def report(name, seed, model, measured, seconds):
-            tokens = json.loads(measured.stdout.splitlines()[-1])["tokens"]
-            print(
-                f"{race['judge'](model, arguments.valid):.4f} {race['judge'].__name__}  {name}, seed {seed}: "
-                f"{float(seconds):.0f} s, {tokens / 1e6:.2f}M tokens, {measured.peak_bytes / 1e9:.2f} GB",
-                flush=True,
-            )
-
         for seed in arguments.seeds:
-            for budget in arguments.budget or [race["budget"]]:
-                run = work / f"lmkiln-{budget}-{seed}"
-                options = [arguments.task, arguments.train, "--valid", arguments.valid, *race["options"]]
-                options += ["--budget", budget, "--seed", seed]
-                measure([*LMKILN, "prepare", *options], work / "output")
-                measured = measure([*LMKILN, "train", *options, "--out", run, "--json"], work / "output")
-                seconds = json.loads(measured.stdout)["train_seconds"]
-                report(f"lmkiln --budget {budget}", seed, run / "model", measured, seconds)
-            for settings in [race["peer"]] if arguments.peer is None else arguments.peer:
-                peer = [sys.executable, Path(__file__).with_name("trainer_peer.py"), arguments.train, work]
-                peer += [work / "peer", "--seconds", arguments.peer_seconds, "--seed", seed, *shlex.split(settings)]
-                if arguments.task == "masked":  # Losses per token compare only under one tokenizer.
-                    peer += ["--tokenizer", run / "tokenizer"]
-                report(
-                    f"Trainer {settings}", seed, work / "peer", measure(peer, work / "output"), arguments.peer_seconds
+            heat = entries(race, Path(scratch), seed, arguments.seconds or budget, peer_seconds, peers)
+            for name, model, measured, facts in heat:
+                scores[name].append(score := race.score(model))
+                print(
+                    f"{score:.3f} {race.metric}  {name}, seed {seed}: {facts['seconds']:.0f} s, "
+                    f"{facts['tokens'] / 1e6:.2f}M tokens, {measured.peak_bytes / 1e9:.2f} GB",
+                    flush=True,
                 )
+                if arguments.results:
+                    facts["curve"] = in_bits_per_byte(facts["curve"], model, race.held_out())
+                    facts |= {"task": race.task, "long": arguments.long, "name": name, "seed": seed}
+                    with arguments.results.open("a", encoding="utf-8") as file:
+                        print(json.dumps(facts | {"metric": race.metric, "score": score}), file=file)
+    for name, found in scores.items():
+        print(f"median {statistics.median(found):.3f}, from {min(found):.3f} to {max(found):.3f}  {name}")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,9 @@
 """The speed of two single-thread ranks beside one, on the same batches."""
 
 import argparse
-import json
-import statistics
-import tempfile
-from itertools import pairwise
 from pathlib import Path
 
-from common import LMKILN, hardware, measure, read_lines
+from common import hardware, step_seconds
 
 
 def main():
@@ -17,31 +13,12 @@ def main():
     parser.add_argument("--parallel", nargs="+", default=["ddp", "fsdp"])
     arguments = parser.parse_args()
     print(hardware(), flush=True)
-    shape = [
-        "--model.layers",
-        4,
-        "--model.width",
-        256,
-        "--vocab-size",
-        2048,
-        "--data.length",
-        256,
-        "--batch-tokens",
-        4096,
-    ]
-
-    def step_seconds(*options):
-        with tempfile.TemporaryDirectory() as scratch:
-            run = Path(scratch) / "run"
-            command = [*LMKILN, "train", "causal", arguments.text, *shape, "--budget", "12steps", "--device", "cpu"]
-            measure([*command, "--out", run, *options], Path(scratch) / "output", OMP_NUM_THREADS="1")
-            times = [json.loads(line)["seconds"] for line in read_lines(run / "metrics.jsonl")]
-        return statistics.median(later - earlier for earlier, later in pairwise(times))
-
+    command = ["causal", arguments.text, "--model.layers", 4, "--model.width", 256, "--vocab-size", 2048]
+    command += ["--data.length", 256, "--batch-tokens", 4096, "--budget", "14steps", "--device", "cpu"]
     for _ in range(arguments.rounds):
-        alone = step_seconds()
+        alone = step_seconds(*command, OMP_NUM_THREADS="1")
         for kind in arguments.parallel:
-            two = step_seconds("--processes", 2, "--parallel", kind)
+            two = step_seconds(*command, "--processes", 2, "--parallel", kind, OMP_NUM_THREADS="1")
             print(
                 f"{kind}: a step takes {alone:.3f} s on one rank and {two:.3f} s on two: {alone / two:.2f} x",
                 flush=True,

@@ -99,7 +99,7 @@ class TimedSchedule(transformers.TrainerCallback):
     """Linear warm-up and decay by the clock, so that the peer also finishes its decay on time."""
 
     def __init__(self, seconds):
-        self.seconds, self.started = seconds, None
+        self.seconds, self.started, self.curve = seconds, None, []
 
     def progress(self):
         return (time.monotonic() - self.started) / self.seconds if self.started else 0.0
@@ -113,9 +113,13 @@ class TimedSchedule(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         control.should_training_stop = self.progress() >= 1
 
+    def on_log(self, args, state, control, logs=None, **_):
+        if "loss" in logs:
+            self.curve.append((self.progress() * self.seconds, logs["loss"]))
+
 
 def timed_training(model, rows, collator, rate, seconds, **settings):
-    """Returns the number of steps."""
+    """Returns the number of steps, and the training loss against time."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
     schedule = TimedSchedule(seconds)
     trainer = transformers.Trainer(
@@ -125,7 +129,7 @@ def timed_training(model, rows, collator, rate, seconds, **settings):
             max_grad_norm=1.0,
             use_cpu=not (torch.cuda.is_available() or torch.backends.mps.is_available()),
             save_strategy="no",
-            logging_strategy="no",
+            logging_steps=20,
             report_to="none",
             disable_tqdm=True,
             **settings,
@@ -136,7 +140,7 @@ def timed_training(model, rows, collator, rate, seconds, **settings):
         callbacks=[schedule],
     )
     trainer.train()
-    return trainer.state.global_step
+    return trainer.state.global_step, schedule.curve
 
 
 def main():
@@ -168,10 +172,11 @@ def main():
     settings = {"output_dir": str(arguments.out), "per_device_train_batch_size": arguments.rows}
     settings |= {"bf16": arguments.precision == "bf16", "seed": arguments.seed}
     rows = Rows(tokens, arguments.length)
-    steps = timed_training(model, rows, collator, arguments.rate, arguments.seconds, **settings)
+    steps, curve = timed_training(model, rows, collator, arguments.rate, arguments.seconds, **settings)
     model.save_pretrained(arguments.out)
     tokenizer.save_pretrained(arguments.out)
-    print(json.dumps({"tokens": steps * arguments.rows * arguments.length}))
+    tokens = steps * arguments.rows * arguments.length
+    print(json.dumps({"seconds": arguments.seconds, "tokens": tokens, "curve": curve}))
 
 
 if __name__ == "__main__":

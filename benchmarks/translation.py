@@ -1,5 +1,4 @@
-"""Translation from nothing: a race with the Trainer, one model for two languages, what denoising adds, and the
-speed of an export."""
+"""Translation from nothing: one model for two languages, what denoising adds, and the speed of an export."""
 
 import argparse
 import json
@@ -40,10 +39,6 @@ class Bench:
     def bleu(self, outputs, language="de"):
         return sacrebleu.corpus_bleu(outputs, [read_lines(self.file(f"test_2016_flickr.{language}"))]).score
 
-    def lmkiln(self):
-        facts = self.train("run", "seq2seq", *self.direction("de"), "--budget", self.budget)
-        print(f"BLEU {self.bleu(self.translate('run', self.file('test_2016_flickr.en'))):.1f}  lmkiln: {facts}")
-
     def exported(self):
         """Each is timed in this process, from loading the model to the last line."""
         import lmkiln
@@ -57,12 +52,6 @@ class Bench:
         for name, model in [*models.items()] * 2:
             started, outputs = time.perf_counter(), lmkiln.generate(model, tests)
             print(f"{time.perf_counter() - started:.2f} s, BLEU {self.bleu(outputs):.1f}  {name}", flush=True)
-
-    def trainer(self):
-        files = [self.file(name) for name in ("train.en", "train.de", "test_2016_flickr.en")]
-        peer = [sys.executable, Path(__file__).with_name("translation_peer.py"), *files, self.work / "peer.de"]
-        passes = measure([*peer, "--seconds", self.budget.removesuffix("s")], self.work / "output").stdout.split()[-1]
-        print(f"BLEU {self.bleu(read_lines(self.work / 'peer.de')):.1f}  Trainer: {self.budget}, {passes} passes")
 
     def two_languages(self):
         """Each word votes for the language whose training text has it most often."""
@@ -95,7 +84,7 @@ class Bench:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="Multi30k's folder, or for denoising ALT's")
-    parser.add_argument("parts", nargs="+", choices=["lmkiln", "trainer", "exported", "two_languages", "denoising"])
+    parser.add_argument("parts", nargs="+", choices=["exported", "two_languages", "denoising"])
     parser.add_argument("--budget", default="240s", help="in seconds, such as 1200s")
     arguments = parser.parse_args()
     print(hardware(), flush=True)

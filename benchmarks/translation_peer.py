@@ -1,12 +1,12 @@
 """The peer for translation: an mBART trained by the transformers Trainer with AdamW for a given number of seconds.
 
-Its clock starts at its first step and stops at its last. It then translates with beams of four.
+Its clock starts at its first step and stops at its last.
 """
 
 import argparse
+import json
 from pathlib import Path
 
-import torch
 import transformers
 from common import read_lines
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -26,9 +26,11 @@ def new_tokenizer(lines, size):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("source", "target", "test", "output"):
+    for name in ("source", "target", "out"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--seconds", type=float, default=240)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--pairs", type=int, default=32)
     parser.add_argument("--rate", type=float, default=1.5e-3)
     arguments = parser.parse_args()
@@ -39,24 +41,20 @@ def main():
     rows = [dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)]
     shape = {"layers": 2, "attention_heads": 4, "ffn_dim": 256}
     sides = {f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in shape.items()}
-    transformers.set_seed(0)
+    transformers.set_seed(arguments.seed)
     config = transformers.MBartConfig(
-        vocab_size=len(tokenizer), d_model=128, dropout=0.0, decoder_start_token_id=2, **sides
+        vocab_size=len(tokenizer), d_model=128, dropout=arguments.dropout, decoder_start_token_id=2, **sides
     )
     model = transformers.MBartForConditionalGeneration(config)
     collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
-    settings = {"output_dir": str(arguments.output.parent), "per_device_train_batch_size": arguments.pairs}
-    settings |= {"train_sampling_strategy": "group_by_length", "label_smoothing_factor": 0.1}
-    steps = timed_training(model, rows, collator, arguments.rate, arguments.seconds, **settings)
+    settings = {"output_dir": str(arguments.out), "per_device_train_batch_size": arguments.pairs}
+    settings |= {"train_sampling_strategy": "group_by_length", "label_smoothing_factor": 0.1, "seed": arguments.seed}
+    steps, curve = timed_training(model, rows, collator, arguments.rate, arguments.seconds, **settings)
 
-    tests, outputs = read_lines(arguments.test), []
-    for start in range(0, len(tests), 100):
-        inputs = tokenizer(tests[start : start + 100], padding=True, return_tensors="pt").to(model.device)
-        with torch.no_grad():
-            ids = model.eval().generate(**inputs, num_beams=4, max_new_tokens=60)
-        outputs += tokenizer.batch_decode(ids, skip_special_tokens=True)
-    arguments.output.write_text("".join(line.strip() + "\n" for line in outputs), encoding="utf-8")
-    print(f"{steps * arguments.pairs / len(rows):.1f}")
+    model.save_pretrained(arguments.out)
+    tokenizer.save_pretrained(arguments.out)
+    tokens = steps * arguments.pairs * sum(len(row["input_ids"] + row["labels"]) for row in rows) // len(rows)
+    print(json.dumps({"seconds": arguments.seconds, "tokens": tokens, "curve": curve}))
 
 
 if __name__ == "__main__":

@@ -85,7 +85,8 @@ def main():
             if name == "tied":
                 model = transformers.AutoModelForCausalLM.from_pretrained(work / "tied-xla/model")
                 assert model.lm_head.weight is model.model.embed_tokens.weight
-                assert abs(lmkiln.evaluate(work / "tied-xla", data)["loss"] - lmkiln.evaluate(work / "tied-cpu", data)["loss"]) < 5e-3
+                on_xla, on_cpu = (lmkiln.evaluate(work / f"tied-{x}", data)["loss"] for x in ("xla", "cpu"))
+                assert abs(on_xla - on_cpu) < 5e-3
         cores = torch_xla.runtime.global_runtime_device_count()
         assert cores == 1 or (split and all(f"devices=[{cores},1]" in each for each in split))
         print(f"Rows were split between {cores} cores.")

@@ -104,7 +104,7 @@ class Planner:
             tokens_per_block=self._tokens_per_block(length),
             stages=self._ramped(self._stages(shape, batch, length, passes), length),
             optimizer=rates,
-            schedule=self._schedule(shape, rates),
+            schedule=self._schedule(shape, rates, is_counted=counted > 0),
             label_smoothing=self._smoothing(passes),
             validation=self._validation(shape, tokens, passes),
             setup=setup,
@@ -325,12 +325,12 @@ class Planner:
         self.reasons["rates"] = "matrix/embedding/output, " + ("given" if given.lr else "scaled to width and batch")
         return rates
 
-    def _schedule(self, shape: Shape, rates: Rates) -> Schedule:
+    def _schedule(self, shape: Shape, rates: Rates, is_counted: bool) -> Schedule:
         given = self.options.schedule
         needs_warmup = shape.initialisation != "tuned" or rates.name == "adamw"
         warmup = given.warmup if given.warmup is not None else 0.03 if needs_warmup else self.traits.warmup
         name = given.name or "trapezoid"
-        flat = 0.4 if name == "trapezoid" else 0.0
+        flat = 0.0 if name != "trapezoid" else 0.15 if is_counted else 0.4
         self.reasons["schedule"] = "given" if given.name else f"flat for {flat:.0%}, then to zero as the budget ends"
         return Schedule(name=name, warmup=warmup, flat=flat)
 
