@@ -38,6 +38,7 @@ def main():
     sources = read_lines(inputs)
     for number in range(0, len(sources), 30):
         print(f"  {sources[number]}\n  > {read_lines(outputs)[number]}")
+    sources = sources[::3]
     for wanted in (0.5, 0.75, 1.0):
         found = lmkiln.generate(arguments.out, sources, control={"length": wanted})
         ratio = sum(len(output) / len(line) for output, line in zip(found, sources, strict=True)) / len(sources)

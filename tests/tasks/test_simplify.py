@@ -4,6 +4,7 @@ import pytest
 from support import assert_card_runs, read_json, sentences, train_here, write_lines
 
 import lmkiln
+from lmkiln.data.controls import calibrated, calibration_from
 
 SOURCES = [line.partition(" ")[2] for line in sentences(40, seed=30)]
 
@@ -52,6 +53,14 @@ def test_the_searched_controls_are_the_models_defaults(kiln, simplifier):
     assert scores["sari"] > lmkiln.evaluate(simplifier, **files, control={"length": 1})["sari"] + 10
     assert {"fkgl", "bleu", "compression", "copies"} <= set(scores) and summary["valid_sari"] > 50
     assert assert_card_runs(kiln, simplifier, SOURCES[0]) == lmkiln.generate(simplifier, SOURCES[0])
+
+
+def test_lengths_are_calibrated_by_what_the_tokens_really_give(simplifier):
+    calibration = calibration_from({0.7: 0.8, 0.25: 0.5, 0.5: 0.7, 0.6: 0.81, 1.0: 0.95}, 0.7)
+    found = [calibrated(length, calibration) for length in (0.1, 0.4, 0.6, 0.8, 1.0)]
+    assert found == pytest.approx([0, 0.15, 0.375, 0.7, 1.05])
+    assert calibration_from({0.7: 0.9, 0.25: 0.9, 1.0: 0.88}, 0.7) == []
+    assert dict(read_json(simplifier / "model/framing.json")["frames"][0]["calibration"])[1.0] == pytest.approx(1)
 
 
 def test_wrong_controls_are_refused(simplifier, reference):

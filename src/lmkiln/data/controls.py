@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 Controls = dict[str, float]
+Calibration = list[tuple[float, float]]  # Length tokens' values, each with the ratio that it really gives. Both rise.
 
 NAMES = ("length", "levenshtein", "word_rank", "depth")
 STEP, LEVELS = 0.05, 41  # From 0 to 2.
@@ -22,6 +25,25 @@ def spelling(name: str, value: float) -> str:
 
 def spellings(names: Iterable[str]) -> list[str]:
     return [spelling(name, value_of(level)) for name in names for level in range(LEVELS)]
+
+
+def calibration_from(ratios: Mapping[float, float], anchor: float) -> Calibration:
+    """From the ratios that some tokens gave, those that rise steadily through the anchor's. None if it is alone."""
+    points = [(anchor, ratios[anchor])]
+    for value in sorted(ratios, key=lambda value: abs(value - anchor)):
+        if value > anchor and ratios[value] >= points[-1][1] + STEP:
+            points.append((value, ratios[value]))
+        elif value < anchor and ratios[value] <= points[0][1] - STEP:
+            points.insert(0, (value, ratios[value]))
+    return points if len(points) > 1 and points[-1][1] <= value_of(LEVELS - 1) else []
+
+
+def calibrated(length: float, calibration: Calibration) -> float:
+    """The value of the token that gives this ratio."""
+    if not calibration:
+        return length
+    values, ratios = np.array(calibration).T
+    return max(0.0, length + float(np.interp(length, ratios, values - ratios)))
 
 
 def packed(controls: Mapping[str, float]) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from lmkiln.data.controls import Controls, spelling
+from lmkiln.data.controls import Calibration, Controls, calibrated, spelling
 from lmkiln.data.languages import own_code
 from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.errors import InputError, did_you_mean
@@ -28,6 +28,7 @@ class Frame(BaseModel):
     after: list[int]
     prompt: list[int]  # What the decoder is given, before it predicts the target and the end token.
     controls: Controls = {}  # A simplifier's. Their tokens end `before`.
+    calibration: Calibration = []
 
     @property
     def name(self) -> str:
@@ -35,7 +36,8 @@ class Frame(BaseModel):
 
     def controlled(self, controls: Controls, tokenizer: TextTokenizer) -> "Frame":
         kept = self.before[: len(self.before) - len(self.controls)]
-        ids = [tokenizer.token_id(spelling(*each)) for each in controls.items()]
+        values = {name: calibrated(x, self.calibration) if name == "length" else x for name, x in controls.items()}
+        ids = [tokenizer.token_id(spelling(*each)) for each in values.items()]
         return self.model_copy(update={"before": kept + ids, "controls": controls})
 
     def around(self, ids: list[int], length: int) -> list[int]:

@@ -29,7 +29,8 @@ _BATCHES_SORTED_AT_ONCE = 16
 class _StockTranslator:
     def __init__(self, model: Model, tokenizer: TextTokenizer) -> None:
         self._model, self.tokenizer, self.context = model, tokenizer, context_of(model.config)
-        self.batch_size = max(4, min(64, 2**16 // model.config.hidden_size // 2))
+        # A batch runs until its last output ends, and a CPU is soon kept busy.
+        self.batch_size = max(4, min(64, 2 ** (13 if model.device.type == "cpu" else 15) // model.config.hidden_size))
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from lmkiln.config.commands import DecodingOptions
 from lmkiln.data.framing import Frame
@@ -28,6 +28,13 @@ class _EndAtOwnLimit(LogitsProcessor):
         ending = torch.full_like(scores[0], -torch.inf)
         ending[self._end_id] = 0
         return torch.where(at_limit[:, None], ending, scores)
+
+
+class _BeamCache(EncoderDecoderCache):
+    """A source's beams all hold the same keys for it. Shuffling those at every token can cost more than the model."""
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        self.self_attention_cache.reorder_cache(beam_idx)
 
 
 def output_limit(context: int, frame: Frame, source: Sequence[int], options: DecodingOptions) -> int:
@@ -71,6 +78,7 @@ def translate_ids(
             input_ids=torch.from_numpy(padded(sources, tokenizer.pad_id)).to(device),
             attention_mask=torch.from_numpy(padded([[1] * len(source) for source in sources], 0)).to(device),
             decoder_input_ids=torch.tensor([prompt] * len(sources), device=device),
+            past_key_values=_BeamCache(DynamicCache(), DynamicCache()),
             logits_processor=LogitsProcessorList(
                 [_EndAtOwnLimit(torch.tensor(limits, device=device) + len(prompt), end_id)]
             ),

@@ -53,11 +53,16 @@ def _grams(texts: Sequence[list[str]], order: int) -> Grams:
     return Counter(gram for words in texts for gram in zip(*(words[n:] for n in range(order)), strict=False))
 
 
+def compression(sources: Sequence[str], hypotheses: Sequence[str]) -> float:
+    pairs = zip(map(str.strip, sources), map(str.strip, hypotheses), strict=True)
+    return fmean([len(hypothesis) / len(source) for source, hypothesis in pairs if source] or [0])
+
+
 def surface_figures(sources: Sequence[str], hypotheses: Sequence[str]) -> dict[str, float]:
     pairs = [(source.strip(), hypothesis.strip()) for source, hypothesis in zip(sources, hypotheses, strict=True)]
     return {
         "fkgl": fkgl(hypotheses),
-        "compression": fmean([len(hypothesis) / len(source) for source, hypothesis in pairs if source] or [0]),
+        "compression": compression(sources, hypotheses),
         "copies": fmean(source == hypothesis for source, hypothesis in pairs),
     }
 

@@ -254,8 +254,8 @@ class Task:
     def prime(self, model: "Model", plan: Plan) -> None:
         """Set what can be learnt from the data without steps. Called once, before the first checkpoint."""
 
-    def tune(self, model: "Model", plan: Plan, has_time: Callable[[], bool]) -> bool:
-        """Choose settings for the finished model, asking `has_time` before each trial. True if any may have changed."""
+    def tune(self, model: "Model", plan: Plan, has_time: Callable[[int], bool]) -> bool:
+        """Choose settings for the finished model, asking first if there is time for n trials. True if it chose."""
         return False
 
     def results(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,7 +22,7 @@ from lmkiln.data.records import Records
 from lmkiln.errors import InputError
 from lmkiln.files import write_json
 from lmkiln.hub import locate
-from lmkiln.scoring.simplicity import sari
+from lmkiln.scoring.simplicity import compression, sari
 from lmkiln.tasks.base import Metrics
 from lmkiln.tasks.seq2seq import Seq2Seq
 
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from lmkiln.models.building import Model
 
 _MOST_TRIALS = 24
+_CALIBRATED_LENGTHS = (0.25, 0.5, 1.0)
 _LEAST_LENGTH = 0.8  # Of the references' own ratio. Below that, SARI rises by mere deletion.
 
 
@@ -38,7 +39,10 @@ class Simplify(Seq2Seq):
 
     def prepare(self, preparation: Preparation) -> PreparedExamples:
         self._earlier = Framing.of(preparation.run / "tokenizer").frames[0].controls if preparation.known else None
-        return super().prepare(preparation)
+        self._calibration: controls.Calibration = []
+        data = super().prepare(preparation)
+        self._frames = [frame.model_copy(update={"calibration": []}) for frame in self._frames]  # A base model's.
+        return data
 
     def _parts(self, training: PartFinder, validation: PartFinder) -> tuple[list[Part], list[Part]]:
         parts, valid = super()._parts(training, validation)
@@ -102,8 +106,10 @@ class Simplify(Seq2Seq):
         }
 
     def _frame(self, group: int, label: float | None = None) -> Frame:
-        values = self._defaults if label is None else controls.unpacked(label, self.controls)
-        return self._frames[group].controlled(values, self.data.tokenizer)
+        frame, tokenizer = self._frames[group], self.data.tokenizer
+        if label is None:
+            return frame.model_copy(update={"calibration": self._calibration}).controlled(self._defaults, tokenizer)
+        return frame.controlled(controls.unpacked(label, self.controls), tokenizer)
 
     def prime(self, model: "Model", plan: Plan) -> None:
         from lmkiln.models.token_starts import start_as_scale
@@ -118,26 +124,33 @@ class Simplify(Seq2Seq):
             if name not in known:
                 start_as_scale(model, list(map(tokenizer.token_id, controls.spellings([name]))))
 
-    def tune(self, model: "Model", plan: Plan, has_time: Callable[[], bool]) -> bool:
-        """Moves one control at a time, in shrinking steps, for as long as SARI rises."""
+    def tune(self, model: "Model", plan: Plan, has_time: Callable[[int], bool]) -> bool:
+        """Moves one control at a time, in shrinking steps, for as long as SARI rises. Then calibrates the length."""
         entries = self._validation_entries(plan.validation.tuning_tokens)
         sources, references = self.data.written(entries)
 
-        def score(values: Controls) -> float:
-            frame = self._frames[0].controlled(values, self.data.tokenizer)
-            return sari(sources, self._outputs(model, entries, frame), references)["sari"]
+        @cache
+        def outputs(packed: int) -> list[str]:
+            return self._outputs(model, entries, self._frame(0, packed))
 
         tried: dict[int, float] = {}
         bounds = self._bounds()
         for values in self._candidates(bounds, tried):
-            if len(tried) == _MOST_TRIALS or not has_time():
+            if len(tried) == _MOST_TRIALS or not has_time(1 + len(_CALIBRATED_LENGTHS)):
                 break
-            found = tried[controls.packed(values)] = score(values)
+            found = tried[controls.packed(values)] = sari(sources, outputs(controls.packed(values)), references)["sari"]
             if found > max((x for key, x in tried.items() if key != controls.packed(values)), default=-1):
                 self._defaults = values
+        ratios, anchor = {}, self._defaults["length"]
+        for value in dict.fromkeys([anchor, *_CALIBRATED_LENGTHS]) if tried else ():
+            if value == anchor or has_time(1):
+                ratios[value] = compression(sources, outputs(controls.packed(self._defaults | {"length": value})))
+        self._calibration = controls.calibration_from(ratios, anchor) if ratios else []
+        if self._calibration and self.options.control.length is None:
+            self._defaults = self._defaults | {"length": round(ratios[anchor], 2)}
         chosen = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in self._defaults.items())
         self.reporter.say(f"Default controls, the best of {len(tried)} tried: {chosen}.")
-        return len(tried) > 1
+        return bool(tried)
 
     def _bounds(self) -> dict[str, tuple[float, float]]:
         """A value that training hardly saw has no meaning to the model."""

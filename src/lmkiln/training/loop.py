@@ -5,6 +5,7 @@ Every rank runs it. They stay in step because each decision rests on rank 0's cl
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 from lmkiln.clock import AwakeClock
@@ -208,10 +209,10 @@ class Trainer:
         self.reporter.phase("tuning")
         total, times = self._budget.total, [self._now()]
 
-        def has_time() -> bool:
+        def has_time(trials: int) -> bool:
             times.append(self._now())
-            trial = times[-1] - times[-2]
-            return not total.is_time or times[-1] + 2.3 * trial + self._save_seconds < total.amount
+            trial = max(later - earlier for earlier, later in pairwise(times[-3:]))
+            return not total.is_time or times[-1] + (trials + 1) * trial + self._save_seconds < total.amount
 
         with self.stepper.plain_model() as model:
             return self.task.tune(model, self.plan, has_time)
