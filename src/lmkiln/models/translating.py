@@ -1,17 +1,20 @@
 """The one decoder for encoder-decoders: outputs for each source, whatever else is in its batch."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers.modeling_outputs import BaseModelOutput
 
 from lmkiln.config.commands import DecodingOptions
 from lmkiln.data.framing import Frame
 from lmkiln.data.rows import padded
 from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.models.building import Model
-from lmkiln.models.configs import context_of
+from lmkiln.models.configs import context_of, own_class_of
 
 DEFAULT_BEAMS = 4
 Output = tuple[list[int], float | None]  # Ids without the end token, and beam search's score.
@@ -53,9 +56,72 @@ def translate_ids(
     sampling: dict[str, Any] | None = None,
 ) -> list[list[Output]]:
     """For each framed source, its `best` outputs."""
-    device, prompt, end_id = model.device, frame.prompt, tokenizer.end_id
     limits = [output_limit(context_of(model.config), frame, source, options) for source in sources]
     beams = 1 if options.greedy or sampling else max(best, options.beams or DEFAULT_BEAMS)
+    inputs = {
+        "input_ids": torch.from_numpy(padded(sources, tokenizer.pad_id)),
+        "attention_mask": torch.from_numpy(padded([[1] * len(source) for source in sources], 0)),
+        "decoder_input_ids": torch.tensor([frame.prompt] * len(sources)),
+    }
+    inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # Older versions lack the new name.
+        if beams == 1 and not (sampling or options.no_repeat_ngram or own_class_of(model.config)):
+            return [[(ids, None)] for ids in _greedy(model.eval(), tokenizer, limits, **inputs)]
+        return _search(model.eval(), tokenizer, limits, inputs, options, beams, best, sampling)
+
+
+def _never_written(model: Model, tokenizer: TextTokenizer) -> list[int]:
+    return [*range(tokenizer.size, model.config.vocab_size), *{tokenizer.pad_id} - {tokenizer.end_id}]
+
+
+def _greedy(
+    model: Model,
+    tokenizer: TextTokenizer,
+    limits: list[int],
+    input_ids: Tensor,
+    attention_mask: Tensor,
+    decoder_input_ids: Tensor,
+) -> list[list[int]]:
+    """Stock `generate` keeps every row until the last has ended. This drops them as they end."""
+    memory = model.get_encoder()(input_ids=input_ids, attention_mask=attention_mask)[0]
+    cache, banned = EncoderDecoderCache(DynamicCache(), DynamicCache()), _never_written(model, tokenizer)
+    outputs: list[list[int]] = [[] for _ in limits]
+    rows, ended = list(range(len(limits))), set()
+    while len(ended) < len(limits):
+        logits = model(
+            encoder_outputs=BaseModelOutput(memory),
+            attention_mask=attention_mask,
+            decoder_input_ids=decoder_input_ids,
+            past_key_values=cache,
+            use_cache=True,
+        ).logits[:, -1]
+        logits[:, banned] = -torch.inf
+        decoder_input_ids = logits.argmax(1, keepdim=True)
+        for row, (token,) in zip(rows, decoder_input_ids.tolist(), strict=True):
+            if row not in ended and token != tokenizer.end_id:
+                outputs[row].append(token)
+            if token == tokenizer.end_id or len(outputs[row]) == limits[row]:
+                ended.add(row)
+        going = [place for place, row in enumerate(rows) if row not in ended]
+        if 0 < len(going) < 0.85 * len(rows):  # Dropping copies the cache, so it waits for a few.
+            rows, kept = [rows[place] for place in going], torch.tensor(going, device=memory.device)
+            memory, attention_mask, decoder_input_ids = memory[kept], attention_mask[kept], decoder_input_ids[kept]
+            cache.batch_select_indices(kept)
+    return outputs
+
+
+def _search(
+    model: Model,
+    tokenizer: TextTokenizer,
+    limits: list[int],
+    inputs: dict[str, Tensor],
+    options: DecodingOptions,
+    beams: int,
+    best: int,
+    sampling: dict[str, Any] | None,
+) -> list[list[Output]]:
+    device, prompt, end_id = model.device, inputs["decoder_input_ids"][0].tolist(), tokenizer.end_id
     searching = {"length_penalty": options.length_penalty, "early_stopping": False, "output_scores": best > 1}
     config = GenerationConfig(
         max_new_tokens=max(limits) + 1,
@@ -67,17 +133,15 @@ def translate_ids(
         decoder_start_token_id=prompt[0],
         eos_token_id=end_id,
         pad_token_id=tokenizer.pad_id,
-        suppress_tokens=[*range(tokenizer.size, model.config.vocab_size), *{tokenizer.pad_id} - {end_id}] or None,
+        suppress_tokens=_never_written(model, tokenizer) or None,
         return_dict_in_generate=True,
         **(sampling or (searching if beams > 1 else {})),
     )
     # What the model's own settings would fill in, such as a published summariser's least length, stays out.
     own, model.generation_config = model.generation_config, config
     try:
-        result = model.eval().generate(
-            input_ids=torch.from_numpy(padded(sources, tokenizer.pad_id)).to(device),
-            attention_mask=torch.from_numpy(padded([[1] * len(source) for source in sources], 0)).to(device),
-            decoder_input_ids=torch.tensor([prompt] * len(sources), device=device),
+        result = model.generate(
+            **inputs,
             past_key_values=_BeamCache(DynamicCache(), DynamicCache()),
             logits_processor=LogitsProcessorList(
                 [_EndAtOwnLimit(torch.tensor(limits, device=device) + len(prompt), end_id)]
