@@ -29,6 +29,9 @@ class Setup(BaseModel):
     def is_sharded(self) -> bool:
         return self.parallel == "fsdp" and self.processes > 1
 
+    def describe_threads(self) -> str:
+        return f", {self.threads} thread{'s' * (self.threads > 1)}" if self.device == "cpu" else ""
+
     def shrink(self, row_length: int) -> str | None:
         """Take the next step towards less memory, and describe it. None when no step is left."""
         if self.micro_batch_tokens >= 2 * row_length:
@@ -172,7 +175,7 @@ class Plan(BaseModel):
             "schedule": self.schedule.name,
             "regularise": f"dropout {model.dropout:.2g}, decay {rates.weight_decay:.2g}{smoothing}",
             "validation": f"{format_count(validation.tokens)} tokens" + ", keep best" * validation.keep_best,
-            "device": setup.device + (f", {setup.threads} threads" if setup.device == "cpu" else ""),
+            "device": setup.device + setup.describe_threads(),
             **({"processes": f"{setup.processes}, {setup.parallel}"} if setup.processes > 1 else {}),
             "precision": setup.precision,
             "compiler": setup.compiler,

@@ -87,7 +87,7 @@ def _greedy(
     memory = model.get_encoder()(input_ids=input_ids, attention_mask=attention_mask)[0]
     cache, banned = EncoderDecoderCache(DynamicCache(), DynamicCache()), _never_written(model, tokenizer)
     outputs: list[list[int]] = [[] for _ in limits]
-    rows, ended = list(range(len(limits))), set()
+    rows, ended = list(range(len(limits))), set[int]()
     while len(ended) < len(limits):
         logits = model(
             encoder_outputs=BaseModelOutput(memory),

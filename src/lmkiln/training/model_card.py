@@ -24,7 +24,7 @@ def model_card(task: Task, plan: Plan, state: TrainState, metrics: dict[str, flo
     shape, setup, options = plan.model, plan.setup, task.asked
     given = _public(options)
     names = [name for key in _DATA for name in given.get(key, [])]
-    threads = f", {setup.threads} threads" if setup.device == "cpu" else ""
+    threads = setup.describe_threads()
     facts = {
         "Task": plan.task,
         **({"Started from": given["base"]} if options.base else {}),
