@@ -14,7 +14,7 @@ def main():
     arguments = parser.parse_args()
     print(hardware(), flush=True)
     command = ["causal", arguments.text, "--model.layers", 4, "--model.width", 256, "--vocab-size", 2048]
-    command += ["--data.length", 256, "--batch-tokens", 4096, "--budget", "14steps", "--device", "cpu"]
+    command += ["--data.length", 256, "--batch-tokens", 8192, "--budget", "7steps", "--device", "cpu"]
     for _ in range(arguments.rounds):
         alone = step_seconds(*command, OMP_NUM_THREADS="1")
         for kind in arguments.parallel:

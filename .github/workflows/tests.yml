@@ -26,7 +26,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: python -m pip install -e ".[test]" ${{ matrix.pins }}
-      - run: python -m pytest -n auto
+      - run: python -m pytest -n auto -m ""
 
   lint:
     runs-on: ubuntu-latest

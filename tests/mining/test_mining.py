@@ -66,6 +66,7 @@ def test_it_keeps_paraphrases_and_nothing_else(tmp_path, embedder):
     assert read_json(run / "summary.json")["ledger"]["kept"] == 4
 
 
+@pytest.mark.slow
 def test_it_continues_after_a_kill_and_compresses_its_index(kiln, embedder):
     cache, hidden = kiln.use_own_cache(), range(0, 9000, 100)
     write_lines(kiln.folder / "text.txt", [*map(sentence, range(9000)), *(sentence(n, 1) for n in hidden)])

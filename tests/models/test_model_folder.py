@@ -21,10 +21,7 @@ def stock_loss(folder, text):
     "options",
     [
         ["--model.set", "tie_word_embeddings=true", "--model.set", "rope_theta=777"],
-        pytest.param(
-            ["--compile"],
-            marks=needs_compiler,
-        ),
+        pytest.param(["--compile"], marks=[needs_compiler, pytest.mark.slow]),
     ],
     ids=["tied", "compiled"],
 )

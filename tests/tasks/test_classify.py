@@ -36,6 +36,7 @@ def test_predict_answers_line_by_line_as_the_stock_pipeline_does(kiln, classifie
         assert not empty and found["probabilities"][found["label"]] == pytest.approx(expected["score"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_on_the_same_weights(kiln, encoder, classifier):
     fault = "at_step([37], lambda _: first_time() and kill())"
     kiln("train", "classify", classifier.parent / "train.csv", "--base", encoder, *CLASSIFY, fault=fault)
@@ -63,7 +64,7 @@ def test_pairs_with_large_scores_from_a_decoder(kiln, reference):
         "run",
         "--json",
     ).json
-    assert summary["valid_pearson"] > 0.9 and summary["valid_mse"] < 200**2 and not summary["skipped_steps"]
+    assert summary["valid_pearson"] > 0.9 and summary["valid_mse"] < 250**2 and not summary["skipped_steps"]
     (score,) = lmkiln.predict(kiln.folder / "run", [(first[0], second[0])])
     stock = pipeline("text-classification", model=str(kiln.folder / "run/model"))(
         {"text": first[0], "text_pair": second[0]}

@@ -35,6 +35,7 @@ def test_masks_are_fresh_each_epoch(encoder):
     assert sum(len(set(each)) == len(each) for each in masks.values()) > 0.95 * len(masks)
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_on_the_same_weights(kiln, text, encoder):
     kiln("train", "masked", text, *ENCODER, fault="at_step([70], lambda _: first_time() and kill())")
     assert_same_run(kiln.folder / "run", encoder)

@@ -83,6 +83,7 @@ def test_a_family_is_trained_with_its_own_codes_and_a_new_language_gets_a_tag(ki
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_t5_translates_by_its_prefix_and_is_tuned(kiln, published):
     base = published("google-t5/t5-small")
     assert lmkiln.generate(base, "The house is wonderful.", target_language="de") == "Das Haus ist wunderbar."
@@ -140,6 +141,7 @@ def test_t5_denoises_with_its_sentinels_and_learns_the_letters_it_lacks(kiln, pu
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_bart_is_tuned_on_summaries(kiln, published):
     base = published("facebook/bart-base")
     write_lines(kiln.folder / "long.txt", LINES["en"])

@@ -70,6 +70,7 @@ def test_preparing_one_giant_line_takes_flat_memory(kiln):
 
 
 @linux_only
+@pytest.mark.slow
 def test_evaluating_and_resuming_raise_no_peak(kiln, text):
     write_lines(kiln.folder / "valid.txt", sentences(40, seed=20))
     write_lines(kiln.folder / "large.txt", sentences(4000, seed=20))
