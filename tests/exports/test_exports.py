@@ -84,8 +84,7 @@ def test_a_byte_tokenizer_and_a_chat_template_carry_over(tmp_path, trained, chat
 
 @pytest.mark.parametrize(("arch", "kind"), [("qwen3", "f32"), ("qwen3", "int8"), ("gpt2", "f16")])
 def test_ctranslate2_continues_as_the_model_does(tmp_path, trained, arch, kind):
-    # A model that has memorised its text is erratic on the check's unseen tokens, and int8 magnifies that.
-    run = trained(arch, budget="60steps") if kind == "int8" else trained(arch)
+    run = trained(arch)
     lmkiln.export(run, to="ctranslate2", quantize=kind, out=tmp_path / "fast")
     fast, slow = (lmkiln.generate(x, PROMPTS, greedy=True, max_new_tokens=7) for x in (tmp_path / "fast", run))
     assert fast == slow
