@@ -39,7 +39,7 @@ class Decoder:
 class Encoder(Decoder):
     task, metric = "masked", "masked loss"
     heats = (
-        (240, 60, "--masked 0.3 --rows 16 --length 128 --rate 2.5e-3"),
+        (240, 60, "--masked 0.3 --rows 16 --length 128 --rate 1.5e-3"),
         (1200, 400, "--masked 0.3 --rows 16 --length 128 --layers 3 --width 192 --rate 1.5e-3"),
     )
 
