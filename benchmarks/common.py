@@ -7,10 +7,8 @@ import platform
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -62,12 +60,8 @@ def metrics_of(run):
     return list(map(json.loads, read_lines(Path(run) / "metrics.jsonl")))
 
 
-def step_seconds(*options, average=statistics.median, **environment):
-    """Of `lmkiln train` with these options."""
-    with tempfile.TemporaryDirectory() as scratch:
-        run = Path(scratch) / "run"
-        measure([*LMKILN, "train", *options, "--out", run], Path(scratch) / "output", **environment)
-        return average(later["seconds"] - earlier["seconds"] for earlier, later in pairwise(metrics_of(run)))
+def spread(values, form):
+    return f"median {statistics.median(values):{form}}, from {min(values):{form}} to {max(values):{form}}"
 
 
 def hardware():

@@ -4,14 +4,13 @@ import argparse
 import json
 import math
 import shlex
-import statistics
 import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 
 import judge
-from common import LMKILN, hardware, measure, metrics_of, read_lines
+from common import LMKILN, hardware, measure, metrics_of, read_lines, spread
 from transformers import AutoTokenizer
 
 
@@ -131,7 +130,7 @@ def main():
                     with arguments.results.open("a", encoding="utf-8") as file:
                         print(json.dumps(facts | {"metric": race.metric, "score": score}), file=file)
     for name, found in scores.items():
-        print(f"median {statistics.median(found):.3f}, from {min(found):.3f} to {max(found):.3f}  {name}")
+        print(f"{spread(found, '.3f')}  {name}")
 
 
 if __name__ == "__main__":

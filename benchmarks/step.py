@@ -5,10 +5,12 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from common import hardware, step_seconds
+from common import hardware, spread
+from turns import suspended_run
 
 from lmkiln.machine import keep_freed_memory
 
@@ -16,11 +18,11 @@ VOCABULARY, LENGTH = 2048, 256
 
 
 def multiply_rate():
-    """FLOP/s: the median over a second, at the size that does best."""
+    """FLOP/s: the median over a third of a second, at the size that does best."""
     rates = []
     for size in (512, 1024, 2048):
         matrix, times = torch.randn(size, size), []
-        while sum(times) < 1:
+        while sum(times) < 1 / 3:
             started = time.perf_counter()
             matrix @ matrix
             times.append(time.perf_counter() - started)
@@ -28,31 +30,35 @@ def multiply_rate():
     return max(rates)
 
 
-def decoder(text, layers, width, batch, steps):
+def decoder(text, layers, width, batch):
     shape = ["--model.layers", layers, "--model.width", width, "--vocab-size", VOCABULARY, "--data.length", LENGTH]
-    return ["causal", text, *shape, "--batch-tokens", batch, "--budget", f"{steps}steps", "--device", "cpu"]
+    return ["causal", text, *shape, "--batch-tokens", batch, "--budget", "20000steps", "--device", "cpu"]
 
 
-def share_of_the_rate(text):
+def share_of_the_rate(text, rounds):
     """Only the model's own products count, with half of each attention square. The time is the whole step's."""
-    layers, width, batch = 4, 256, 4096
+    layers, width, batch, precisions = 4, 256, 4096, ("auto", "fp32")
     flops = 6 * batch * width * (layers * (11.5 * width + LENGTH) + VOCABULARY)
-    for precision in ("auto", "fp32"):
-        before = multiply_rate()
-        rate = flops / step_seconds(*decoder(text, layers, width, batch, 16), "--precision", precision)
-        peak = (before + multiply_rate()) / 2
-        print(f"--precision {precision}: {rate / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s, {rate / peak:.0%}", flush=True)
+    with ExitStack() as stack:
+        command = [*decoder(text, layers, width, batch), "--precision"]
+        runs = [stack.enter_context(suspended_run(*command, precision)) for precision in precisions]
+        rates = [[multiply_rate(), *(flops / run.step_seconds(2) for run in runs)] for _ in range(rounds)]
+    print(f"GFLOP/s of fp32 products: {spread([peak / 1e9 for peak, *_ in rates], '.0f')}")
+    for index, precision in enumerate(precisions, 1):
+        print(f"Share with --precision {precision}: {spread([row[index] / row[0] for row in rates], '.0%')}")
 
 
-def beside_a_busy_process(text):
-    command = decoder(text, 2, 128, 2048, 150)
-    alone = step_seconds(*command, average=statistics.mean)
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
-        try:
-            beside = step_seconds(*command, average=statistics.mean)
-        finally:
-            neighbour.kill()
-    print(f"{alone * 1e3:.0f} ms alone, {beside * 1e3:.0f} ms beside it: {alone / beside:.0%} of the speed", flush=True)
+def beside_a_busy_process(text, rounds):
+    shares = []
+    with suspended_run(*decoder(text, 2, 128, 2048)) as run:
+        for _ in range(rounds):
+            alone = run.step_seconds(12)
+            with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+                try:
+                    shares.append(alone / run.step_seconds(12))
+                finally:
+                    neighbour.kill()
+    print(f"Speed beside a busy process: {spread(shares, '.0%')}", flush=True)
 
 
 def main():
@@ -60,12 +66,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     print(hardware(), flush=True)
     keep_freed_memory()
-    for part in arguments.parts * arguments.rounds:
-        parts[part](arguments.text)
+    for part in arguments.parts:
+        parts[part](arguments.text, arguments.rounds)
 
 
 if __name__ == "__main__":
