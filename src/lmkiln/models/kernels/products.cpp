@@ -17,7 +17,7 @@ typedef int pairs __attribute__((vector_size(32), aligned(4), may_alias));
 
 // A panel is PANEL vectors by a chunk. A 32-bit pair holds a vector's values k and k + 8 of each sixteen.
 constexpr i64 CHUNK = 256, PANEL = 16, PAIRS = CHUNK / 2, TILE_ROWS = 4;
-constexpr i64 PANELS_PACKED_AT_ONCE = 8, BLOCK_ROWS = 64, BLOCK_COLUMNS = 256;
+constexpr i64 PACKED_AT_ONCE = 128, STRIP_ROWS = 64, BLOCK_COLUMNS = 256, TASKS_FOR_A_THREAD = 8;
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 parts(i64 count, i64 size) { return (count + size - 1) / size; }
@@ -35,6 +35,19 @@ struct Panel {
     int values[PANEL * PAIRS];
 };
 
+// Asks for memory a few cache lines at a time. It lies in short runs, which the processor would not foresee.
+struct Lookahead {
+    const float* run;
+    i64 stride, lines_in_run, lines, line = 0;
+
+    void fetch(i64 count) {
+        for (; count && lines; count--, lines--) {
+            __builtin_prefetch(run + 16 * line, 0, 2);
+            if (++line == lines_in_run) line = 0, run += stride;
+        }
+    }
+};
+
 // The rows of a product's left side, or the columns of its right. One of the two strides is 1.
 struct Side {
     const float* data;
@@ -43,17 +56,22 @@ struct Side {
     Panel* panels = nullptr;
 
     i64 chunks() const { return parts(depth, CHUNK); }
-    i64 panels_in_chunk() const { return parts(count, PANEL); }
-    i64 tasks_in_chunk() const { return parts(panels_in_chunk(), PANELS_PACKED_AT_ONCE); }
-    Panel* chunk_of(i64 matrix, i64 chunk) const { return panels + (matrix * chunks() + chunk) * panels_in_chunk(); }
+    Panel* chunk_of(i64 matrix, i64 chunk) const { return panels + (matrix * chunks() + chunk) * parts(count, PANEL); }
 
-    void pack(i64 task) const {
-        const i64 matrix = task / tasks_in_chunk() / chunks(), chunk = task / tasks_in_chunk() % chunks();
-        const i64 first = task % tasks_in_chunk() * PANELS_PACKED_AT_ONCE * PANEL;
+    const float* corner_of(i64 matrix, i64 chunk, i64 first) const {
+        return data + matrix * matrix_stride + chunk * CHUNK * depth_stride + first * vector_stride;
+    }
+
+    Lookahead lookahead(i64 matrix, i64 chunk, i64 first, i64 vectors) const {
+        if (chunk == chunks()) return {};
+        const i64 length = smaller(CHUNK, depth - chunk * CHUNK), run = parts(depth_stride == 1 ? length : vectors, 16);
+        const i64 runs = depth_stride == 1 ? vectors : length;
+        return {corner_of(matrix, chunk, first), depth_stride == 1 ? vector_stride : depth_stride, run, run * runs};
+    }
+
+    void pack(Panel* to, i64 matrix, i64 chunk, i64 first, i64 vectors) const {
         const i64 length = smaller(CHUNK, depth - chunk * CHUNK), padded = parts(length, 16) * 16;
-        const i64 vectors = smaller(PANELS_PACKED_AT_ONCE * PANEL, count - first);
-        const float* from = data + matrix * matrix_stride + chunk * CHUNK * depth_stride + first * vector_stride;
-        Panel* to = chunk_of(matrix, chunk) + first / PANEL;
+        const float* from = corner_of(matrix, chunk, first);
         const i64 whole = length == padded ? vectors / PANEL : 0;
         if (depth_stride == 1) pack_along(to, from, whole, vector_stride, padded);
         else pack_across(to, from, whole, depth_stride, padded);
@@ -103,7 +121,7 @@ struct Side {
     }
 
     static void pack_across(Panel* to, const float* from, i64 panels, i64 stride, i64 length) {
-        floats scales[2 * PANELS_PACKED_AT_ONCE] = {};
+        floats scales[PACKED_AT_ONCE / 8] = {};
         for (i64 k = 0; k < length; k += 4)
             for (i64 i = 0; i < 2 * panels; i++) {
                 floats squares = scales[i];
@@ -140,6 +158,7 @@ template <i64 VECTOR_STEP, i64 PAIR_STEP>
 INLINE void tile(float* out, i64 stride, Addend addend, float weight, const Panel& left, i64 row, const Panel& right,
                  i64 length) {
     pairs sums[TILE_ROWS][2] = {};
+    UNROLL for (int i = 0; i < TILE_ROWS; i++) __builtin_prefetch(out + i * stride, 1);
     const int* a = left.values + row * VECTOR_STEP;
     const pairs* b = (const pairs*)right.values;
     for (i64 done = 0; done < length; done += 16, a += 8 * PAIR_STEP, b += 16)
@@ -159,57 +178,71 @@ INLINE void tile(float* out, i64 stride, Addend addend, float weight, const Pane
         }
 }
 
+// The left side is packed a strip at a time, just before its use, so that it never leaves the cache.
 template <i64 VECTOR_STEP, i64 PAIR_STEP>
-static void block(float* out, Addend addend, float weight, const Side& left, const Side& right, i64 matrix, i64 top,
-                  i64 start) {
-    const i64 rows = left.count, columns = right.count;
+static void strip(float* out, Addend addend, float weight, const Side& left, const Side& right, i64 matrix, i64 top,
+                  i64 start, i64 end) {
+    const i64 rows = smaller(left.count, top + STRIP_ROWS), columns = right.count;
+    alignas(64) Panel lefts[STRIP_ROWS / PANEL];
     for (i64 chunk = 0; chunk < left.chunks(); chunk++, addend = {out, columns, 1}) {
-        const Panel *lefts = left.chunk_of(matrix, chunk), *rights = right.chunk_of(matrix, chunk);
+        left.pack(lefts, matrix, chunk, top, rows - top);
+        const Panel* rights = right.chunk_of(matrix, chunk);
         const i64 length = smaller(CHUNK, left.depth - chunk * CHUNK);
-        for (i64 first = top; first < smaller(rows, top + BLOCK_ROWS); first += PANEL)
-            for (i64 column = start; column < smaller(columns, start + BLOCK_COLUMNS); column += PANEL)
-                for (i64 row = first; row < smaller(rows, first + PANEL); row += TILE_ROWS) {
-                    Addend here = addend;
-                    if (here.data) here.data += row * here.stride + column;
-                    float *to = out + row * columns + column, edge[TILE_ROWS * PANEL];
-                    const bool is_whole = row + TILE_ROWS <= rows && column + PANEL <= columns;
-                    tile<VECTOR_STEP, PAIR_STEP>(is_whole ? to : edge, is_whole ? columns : PANEL,
-                                                 is_whole ? here : Addend{}, weight, lefts[first / PANEL], row - first,
-                                                 rights[column / PANEL], length);
-                    if (is_whole) continue;
-                    for (i64 i = 0; i < smaller(TILE_ROWS, rows - row); i++)
-                        for (i64 j = 0; j < smaller(PANEL, columns - column); j++)
-                            to[i * columns + j] =
-                                edge[i * PANEL + j] + (here.data ? here.weight * here.data[i * here.stride + j] : 0);
-                }
+        Lookahead next = left.lookahead(matrix, chunk + 1, top, rows - top);
+        const i64 lines_in_tile = parts(next.lines, parts(rows - top, TILE_ROWS) * parts(end - start, PANEL));
+        for (i64 block = start; block < end; block += BLOCK_COLUMNS)
+            for (i64 first = top; first < rows; first += PANEL)
+                for (i64 column = block; column < smaller(end, block + BLOCK_COLUMNS); column += PANEL)
+                    for (i64 row = first; row < smaller(rows, first + PANEL); row += TILE_ROWS) {
+                        next.fetch(lines_in_tile);
+                        Addend here = addend;
+                        if (here.data) here.data += row * here.stride + column;
+                        float *to = out + row * columns + column, edge[TILE_ROWS * PANEL];
+                        const bool is_whole = row + TILE_ROWS <= rows && column + PANEL <= columns;
+                        tile<VECTOR_STEP, PAIR_STEP>(is_whole ? to : edge, is_whole ? columns : PANEL,
+                                                     is_whole ? here : Addend{}, weight, lefts[(first - top) / PANEL],
+                                                     row - first, rights[column / PANEL], length);
+                        if (is_whole) continue;
+                        for (i64 i = 0; i < smaller(TILE_ROWS, rows - row); i++)
+                            for (i64 j = 0; j < smaller(PANEL, columns - column); j++)
+                                to[i * columns + j] = edge[i * PANEL + j] +
+                                                      (here.data ? here.weight * here.data[i * here.stride + j] : 0);
+                    }
     }
 }
 
 extern "C" {
 
-i64 scratch_bytes(i64 matrices, i64 rows, i64 columns, i64 depth) {
-    return matrices * parts(depth, CHUNK) * (parts(rows, PANEL) + parts(columns, PANEL)) * sizeof(Panel);
+int omp_get_max_threads();
+
+i64 scratch_bytes(i64 matrices, i64 columns, i64 depth) {
+    return matrices * parts(depth, CHUNK) * parts(columns, PANEL) * sizeof(Panel);
 }
 
 // For each of a stack, out = addend_weight * addend + weight * a b. The addend may be absent, or be `out` itself.
 void product(float* out, Panel* scratch, const float* a, const float* b, const float* addend, const i64* sizes,
              const i64* strides, double weight, double addend_weight) {
     const i64 matrices = sizes[0], rows = sizes[1], columns = sizes[2], depth = sizes[3];
-    Side left{a, rows, depth, strides[0], strides[1], strides[2], strides[2] == 1, scratch};
-    Side right{b, columns, depth, strides[3], strides[5], strides[4], false, left.chunk_of(matrices, 0)};
-    const i64 lefts = matrices * left.chunks() * left.tasks_in_chunk();
-    const i64 rights = matrices * right.chunks() * right.tasks_in_chunk();
-    const i64 down = parts(rows, BLOCK_ROWS), across = parts(columns, BLOCK_COLUMNS);
+    const Side left{a, rows, depth, strides[0], strides[1], strides[2], strides[2] == 1};
+    const Side right{b, columns, depth, strides[3], strides[5], strides[4], false, scratch};
+    const i64 down = parts(rows, STRIP_ROWS), groups = parts(columns, PACKED_AT_ONCE);
+    // Strips are cut only as far as the threads need more tasks, since each piece packs its rows again.
+    const i64 pieces = parts(TASKS_FOR_A_THREAD * omp_get_max_threads(), matrices * down);
+    const i64 span = parts(parts(columns, BLOCK_COLUMNS), pieces) * BLOCK_COLUMNS, across = parts(columns, span);
 #pragma omp parallel
     {
 #pragma omp for schedule(dynamic)
-        for (i64 task = 0; task < lefts + rights; task++) task < lefts ? left.pack(task) : right.pack(task - lefts);
+        for (i64 task = 0; task < matrices * right.chunks() * groups; task++) {
+            const i64 matrix = task / groups / right.chunks(), chunk = task / groups % right.chunks();
+            const i64 first = task % groups * PACKED_AT_ONCE, vectors = smaller(PACKED_AT_ONCE, columns - first);
+            right.pack(right.chunk_of(matrix, chunk) + first / PANEL, matrix, chunk, first, vectors);
+        }
 #pragma omp for schedule(dynamic) nowait
         for (i64 task = 0; task < matrices * down * across; task++) {
-            const i64 matrix = task / (down * across);
+            const i64 matrix = task / (down * across), start = task / down % across * span;
             const Addend added{addend ? addend + matrix * strides[6] : nullptr, strides[7], float(addend_weight)};
-            (left.by_vector ? block<PAIRS, 1> : block<1, PANEL>)(out + matrix * rows * columns, added, weight, left,
-                right, matrix, task % down * BLOCK_ROWS, task / down % across * BLOCK_COLUMNS);
+            (left.by_vector ? strip<PAIRS, 1> : strip<1, PANEL>)(out + matrix * rows * columns, added, weight, left,
+                right, matrix, task % down * STRIP_ROWS, start, smaller(columns, start + span));
         }
     }
 }

@@ -42,7 +42,7 @@ class IntegerProducts(Products):
     def __init__(self) -> None:
         self._library = load_library("products")
         self._library.scratch_bytes.restype = ctypes.c_int64
-        self._library.scratch_bytes.argtypes = [ctypes.c_int64] * 4
+        self._library.scratch_bytes.argtypes = [ctypes.c_int64] * 3
         self._library.product.argtypes = [ctypes.c_void_p] * 7 + [ctypes.c_double] * 2
         self._scratch = torch.empty(0, dtype=torch.uint8)
 
@@ -66,7 +66,7 @@ class IntegerProducts(Products):
         assert a.dtype == b.dtype == out.dtype == added.dtype == torch.float32 and a.is_cpu and out.is_contiguous()
         assert len(stack) <= 1 and b.shape == (*stack, depth, columns) and out.shape == (*stack, rows, columns)
         sizes = (stack[0] if stack else 1, rows, columns, depth)
-        if (needed := self._library.scratch_bytes(*sizes)) > len(self._scratch):
+        if (needed := self._library.scratch_bytes(sizes[0], columns, depth)) > len(self._scratch):
             self._scratch = torch.empty(needed, dtype=torch.uint8)
         strides = [step for x in (a, b, added) for step in (0, *x.stride())[-3:]]
         self._library.product(
