@@ -23,7 +23,7 @@ class SuspendedRun:
         while (done := self._steps_done()) < last:
             if self._process.poll() is not None:
                 raise RuntimeError(f"the run ended after {done} steps, with status {self._process.returncode}")
-            time.sleep(0.01)
+            time.sleep(0.02)
         seconds = time.perf_counter() - started
         for member in (self._process, *self._process.children(recursive=True)):
             member.suspend()
