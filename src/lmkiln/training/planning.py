@@ -183,7 +183,7 @@ class Planner:
         fitted = 0.75 * shape.output_share * shape.width * shape.vocab_size * self._repays_counting(shape, tokens)
         weights = (matrix_parameters(shape) - fitted) / self.traits.signal
         wanted_ratio = min(10, 1.9 * (tokens / _ANCHOR_TOKENS) ** 0.25)
-        return tokens >= max(1.5, wanted_ratio) * weights and weights <= 6 * self.data_tokens
+        return tokens >= max(1.2, wanted_ratio) * weights and weights <= 6 * self.data_tokens
 
     def _repays_counting(self, shape: Shape, tokens: float) -> bool:
         is_quick = shape.vocab_size < 1.1 * _LARGEST_COUNTED_VOCABULARY and shape.width <= 256
