@@ -118,6 +118,8 @@ def test_an_export_that_would_give_wrong_text_is_not_published(tmp_path, trained
     (folder / "config.json").write_text(json.dumps(config | {"hidden_act": "tanh"}), encoding="utf-8")
     with pytest.raises(lmkiln.LmkilnError, match="other probabilities"):
         lmkiln.export(folder, to="ctranslate2", out=tmp_path / "fast")
+    with pytest.raises(lmkiln.LmkilnError, match="CT2_USE_MKL=1"):
+        lmkiln.export(folder, to="ctranslate2", out=tmp_path / "fast", quantize="int8")
     with pytest.raises(lmkiln.InputError, match="tanh activation"):
         lmkiln.export(folder, to="gguf", out=tmp_path / "fast")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]

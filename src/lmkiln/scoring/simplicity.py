@@ -59,11 +59,10 @@ def compression(sources: Sequence[str], hypotheses: Sequence[str]) -> float:
 
 
 def surface_figures(sources: Sequence[str], hypotheses: Sequence[str]) -> dict[str, float]:
-    pairs = [(source.strip(), hypothesis.strip()) for source, hypothesis in zip(sources, hypotheses, strict=True)]
     return {
         "fkgl": fkgl(hypotheses),
         "compression": compression(sources, hypotheses),
-        "copies": fmean(source == hypothesis for source, hypothesis in pairs),
+        "copies": fmean(a.strip() == b.strip() for a, b in zip(sources, hypotheses, strict=True)),
     }
 
 
