@@ -101,6 +101,10 @@ class SetupChooser:
 
     def choose_precision(self, setup: Setup, seconds: float, may_time: bool = True) -> None:
         """Where the budget is not a time, `seconds` is nominal, and no timing may decide anything."""
+        if self.options.precision == "int16" or self._int16_repays(seconds):
+            self._use_int16(setup)
+            if setup.precision == "int16":
+                return
         if self.options.precision != "auto":
             wanted, reason = self.options.precision == "bf16", "given"
         elif "precision" in self.avoid:
@@ -119,8 +123,6 @@ class SetupChooser:
         self.reasons["precision"] = reason
         if wanted:
             self._use_bf16(setup)
-        elif self.options.precision == "int16" or self._int16_repays(seconds):
-            self._use_int16(setup)
 
     def _int16_repays(self, seconds: float) -> bool:
         options = self.options
@@ -143,7 +145,7 @@ class SetupChooser:
                 obstacle = str(error)
         if not obstacle:
             setup.precision = "int16"
-            self.reasons["precision"] = "AVX2 multiplies it faster than fp32" if automatic else "given"
+            self.reasons["precision"] = "this CPU multiplies it faster than fp32" if automatic else "given"
         elif not automatic:
             raise InputError(f"--precision int16 can't work here: {obstacle}. Leave it out.")
         elif otherwise:

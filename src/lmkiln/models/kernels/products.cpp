@@ -1,4 +1,4 @@
-// Matrix products of fp32 tensors, worked out in 16-bit integers, of which AVX2 multiplies twice as many at once.
+// Matrix products of fp32 tensors, worked out in 16-bit integers, of which x86 multiplies twice as many at once.
 //
 // Each run of up to CHUNK values along the summed dimension is scaled to a length of 32,000 and rounded. By
 // Cauchy-Schwarz no sum can then overflow 32 bits, and the error is about a tenth of bf16's. Integer sums are exact,
@@ -12,11 +12,11 @@ using i64 = long long;
 typedef float floats __attribute__((vector_size(32), aligned(4), may_alias));
 typedef int pairs __attribute__((vector_size(32), aligned(4), may_alias));
 
-#define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL _Pragma("GCC unroll 16")
 #define INLINE static inline __attribute__((always_inline))
 
 // A panel is PANEL vectors by a chunk. A 32-bit pair holds a vector's values k and k + 8 of each sixteen.
-constexpr i64 CHUNK = 256, PANEL = 16, PAIRS = CHUNK / 2, TILE_ROWS = 4;
+constexpr i64 CHUNK = 256, PANEL = 16, PAIRS = CHUNK / 2;
 constexpr i64 PACKED_AT_ONCE = 128, STRIP_ROWS = 64, BLOCK_COLUMNS = 256, TASKS_FOR_A_THREAD = 8;
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
@@ -143,10 +143,24 @@ struct Side {
 };
 
 // Given the intrinsics, compilers reorder the sums and reload the operands, at two thirds of the speed.
-INLINE void add_products(pairs& sums, pairs a, pairs b) {
-    pairs products;
-    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+#ifdef __AVX512VNNI__
+constexpr i64 LANES = 16, TILE_ROWS = 16;
+typedef int lanes __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+INLINE void add_products(lanes& sums, const int& a, lanes b) {
+    asm("vpdpwssd %1%{1to16%}, %2, %0" : "+v"(sums) : "m"(a), "v"(b));
 }
+#else
+constexpr i64 LANES = 8, TILE_ROWS = 4;
+typedef pairs lanes;
+
+INLINE void add_products(lanes& sums, int a, lanes b) {
+    lanes products;
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(lanes{} + a), "x"(b));
+}
+#endif
+constexpr i64 ACROSS = PANEL / LANES;
+typedef float results __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 struct Addend {
     const float* data;
@@ -157,24 +171,21 @@ struct Addend {
 template <i64 VECTOR_STEP, i64 PAIR_STEP>
 INLINE void tile(float* out, i64 stride, Addend addend, float weight, const Panel& left, i64 row, const Panel& right,
                  i64 length) {
-    pairs sums[TILE_ROWS][2] = {};
+    lanes sums[TILE_ROWS][ACROSS] = {};
     UNROLL for (int i = 0; i < TILE_ROWS; i++) __builtin_prefetch(out + i * stride, 1);
     const int* a = left.values + row * VECTOR_STEP;
-    const pairs* b = (const pairs*)right.values;
-    for (i64 done = 0; done < length; done += 16, a += 8 * PAIR_STEP, b += 16)
-        UNROLL for (int k = 0; k < 8; k++) {
-            const pairs columns[2] = {b[2 * k], b[2 * k + 1]};
-            UNROLL for (int i = 0; i < TILE_ROWS; i++) {
-                const pairs factor = pairs{} + a[i * VECTOR_STEP + k * PAIR_STEP];
-                UNROLL for (int j = 0; j < 2; j++) add_products(sums[i][j], factor, columns[j]);
-            }
-        }
+    const lanes* b = (const lanes*)right.values;
+    for (i64 done = 0; done < length; done += 16, a += 8 * PAIR_STEP, b += 8 * ACROSS)
+        UNROLL for (int k = 0; k < 8; k++)
+            UNROLL for (int i = 0; i < TILE_ROWS; i++)
+                UNROLL for (int j = 0; j < ACROSS; j++)
+                    add_products(sums[i][j], a[i * VECTOR_STEP + k * PAIR_STEP], b[k * ACROSS + j]);
     UNROLL for (int i = 0; i < TILE_ROWS; i++)
-        UNROLL for (int j = 0; j < 2; j++) {
-            floats result = __builtin_convertvector(sums[i][j], floats) * (weight * left.units[row + i]);
-            result *= ((const floats*)right.units)[j];
-            if (addend.data) result += addend.weight * ((const floats*)(addend.data + i * addend.stride))[j];
-            ((floats*)(out + i * stride))[j] = result;
+        UNROLL for (int j = 0; j < ACROSS; j++) {
+            results result = __builtin_convertvector(sums[i][j], results) * (weight * left.units[row + i]);
+            result *= ((const results*)right.units)[j];
+            if (addend.data) result += addend.weight * ((const results*)(addend.data + i * addend.stride))[j];
+            ((results*)(out + i * stride))[j] = result;
         }
 }
 
