@@ -33,6 +33,7 @@ def main():
     parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--pairs", type=int, default=32)
     parser.add_argument("--rate", type=float, default=1.5e-3)
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     arguments = parser.parse_args()
 
     sources, targets = read_lines(arguments.source), read_lines(arguments.target)
@@ -49,6 +50,7 @@ def main():
     collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
     settings = {"output_dir": str(arguments.out), "per_device_train_batch_size": arguments.pairs}
     settings |= {"train_sampling_strategy": "group_by_length", "label_smoothing_factor": 0.1, "seed": arguments.seed}
+    settings["bf16"] = arguments.precision == "bf16"
     steps, curve = timed_training(model, rows, collator, arguments.rate, arguments.seconds, **settings)
 
     model.save_pretrained(arguments.out)
