@@ -16,11 +16,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--batch-tokens", type=int, default=8192)
     parser.add_argument("--parallel", nargs="+", default=["ddp", "fsdp"])
     arguments = parser.parse_args()
     print(hardware(), flush=True)
     command = ["causal", arguments.text, "--model.layers", 4, "--model.width", 256, "--vocab-size", 2048]
-    command += ["--data.length", 256, "--batch-tokens", 8192, "--budget", "2000steps", "--device", "cpu"]
+    command += ["--data.length", 256, "--batch-tokens", arguments.batch_tokens]
+    command += ["--budget", "2000steps", "--device", "cpu"]
     choices = [[], [], *(["--processes", 2, "--parallel", kind] for kind in arguments.parallel)]
     with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
         runs = [stack.enter_context(suspended_run(*command, *choice, OMP_NUM_THREADS="1")) for choice in choices]
