@@ -49,13 +49,17 @@ def share_of_the_rate(text, rounds):
 
 
 def beside_a_busy_process(text, rounds):
+    def settled_step(run):
+        run.step_seconds(10)  # A run takes a quarter of a second to notice a change.
+        return run.step_seconds(15)
+
     shares = []
     with suspended_run(*decoder(text, 2, 128, 2048)) as run:
         for _ in range(rounds):
-            alone = run.step_seconds(12)
+            alone = settled_step(run)
             with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
                 try:
-                    shares.append(alone / run.step_seconds(12))
+                    shares.append(alone / settled_step(run))
                 finally:
                     neighbour.kill()
     print(f"Speed beside a busy process: {spread(shares, '.0%')}", flush=True)

@@ -59,7 +59,6 @@ def child_environment(threads: int | None = None) -> dict[str, str]:
     defaults = {
         "OMP_NUM_THREADS": count,
         "RAYON_NUM_THREADS": count,
-        "GOMP_SPINCOUNT": "2000",  # A thread that soon sleeps lends its core to one that another program has displaced.
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # With more, torch forks a pool of compilers.
         "PYTHONUTF8": "1",
     }

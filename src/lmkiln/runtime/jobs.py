@@ -119,11 +119,12 @@ def _train(
 ) -> dict[str, Any] | None:
     """The summary, or None if stopped."""
     from lmkiln.devices.group import Group
+    from lmkiln.devices.spinning import spinning_only_when_alone
     from lmkiln.models.building import quiet_transformers
     from lmkiln.training.startup import Startup
 
     options, group = task.options, Group(seat)
-    with quiet_transformers():
+    with quiet_transformers(), spinning_only_when_alone(machine.thread_count()):
         trainer = Startup(folder, options, task, avoid, reporter, AwakeClock(), group).trainer()
         trainer.should_stop = should_stop
         with closing(trainer.keeper):
