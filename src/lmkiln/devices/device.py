@@ -62,7 +62,7 @@ class Device:
         return self.is_cpu and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
 
     def gains_from_int16(self) -> bool:
-        """AVX-512 without VNNI multiplies fp32 as fast. Its bf16 is no faster than int16, but a matrix unit's is."""
+        """AVX-512 without VNNI multiplies fp32 as fast. Its bf16 beats int16 only on some tasks, and is coarser."""
         if not self.is_cpu or self.has_native_bf16():
             return False
         return torch.backends.cpu.get_cpu_capability() == "AVX2" or torch.cpu._is_vnni_supported()
