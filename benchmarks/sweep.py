@@ -58,7 +58,8 @@ def neighbours(plan):
         "larger-batch": {"batch_tokens": batch * 2},
         "lower-rates": scaled_rates(0.6),
         "higher-rates": scaled_rates(1.6),
-        "long-rows": {"data": {"length": shape["context"]}},
+        "shorter-rows": {"data": {"length": shape["context"] // 2}},
+        "longer-rows": {"data": {"length": shape["context"] * 2}},
         "more-dropout": {"model": {"dropout": shape["dropout"] + 0.1}},
     }
 

@@ -1,6 +1,7 @@
 import itertools
 
 import pytest
+from support import sentences, write_lines
 
 from lmkiln.config.loading import build
 from lmkiln.config.options import TrainOptions
@@ -46,3 +47,16 @@ def test_a_size_picks_a_shape(size):
 def test_a_short_single_pass_is_not_regularised():
     plan = plan_for(budget="20steps")
     assert plan.model.dropout == 0 and plan.optimizer.weight_decay < 0.01 and not plan.validation.keep_best
+
+
+@pytest.mark.parametrize(
+    ("budget", "lengths"), [("2M-tokens", [256]), ("100M-tokens", [256, 512]), ("20B-tokens", [512, 2048])]
+)
+def test_a_decoders_early_rows_are_never_cut_below_256(budget, lengths):
+    assert [stage.length for stage in plan_for(budget=budget).stages] == lengths
+
+
+def test_a_new_decoder_gets_a_batch_of_2048_in_a_short_run(kiln):
+    write_lines(kiln.folder / "text.txt", sentences(2000))
+    result = kiln.here("train", "causal", "text.txt", "--budget", "700K-tokens", "--no-compile", "--dry-run", "--json")
+    assert result.json["plan"]["stages"][0]["tokens"] == 2048

@@ -139,8 +139,8 @@ class Task:
 
     def traits(self) -> Traits:
         if self.role == "decoder":
-            return Traits(short_rows=False)
-        return Traits(arch="modernbert", head_size=32, contexts=(128, 128, 512, 512), short_rows=False)
+            return Traits(short_rows=None)
+        return Traits(arch="modernbert", head_size=32, contexts=(128, 128, 512, 512), short_rows=None)
 
     def objective(self, model: "Model", plan: Plan) -> "Objective":
         from lmkiln.models.decoder_loss import decoder_loss

@@ -23,7 +23,11 @@ class Causal(Task):
         return cut_rows(blocks, length, self.data.separator, self.tokenizer.start_id)
 
     def traits(self) -> Traits:
-        return Traits(starts_from_counts=self.data.can_be_counted, counted_rate_scale=0.45)
+        return Traits(
+            batch_scale=1 if self.options.base else 1.5,
+            starts_from_counts=self.data.can_be_counted,
+            counted_rate_scale=0.45,
+        )
 
     def prime(self, model: "Model", plan: Plan) -> None:
         from lmkiln.models.counted_start import start_decoder

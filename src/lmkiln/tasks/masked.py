@@ -53,7 +53,7 @@ class Masked(Task):
             starts_from_counts=isinstance(self.data, PreparedText) and self.data.can_be_counted,
             counted_rate_scale=0.45,
             contexts=(128, 128, 512, 512),
-            short_rows=not self.added_tokens,  # Special tokens would take more of a block's room when it is cut.
+            short_rows=None if self.added_tokens else 32,  # Special tokens would take more of a cut block's room.
             row_lengths=self.data.row_lengths(self.added_tokens) if isinstance(self.data, PreparedExamples) else None,
         )
 

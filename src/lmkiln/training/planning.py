@@ -235,7 +235,7 @@ class Planner:
             self.reasons["batch"] = f"given; it grows over the first {_RAMP_SHARE:.0%}"
             return max(1, self.options.batch_ramp[1] // length) * length
         useful = max(scale * _ANCHOR_BATCH * (tokens / _ANCHOR_TOKENS) ** 0.5, min(self.efficient_batch, tokens / 1000))
-        least = max(1024 * scale, 8 * self._tokens_per_block(length) if rows else 0)
+        least = max(1024 * min(1, scale), 8 * self._tokens_per_block(length) if rows else 0)
         batch = _power_of_two(min(max(useful, least), self.data_tokens / 4), 1, 2**21)
         self.reasons["batch"] = "grows with the square root of the tokens"
         return batch if rows else max(1, batch // length) * length
@@ -252,17 +252,18 @@ class Planner:
 
     def _stages(self, shape: Shape, batch: int, length: int, passes: float) -> list[Stage]:
         whole = Stage(start=0, tokens=batch, length=length)
-        can_be_cut = self.traits.short_rows and length % 4 == 0 and length >= self.traits.contexts[0]
+        least = self.traits.short_rows or length
+        cuts = [length // parts for parts in (4, 2) if length % parts == 0 and length // parts >= least]
         if self.traits.row_lengths:
             holding = "packed with examples" if self.traits.packs_examples else "one example a row,"
             self.reasons["rows"] = f"at most; {holding} of {self._tokens_per_block(length):.0f} on average"
         elif self.options.data.length:
             self.reasons["rows"] = "given"
-        elif shape.initialisation != "tuned" or passes > _MANY_PASSES or not can_be_cut:
+        elif shape.initialisation != "tuned" or passes > _MANY_PASSES or not cuts:
             self.reasons["rows"] = "one length throughout"
         else:
             self.reasons["rows"] = f"short rows cost less, and do as well for the first {_SHORT_ROWS_SHARE:.0%}"
-            short = whole.model_copy(update={"length": length // 4})
+            short = whole.model_copy(update={"length": cuts[0]})
             return [short, whole.model_copy(update={"start": _SHORT_ROWS_SHARE})]
         return [whole]
 
