@@ -67,6 +67,12 @@ def test_a_cyclic_sequence_is_learnt_with_one_shift(kiln, optimizer):
     assert lmkiln.generate(kiln.folder / "run", "cde", greedy=True, max_new_tokens=8) == "cdefgabcdef"
 
 
+def test_a_budget_that_starting_uses_up_gives_one_real_step_and_says_so(kiln, text):
+    told = kiln.here("train", "causal", text, *TINY, "--budget", "0.001s", "--out", "run").stderr
+    (row,) = metrics(kiln.folder / "run")
+    assert row["lr"] > 0 and "left time for fewer than 10 steps" in told
+
+
 def test_a_time_budget_is_kept_and_the_rate_decays_within_it(kiln, text):
     summary = kiln.here("train", "causal", text, "--budget", "14s", "--out", "run", "--json").json
     rates = [row["lr"] for row in metrics(kiln.folder / "run")]

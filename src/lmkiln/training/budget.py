@@ -19,6 +19,8 @@ class Budget:
 
     def progress(self) -> float:
         """From 0 to 1 over the current leg."""
+        if not self._state.step:  # Starting may have used up a time budget, and the one step must still count.
+            return 0.0
         state, end = self._state, self.total.amount - (self.reserve_seconds if self.total.is_time else 0)
         share = (state.used(self.total.unit) - state.leg.start) / max(end - state.leg.start, 1e-9)
         return min(1.0, max(state.progress, share))

@@ -28,6 +28,7 @@ from lmkiln.training.validation import Validator, prefixed
 _LEAST_SECONDS_BETWEEN_CHECKPOINTS = 30
 _CHECKPOINT_SHARE, _VALIDATION_SHARE, _SAMPLE_SHARE = 0.01, 0.1, 0.005
 _SAMPLE_MARKS = (0.1, 0.3, 0.6)
+_FEW_STEPS = 10
 Row = dict[str, Any]
 
 
@@ -146,6 +147,11 @@ class Trainer:
             if self.trying or "valid_loss" in row or sampled or saves:
                 self.trying = None
                 self.reporter.phase("training", unsaved=True)
+        if self._budget.total.is_time and state.step < _FEW_STEPS and self._is_spent():
+            self.reporter.notice(
+                f"The budget of {self.options.budget} left time for fewer than {_FEW_STEPS} steps, so the model has "
+                "learnt little. Resume the run with a larger --budget."
+            )
         return True
 
     def step(self) -> Row:
