@@ -42,7 +42,7 @@ def as_sets(file):
     return {frozenset([pair["complex"], pair["simple"]]) for pair in pairs_in(file)}
 
 
-def test_it_keeps_paraphrases_and_nothing_else(tmp_path, embedder):
+def test_it_keeps_paraphrases_and_nothing_else(kiln, tmp_path, embedder):
     first = [sentence(n) for n in range(300)] + [sentence(5, shuffle=1)]
     second = [
         sentence(1, 1),
@@ -58,7 +58,8 @@ def test_it_keeps_paraphrases_and_nothing_else(tmp_path, embedder):
     assert as_sets(tmp_path / "pairs.jsonl") == {frozenset([sentence(n), sentence(n, 1)]) for n in (1, 2)}
     assert result["pairs"] == 2 and result["rejected"]["contained"] and result["passages"]["excluded"] == 6
     assert result["passages"]["duplicate"] == 1 and result["passages"]["kept"] > 2.9 * 300
-    lmkiln.mine(tmp_path / "text", model=embedder, same_document=True, distance=0.1, out=tmp_path / "pairs.jsonl")
+    told = kiln.here("mine", "text", "--model", embedder, "--same-document", "--distance", "0.1", "--language", "en")
+    assert "Next: lmkiln train simplify pairs.jsonl --language en" in told.stdout
     assert as_sets(tmp_path / "pairs.jsonl") == {frozenset([sentence(n), sentence(n, 1)]) for n in (1, 2, 5, 6)}
     run = train_here(
         "simplify", tmp_path / "pairs.jsonl", budget="1steps", control={"parser": "none"}, out=tmp_path / "run"

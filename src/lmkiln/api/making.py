@@ -77,4 +77,4 @@ def mine(*sources: Sources, **options: Any) -> dict[str, Any]:
         with ExitStack() as stack:
             output = open_output(settings.out, stack)
             assert output
-            return pairs.mine(corpus, excluded, settings, output)
+            return pairs.mine(corpus, excluded, settings, output) | {"language": settings.language}

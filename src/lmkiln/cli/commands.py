@@ -93,7 +93,8 @@ def _describe_run(result: Result) -> str:
         follow = f"To follow it: lmkiln status {quoted(result['run'])}"
         return f"Job {result['job']} is {result['job_state']}. Its log: {result['log']}\n{follow}"
     if "plan" in result:
-        return f"Dry run: one step on {result['tokens']:,} tokens gave a loss of {result['loss']}. No run was written."
+        loss = _number(result["loss"])
+        return f"Dry run: one step on {result['tokens']:,} tokens gave a loss of {loss}. No run was written."
     step = result["best_step"]
     kept = (
         " (an average of weights)"
@@ -131,9 +132,10 @@ def _describe_mined(result: Result) -> str:
     def counted(counts: dict[str, int]) -> str:
         return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items()) or "none"
 
+    language = f" --language {result['language']}" if result["language"] else ""
     return (
         f"Passages: {counted(result['passages'])}.\nNear neighbours rejected: {counted(result['rejected'])}.\n"
-        f"Found {result['pairs']:,} pairs. Next: lmkiln train simplify {quoted(result['out'])}"
+        f"Found {result['pairs']:,} pairs. Next: lmkiln train simplify {quoted(result['out'])}{language}"
     )
 
 
