@@ -5,12 +5,14 @@ Each neighbour changes one choice, and lets the rules derive the others. Stock t
 
 import argparse
 import json
+import statistics
 import sysconfig
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import judge
-from common import hardware, read_file
+from common import hardware, read_file, spread
 
 import lmkiln
 from lmkiln.machine import keep_freed_memory
@@ -82,17 +84,29 @@ def main():
     parser.add_argument("corpus", help="a folder with train/ and valid/; a text file; or python, for its own library")
     parser.add_argument("budget")
     parser.add_argument("--only", nargs="*", help="names of neighbours")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="a round for each; medians are compared")
     arguments = parser.parse_args()
     print(hardware(), flush=True)
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = corpus_folder(arguments.corpus, Path(scratch))
-        automatic, plan = trial("automatic", folder, Path(scratch) / "automatic", arguments.budget, {})
-        scores, choices = {"automatic": automatic}, neighbours(plan)
-        for name in choices if arguments.only is None else arguments.only:
-            scores[name], _ = trial(name, folder, Path(scratch) / name, arguments.budget, choices[name])
-    best = min(scores, key=scores.get)
-    print(f"The best of {len(scores)} is {best}. The automatic plan is {automatic / scores[best] - 1:.1%} behind.")
+        folder, scores, choices = corpus_folder(arguments.corpus, Path(scratch)), defaultdict(list), None
+
+        def scored_plan(name, seed, options):
+            run = Path(scratch) / f"{name}-{seed}"
+            score, plan = trial(name, folder, run, arguments.budget, options | {"seed": seed})
+            scores[name].append(score)
+            return plan
+
+        for seed in arguments.seeds:
+            plan = scored_plan("automatic", seed, {})
+            choices = choices or neighbours(plan)
+            for name in choices if arguments.only is None else arguments.only:
+                scored_plan(name, seed, choices[name])
+    medians = {name: statistics.median(found) for name, found in scores.items()}
+    for name in sorted(medians, key=medians.get):
+        print(f"{spread(scores[name], '.3f')}  {name}")
+    behind = medians["automatic"] / min(medians.values()) - 1
+    print(f"The automatic plan is {behind:.1%} behind the best of {len(scores)}.")
 
 
 if __name__ == "__main__":
