@@ -117,7 +117,7 @@ class Traits:
     smooths_labels: bool = False
     validation_cost: float = 1 / 3
     tuning_share: float = 0.0
-    short_rows: int | None = 256  # The least that early rows are cut to. Source code is learnt worse from less.
+    short_rows: int | None = 256  # The least that early rows are cut to.
     starts_from_counts: bool = False
     counted_rate_scale: float = 1.0  # For the embedding and output layer, after such a start.
     keeps_best: bool = False
