@@ -33,10 +33,11 @@ def main():
     races = defaultdict(list)
     for entry in map(json.loads, read_lines(arguments.results)):
         races[entry["long"], entry["task"]].append(entry)
-    rows = 1 + any(is_long for is_long, _ in races)
-    figure, grid = plt.subplots(rows, len(TITLES), figsize=(11, 3.2 * rows), squeeze=False, layout="constrained")
+    rows = sorted({is_long for is_long, _ in races})
+    size = (11, 3.2 * len(rows))
+    figure, grid = plt.subplots(len(rows), len(TITLES), figsize=size, squeeze=False, layout="constrained")
     for (is_long, task), entries in races.items():
-        axes = grid[int(is_long), list(TITLES).index(task)]
+        axes = grid[rows.index(is_long), list(TITLES).index(task)]
         axes.set_title(TITLES[task] + ", long" * is_long)
         draw(axes, entries)
     figure.supylabel("Training loss, in bits per byte", fontsize="medium")
