@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 class Decoder:
     task, metric, peer_script = "causal", "bits per byte", "trainer_peer.py"
-    # For each time that the Trainer gets: lmkiln's, and the best of the Trainer's settings in docs/performance.md.
+    # For each time that the Trainer gets: lmkiln's, and the Trainer's settings in docs/performance.md.
     heats = ((240, 48, "--rate 6e-3"), (1200, 400, "--layers 3 --width 192 --vocabulary 4096 --rate 2e-3"))
 
     def __init__(self, data):
@@ -39,7 +39,7 @@ class Encoder(Decoder):
     task, metric = "masked", "masked loss"
     heats = (
         (240, 60, "--masked 0.3 --rows 16 --length 128 --rate 1.5e-3"),
-        (1200, 400, "--masked 0.3 --rows 16 --length 128 --layers 3 --width 192 --rate 1.5e-3"),
+        (1200, 400, "--masked 0.3 --rows 16 --length 128 --layers 3 --width 192 --heads 6 --rate 1e-3"),
     )
 
     def peer_options(self, work, run):
