@@ -26,8 +26,6 @@ from support import (  # noqa: E402
 
 # Tests run side by side, and threads that wait for a busy core are many times slower than one.
 os.environ["OMP_NUM_THREADS"] = "1"
-# On AMD, CTranslate2's default int8 products are too coarse for the tests' tiny models.
-os.environ["CT2_USE_MKL"] = "1"
 
 
 def pytest_runtest_setup(item):

@@ -90,6 +90,12 @@ def test_ctranslate2_continues_as_the_model_does(tmp_path, trained, arch, kind):
     assert fast == slow
 
 
+def test_int8_does_not_overflow_on_a_cpu_without_vnni(kiln, trained):
+    environment = {"CT2_USE_MKL": "0", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    kiln("export", trained("qwen3"), "--to", "ctranslate2", "--quantize", "int8", "--out", "fast", **environment)
+    assert (kiln.folder / "fast" / "model.bin").exists()
+
+
 @pytest.mark.parametrize("kind", ["f32", "int8"])
 def test_ctranslate2_translates_into_each_language(kiln, translator, kind):
     fast, test = kiln.folder / "fast", toy_pairs(7, seed=5)
@@ -118,7 +124,7 @@ def test_an_export_that_would_give_wrong_text_is_not_published(tmp_path, trained
     (folder / "config.json").write_text(json.dumps(config | {"hidden_act": "tanh"}), encoding="utf-8")
     with pytest.raises(lmkiln.LmkilnError, match="other probabilities"):
         lmkiln.export(folder, to="ctranslate2", out=tmp_path / "fast")
-    with pytest.raises(lmkiln.LmkilnError, match="CT2_USE_MKL=1"):
+    with pytest.raises(lmkiln.LmkilnError, match="Try --quantize f32"):
         lmkiln.export(folder, to="ctranslate2", out=tmp_path / "fast", quantize="int8")
     with pytest.raises(lmkiln.InputError, match="tanh activation"):
         lmkiln.export(folder, to="gguf", out=tmp_path / "fast")

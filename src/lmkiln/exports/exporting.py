@@ -39,8 +39,6 @@ def export(place: str, out: Path, options: ExportOptions, reporter: Reporter) ->
         error = probe.error_of(writer.log_probabilities(staging, probe))
         if not error <= _TOLERANCE[kind]:
             advice = "Try --quantize f32." if kind != "f32" else "One of the model's settings has no equivalent there."
-            if kind == "int8":
-                advice += " On an AMD processor, CT2_USE_MKL=1 makes int8 finer: set it to export and to run."
             raise LmkilnError(
                 f"The {options.to} export gives other probabilities than the model (off by {error:.1%}, where "
                 f"{_TOLERANCE[kind]:.1%} is allowed), so it was not written.\n{advice}"

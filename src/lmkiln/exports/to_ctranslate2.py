@@ -46,6 +46,15 @@ def obstacle(config: Config, tokenizer: TextTokenizer, role: Role) -> str | None
     return None
 
 
+def _narrow_to_seven_bits(variables: dict[str, Any]) -> None:
+    """x86 CPUs without VNNI add pairs of int8 products in 16 bits, which weights beyond 64 can overflow."""
+    for name, variable in variables.items():
+        if f"{name}_scale" in variables and getattr(variable, "dtype", None) == "int8":
+            weights, scales = variable.numpy(), variables[f"{name}_scale"].numpy()
+            weights[...] = np.rint(weights / 2)
+            scales /= 2
+
+
 def write(place: str, model: Model, tokenizer: TextTokenizer, kind: str, folder: Path) -> None:
     from ctranslate2.converters import TransformersConverter
 
@@ -71,7 +80,13 @@ def write(place: str, model: Model, tokenizer: TextTokenizer, kind: str, folder:
             return vocabulary
 
     try:
-        Converter(place).convert(str(folder), quantization={"f32": "float32", "f16": "float16"}.get(kind, kind))
+        if (spec := Converter(place)._load()) is None:  # Its convert() has no hook between quantizing and saving.
+            raise NotImplementedError("it doesn't know the family")
+        spec.validate()
+        spec.optimize({"f32": "float32", "f16": "float16"}.get(kind, kind))
+        _narrow_to_seven_bits(spec.variables())
+        folder.mkdir(exist_ok=True)
+        spec.save(str(folder))
     except (ValueError, KeyError, AttributeError, NotImplementedError) as error:
         raise InputError(f"CTranslate2 can't convert this {config.model_type} model: {error}") from error
     settings = read_json(folder / "config.json")
