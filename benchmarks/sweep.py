@@ -60,8 +60,8 @@ def neighbours(plan):
         "larger-batch": {"batch_tokens": batch * 2},
         "lower-rates": scaled_rates(0.6),
         "higher-rates": scaled_rates(1.6),
-        "shorter-rows": {"data": {"length": shape["context"] // 2}},
-        "longer-rows": {"data": {"length": shape["context"] * 2}},
+        "shorter-rows": {"data": {"length": plan["block_length"] // 2}},
+        "longer-rows": {"data": {"length": plan["block_length"] * 2}},
         "more-dropout": {"model": {"dropout": shape["dropout"] + 0.1}},
     }
 

@@ -60,3 +60,18 @@ def test_a_new_decoder_gets_a_batch_of_2048_in_a_short_run(kiln):
     write_lines(kiln.folder / "text.txt", sentences(2000))
     result = kiln.here("train", "causal", "text.txt", "--budget", "700K-tokens", "--no-compile", "--dry-run", "--json")
     assert result.json["plan"]["stages"][0]["tokens"] == 2048
+
+
+@pytest.mark.parametrize(
+    ("options", "length"),
+    [
+        (["--budget", "1epoch"], 128),
+        (["--budget", "4epochs"], 256),
+        (["--budget", "1epoch", "--model.arch", "gpt2"], 256),
+        (["--budget", "1epoch", "--model.context", "256"], 256),
+    ],
+)
+def test_a_brief_run_over_fresh_text_gets_short_rows_and_keeps_its_context(kiln, options, length):
+    write_lines(kiln.folder / "text.txt", sentences(2000))
+    plan = kiln.here("train", "causal", "text.txt", *options, "--no-compile", "--dry-run", "--json").json["plan"]
+    assert ([stage["length"] for stage in plan["stages"]], plan["model"]["context"]) == ([length], 256)

@@ -118,6 +118,7 @@ class Traits:
     validation_cost: float = 1 / 3
     tuning_share: float = 0.0
     short_rows: int | None = 256  # The least that early rows are cut to.
+    brief_run_rows: int | None = None  # For a run whose batch would hold few rows of the context's length.
     starts_from_counts: bool = False
     counted_rate_scale: float = 1.0  # For the embedding and output layer, after such a start.
     keeps_best: bool = False

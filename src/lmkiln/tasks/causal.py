@@ -25,6 +25,8 @@ class Causal(Task):
     def traits(self) -> Traits:
         return Traits(
             batch_scale=1 if self.options.base else 1.5,
+            # Only rotary positions are known to work beyond the rows that trained them.
+            brief_run_rows=None if self.options.base or self.options.model.arch else 128,
             starts_from_counts=self.data.can_be_counted,
             counted_rate_scale=0.45,
         )

@@ -18,6 +18,7 @@ _ANCHOR_TOKENS, _ANCHOR_BATCH, _ANCHOR_WIDTH = 2.5e6, 2048, 128  # Where the rat
 _MANY_PASSES = 2.5
 _LARGEST_COUNTED_VOCABULARY = 4096  # The cost grows with its square, and holds up the first step.
 _SHORT_ROWS_SHARE = 0.7
+_BRIEF_RUN_TOKENS = 2.2e6  # From here, a new decoder's batch holds 16 rows of 256.
 _SHORTEST_PACKED_ROW = 256
 _RAMP_SHARE, _RAMP_STAGES = 0.6, 12
 
@@ -204,10 +205,15 @@ class Planner:
             return min(self.base.context, contexts[0 if tokens < 5e6 else 2])
         return contexts[sum(tokens >= limit for limit in (3e7, 3e8, 1e10))]
 
+    def _brief_run_rows(self, tokens: float) -> int | None:
+        is_brief = tokens < _BRIEF_RUN_TOKENS and tokens <= _MANY_PASSES * self.data_tokens
+        return self.traits.brief_run_rows if is_brief else None
+
     def _length(self, tokens: float) -> int:
         options = self.options
         given = options.data.length or options.model.context
-        length = given or min(self._default_length(tokens), _power_of_two(self.data_tokens / 4, 16, 2**20))
+        wanted = self._brief_run_rows(tokens) or self._default_length(tokens)
+        length = given or min(wanted, _power_of_two(self.data_tokens / 4, 16, 2**20))
         self.reasons["context"] = (
             "given" if options.model.context else "from --base" if self.base else "grows with the budget"
         )
@@ -259,6 +265,8 @@ class Planner:
             self.reasons["rows"] = f"at most; {holding} of {self._tokens_per_block(length):.0f} on average"
         elif self.options.data.length:
             self.reasons["rows"] = "given"
+        elif length == self.traits.brief_run_rows and length < shape.context:
+            self.reasons["rows"] = "short, so that a small batch draws on more of the text"
         elif shape.initialisation != "tuned" or passes > _MANY_PASSES or not cuts:
             self.reasons["rows"] = "one length throughout"
         else:
