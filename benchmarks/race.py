@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 class Decoder:
     task, metric, peer_script = "causal", "bits per byte", "trainer_peer.py"
     # For each time that the Trainer gets: lmkiln's, and the Trainer's settings in docs/performance.md.
-    heats = ((240, 48, "--rate 6e-3"), (1200, 400, "--layers 3 --width 192 --vocabulary 4096 --rate 2e-3"))
+    heats = ((240, 48, "--rate 4e-3"), (1200, 400, "--layers 3 --width 192 --vocabulary 4096 --rate 2e-3"))
 
     def __init__(self, data):
         self.train, self.valid = data / "train", data / "valid"
