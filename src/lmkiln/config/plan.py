@@ -66,6 +66,8 @@ class Shape(BaseModel):
     trained_parameters: int | None = None  # If only some are.
     output_share: float = 1.0  # The share of positions that go through the vocabulary's output layer.
     dropout: float = 0.0
+    has_stock_pass: bool = False  # Training calls the stock model, so the dropout has to be in its config.
+    has_standard_scores: bool = False  # A score's output layer is trained in standard units.
     initialisation: Literal["tuned", "stock", "base"] = "tuned"
     began_tuned: bool = False  # Of a base model. Its weights are then far larger than a published model's.
 
@@ -153,6 +155,7 @@ class Plan(BaseModel):
     bigram_tokens: int = 0  # How much text is counted to start the embedding and output layer.
     block_length: int  # Where a block is an example, the longest.
     tokens_per_block: float
+    weighs_tokens: bool = False  # Without it, --data.weights shares out blocks, which may be examples of any length.
     stages: list[Stage]
     optimizer: Rates
     schedule: Schedule

@@ -14,6 +14,7 @@ from lmkiln.data.ragged import ranges
 
 _BATCHES_IN_A_WINDOW = 256
 _LARGEST_WINDOW = 2**17
+_MOST_MEASURED = 2**15  # Examples of a group, to find its mean length.
 
 Sizes = Callable[[np.ndarray], np.ndarray]  # From index entries to the tokens of their rows, [examples, sides].
 
@@ -54,16 +55,23 @@ class GroupedExamples:
         mean_length: float,
         seed: int | None,
         sorts: bool = True,
+        weighs_tokens: bool = False,
     ) -> None:
         """With no seed, examples stay in their order, and are not sorted either. Those that will be packed need no
-        sorting."""
+        sorting. The `weights` are the groups' shares of the examples, or with `weighs_tokens` of the tokens."""
+        self.per_epoch = sum(map(len, groups))
+        if weights and weighs_tokens:
+            lengths = np.array([_mean_length(group, sizes) for group in groups])
+            weights = (np.array(weights) / max(weights) / lengths).tolist()
+            mean_length = float(np.average(lengths, weights=weights))
+            # An epoch still has as many tokens as all the groups together.
+            self.per_epoch = max(1, round(float(lengths @ list(map(len, groups))) / mean_length))
         self._sorts = sorts
         self._groups, self._sizes, self._batch_tokens, self._seed = groups, sizes, batch_tokens, seed
         self._mixture = Mixture(weights or [1])
         self._per_batch = max(1, round(batch_tokens / mean_length))
         self._window = min(_LARGEST_WINDOW, _BATCHES_IN_A_WINDOW * self._per_batch)
         self._ordered = lru_cache(maxsize=2)(self._order)
-        self.per_epoch = sum(map(len, groups))
 
     def in_batch(self, position: int) -> int:
         """How many examples there are from here to the end of this one's batch."""
@@ -103,6 +111,16 @@ class GroupedExamples:
     def _take(self, group: int, positions: np.ndarray) -> np.ndarray:
         examples, key = self._groups[group], None if self._seed is None else (self._seed, group)
         return examples.entries(in_epochs(positions, len(examples), key))
+
+
+def sampled_entries(examples: Examples) -> np.ndarray:
+    """Those of every example, or of a large sample that is the same each time."""
+    count = len(examples)
+    return examples.entries(shuffled(np.arange(min(count, _MOST_MEASURED)), count, (0,)))
+
+
+def _mean_length(examples: Examples, sizes: Sizes) -> float:
+    return float(sizes(sampled_entries(examples)).sum(1).mean())
 
 
 def spaced_batches(examples: Examples, count: int | None, sizes: Sizes, batch_tokens: int) -> Iterator[np.ndarray]:

@@ -50,6 +50,7 @@ class PreparedExamples(Prepared):
         recipe = ExampleRecipe(records, self.tokenizer, options.clean, share, labels, limits, replies)
         self.store = self._valid_store = recipe.stored(reporter)
         self._seed, self._weights = options.seed if options.data.shuffle else None, weights or options.data.weights
+        self._has_given_weights = not weights
         self.groups = [self.store.examples(n) for n in range(len(self._weights or []))] or [self.store.examples()]
         if not all(map(len, self.groups)):
             raise nothing_left(records.corpora[0].about if len(self.groups) == 1 else "one of the sources", self.ledger)
@@ -118,7 +119,10 @@ class PreparedExamples(Prepared):
         """The order of training. A run has one plan, so it is made once."""
         if self._grouped is None:
             batch = plan.batch_tokens, plan.tokens_per_block
-            self._grouped = GroupedExamples(self.groups, self._weights, sizes, *batch, self._seed, by_length)
+            weighs_tokens = plan.weighs_tokens and self._has_given_weights
+            self._grouped = GroupedExamples(
+                self.groups, self._weights, sizes, *batch, self._seed, by_length, weighs_tokens
+            )
         return self._grouped
 
     def validation_entries(self, tokens: int, sizes: Sizes) -> Iterator[np.ndarray]:

@@ -106,6 +106,7 @@ class Planner:
             bigram_tokens=counted,
             block_length=length,
             tokens_per_block=self._tokens_per_block(length),
+            weighs_tokens=True,
             stages=self._ramped(self._stages(shape, batch, length, passes), length),
             optimizer=rates,
             schedule=self._schedule(shape, rates, is_counted=counted > 0),
