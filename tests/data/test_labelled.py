@@ -52,7 +52,7 @@ def test_columns_are_found(tmp_path, name, lines, options, first):
             "FIRST,SECOND",
         ),
         ("a.csv", ["text,label", "good,1", "fine,1"], "nothing to learn"),
-        ("a.csv", ["text,score", "a,1.5", "b,2.5", "c,3.5", "d,n/a"], "'n/a' in 'score' is not a plain number"),
+        ("a.csv", ["text,score", "a,1.5", "b,2.5", "c,3.5", "d,n/a"], "'n/a' in .*a.csv, line 5 is not a plain number"),
         ("a.jsonl", ['{"text": "a", "label": [1, 2]}'], "line 1: 'label' holds"),
         ("a.txt", ["just some text"], "not a table"),
     ],

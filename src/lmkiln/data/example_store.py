@@ -22,7 +22,7 @@ from lmkiln.data.ragged import Ragged
 from lmkiln.data.reading import Record
 from lmkiln.data.reading.conversations import as_messages
 from lmkiln.data.reading.tables import Unusable
-from lmkiln.data.records import Records
+from lmkiln.data.records import LabelledRecords, Records
 from lmkiln.data.store import StoredTokens, Tokens, slices_of
 from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.events import Reporter
@@ -244,7 +244,7 @@ class _Writer:
 
     def _store(self, record: Record, first: np.ndarray, second: np.ndarray, held_out: bool) -> None:
         recipe, ledger, start = self.recipe, self.ledger, self.stored_ids + len(self.ids) // first.itemsize
-        label = recipe.labels.value(record.label or "", recipe.records.corpora[0].about) if recipe.labels else 0.0
+        label = recipe.labels.value(record.label or "", self._place_of) if recipe.labels else 0.0
         self.parts[held_out, record.group].append((start, len(first), len(second), label, record.group))
         self.ids += first.tobytes() + second.tobytes()
         if recipe.limits and len(second) and (held_out or not recipe.limits.drops):
@@ -255,6 +255,10 @@ class _Writer:
             self.lengths[f"{len(first)} {len(second)}"] += 1
             if (unknown := recipe.tokenizer.unknown_id) is not None:
                 ledger.unknown_tokens += int(np.count_nonzero(first == unknown) + np.count_nonzero(second == unknown))
+
+    def _place_of(self, label: str) -> str:
+        records = self.recipe.records
+        return records.place_of(label) if isinstance(records, LabelledRecords) else records.corpora[0].about
 
     def _finish_shard(self) -> None:
         index = b"".join(np.array(entries, ENTRY).tobytes() for entries in self.parts.values())

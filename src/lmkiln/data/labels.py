@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +13,11 @@ from lmkiln.events import Reporter
 
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
 _FEW_CLASSES = 20
+# A model gives scores in fp32, whose range ends near 1e38 and 1e-38. Its sums need some room beyond them.
+_LARGEST_SCORE = 1e30
+_LEAST_SPREAD = 1e-30
+
+PlaceFinder = Callable[[str], str]  # From a label to where the data has it. It is called only for an error.
 
 
 def _number(label: str) -> float | None:
@@ -35,7 +40,14 @@ class Labels:
     deviation: float = 1.0
 
     @classmethod
-    def of(cls, counts: Mapping[str, int], column: str, kind: str | None, reporter: Reporter) -> "Labels":
+    def of(
+        cls,
+        counts: Mapping[str, int],
+        column: str,
+        kind: str | None,
+        reporter: Reporter,
+        place_of: PlaceFinder | None = None,
+    ) -> "Labels":
         numbers = {label: number for label in counts if (number := _number(label)) is not None}
         if kind is None:
             kind = "score" if _are_scores(numbers, len(counts), column) else "class"
@@ -43,7 +55,10 @@ class Labels:
                 other = "class" if kind == "score" else "score"
                 taken = "a score to predict" if kind == "score" else f"{len(counts):,} classes"
                 reporter.notice(f"The numbers in {column!r} are taken as {taken}. See --data.label-kind {other}.")
-        labels = cls._scores(counts, column) if kind == "score" else cls._classes(counts, column, reporter)
+        if kind == "score":
+            labels = cls._scores(counts, column, place_of or (lambda _: repr(column)))
+        else:
+            labels = cls._classes(counts, column, reporter)
         if len(labels.classes) == 1 or not labels.deviation:
             raise InputError(
                 f"Every label in the column {column!r} is {next(iter(counts))!r}, so there is nothing to learn. "
@@ -52,8 +67,16 @@ class Labels:
         return labels
 
     @classmethod
-    def _scores(cls, counts: Mapping[str, int], column: str) -> "Labels":
-        values, total = {label: cls(()).value(label, repr(column)) for label in counts}, sum(counts.values())
+    def _scores(cls, counts: Mapping[str, int], column: str, place_of: PlaceFinder) -> "Labels":
+        values = {label: cls(()).value(label, place_of) for label in counts}
+        total = sum(counts.values())
+        least = min(values.values())
+        most = max(values.values())
+        if 0 < most - least < _LEAST_SPREAD:
+            raise InputError(
+                f"The scores in the column {column!r} run from {least:g} to {most:g}, too close together for a "
+                "model's 32-bit numbers. Multiply them by a power of ten, or take their logarithms."
+            )
         mean = sum(values[label] * count for label, count in counts.items()) / total
         return cls((), mean, math.sqrt(sum((values[label] - mean) ** 2 * n for label, n in counts.items()) / total))
 
@@ -76,11 +99,17 @@ class Labels:
     def _numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.classes)}
 
-    def value(self, label: str, where: str) -> float:
+    def value(self, label: str, place_of: PlaceFinder) -> float:
         """The class's number, or the score."""
         value = self._numbers.get(_class_name(label)) if self.classes else _number(label)
-        if value is not None:
+        if value is not None and abs(value) <= _LARGEST_SCORE:
             return value
+        where = place_of(label)
+        if not self.classes and value is not None:
+            raise InputError(
+                f"The score {label[:40]!r} in {where} is beyond {_LARGEST_SCORE:g}, the largest that a model can give. "
+                "If it marks a missing value, empty it."
+            )
         if not self.classes:
             raise InputError(
                 f"The score {label[:40]!r} in {where} is not a plain number. "

@@ -11,6 +11,7 @@ from lmkiln.data.cache import Manifest, cached
 from lmkiln.data.corpus import Corpus
 from lmkiln.data.reading import Record, read_labelled
 from lmkiln.data.reading.conversations import read_conversations
+from lmkiln.data.reading.labelled import place_of_label
 from lmkiln.data.survey import Survey
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
@@ -73,6 +74,15 @@ class LabelledRecords:
 
     def columns(self) -> tuple[tuple[str, ...], str | None]:
         return self._open(0)[0]
+
+    def place_of(self, label: str) -> str:
+        """The file and line of the first row with this label, for an error message."""
+        corpus = self.corpus
+        for number, file in enumerate(corpus.files):
+            (_, column), _ = self._open(number)
+            if column and (place := place_of_label(file, corpus.options, corpus.reporter, column, label)):
+                return place
+        return corpus.about
 
     def _open(self, number: int) -> tuple[tuple[tuple[str, ...], str | None], Iterator[Record]]:
         corpus = self.corpus

@@ -19,6 +19,8 @@ def class_metrics(predicted: np.ndarray, right: np.ndarray, classes: int) -> dic
 
 
 def score_metrics(predicted: np.ndarray, right: np.ndarray) -> dict[str, float]:
+    predicted = predicted.astype(np.float64)  # The squares of large or tiny scores don't fit fp32.
+    right = right.astype(np.float64)
     return {
         "pearson": _correlation(predicted, right),
         "spearman": _correlation(_ranks(predicted), _ranks(right)),

@@ -1,19 +1,20 @@
 """Predicting a class or a real-valued score, for a text or a pair of texts."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lmkiln.config.plan import Plan, Setup, Shape, Traits
 from lmkiln.data.example_store import Examples
-from lmkiln.data.grouping import GroupedExamples
+from lmkiln.data.grouping import GroupedExamples, sampled_entries
 from lmkiln.data.labels import Labels
 from lmkiln.data.preparation import Preparation
 from lmkiln.data.prepared_examples import PreparedExamples, row_sizes
 from lmkiln.data.ragged import Ragged, columns_before, in_template, joined
-from lmkiln.data.records import LabelledRecords, survey_records
+from lmkiln.data.records import MOST_LABELS, LabelledRecords, survey_records
 from lmkiln.data.rows import Batch, share_of
 from lmkiln.data.tokenizer import Template, TextTokenizer
 from lmkiln.errors import InputError
@@ -27,12 +28,15 @@ if TYPE_CHECKING:
     from lmkiln.models.objective import Objective
 
 LONGEST_DEFAULT_ROW = 512
+_MOST_OFFSET_WITHOUT_BIAS = 30  # In deviations of the scores.
+_MOST_OFFSET_IN_FP32 = 2**20  # There fp32's steps are up to an eighth of a deviation.
 
 
 class Classify(Task):
     role = "classifier"
     next_command = "predict {} --input FILE"
     data: PreparedExamples
+    _untrained_output = 0.0  # What a new output layer gives. It depends on the model, which may have no bias.
 
     def prepare(self, preparation: Preparation) -> PreparedExamples:
         reading = self.options.data
@@ -43,10 +47,19 @@ class Classify(Task):
         surveyed = survey_records(records, valid, self.reporter)
         if not surveyed.records:
             raise InputError(f"No row of {corpus.about} has both a text and a label in {label!r}. See --data.label.")
-        self._labels = Labels.of(surveyed.labels, label or "", reading.label_kind, self.reporter)
+        self._labels = Labels.of(surveyed.labels, label or "", reading.label_kind, self.reporter, records.place_of)
+        self._has_surveyed_all = len(surveyed.labels) <= MOST_LABELS
         basis = preparation.basis([corpus], valid.corpora if valid else [], surveyed, self.role)
         self._template = template_for(basis.tokenizer, len(self._columns))
         return PreparedExamples(preparation, basis, records, valid, surveyed, labels=self._labels)
+
+    @cached_property
+    def _scores(self) -> Labels:
+        """The scores' mean and deviation. The survey stops counting new labels, which misleads in a sorted table."""
+        if self._has_surveyed_all:
+            return self._labels
+        values = np.concatenate([sampled_entries(group)["label"] for group in self.data.groups])
+        return Labels((), float(values.mean()), float(values.std()) or self._labels.deviation)
 
     def _examples(self, plan: Plan) -> GroupedExamples:
         return self.data.grouped(plan, partial(row_sizes, self._template.size, plan.block_length))
@@ -60,8 +73,7 @@ class Classify(Task):
             rates=(0.003, 0.05, 0.003, 0.003),
             tuning_rates=(0.006, 0.12, 0.0004, 0.001),
             batch_scale=0.5,
-            # This makes Adam treat scores of any size as it would standardised ones.
-            output_rate_scale=self._labels.deviation * (10 if self.options.base else 1),
+            output_rate_scale=10 if self.options.base else 1,
             contexts=(LONGEST_DEFAULT_ROW,) * 4,
             keeps_best=True,
             row_lengths=self.data.row_lengths(self._template.size),
@@ -73,8 +85,12 @@ class Classify(Task):
         config.problem_type = "single_label_classification" if self._labels.classes else "regression"
         config.pad_token_id = self.data.tokenizer.pad_id  # A decoder finds each row's last token by it.
         config.text_columns = list(self._columns)
-        config.score_deviation = None if self._labels.classes else self._labels.deviation
+        scores = self._scores if shape and shape.has_standard_scores else self._labels
+        config.score_deviation = None if self._labels.classes else scores.deviation
         return config
+
+    def settle(self, shape: Shape) -> Shape:
+        return super().settle(shape).model_copy(update={"has_standard_scores": not self._labels.classes})
 
     def has_fused_kernels(self, shape: Shape) -> bool:
         return False
@@ -82,15 +98,41 @@ class Classify(Task):
     def model(self, shape: Shape) -> "Model":
         from lmkiln.models.building import output_layer
         from lmkiln.models.configs import read_config, role_of
+        from lmkiln.models.score_units import use_standard_units
 
         model = super().model(shape)
         output = output_layer(model).requires_grad_()
         base = read_config(locate(self.options.base, "model")) if self.options.base else None
-        if base is None or role_of(base) != "classifier" or base.id2label != model.config.id2label:
+        scores = self._scores if shape.has_standard_scores else self._labels
+        keeps_head = base is not None and role_of(base) == "classifier" and base.id2label == model.config.id2label
+        if keeps_head and shape.has_standard_scores:
+            keeps_head = _has_like_units(base, output.bias, scores)
+        if not keeps_head:
             output.weight.detach().zero_()
             if output.bias is not None:
-                output.bias.detach().fill_(self._labels.mean)
+                output.bias.detach().fill_(scores.mean)
+        self._untrained_output = scores.mean if output.bias is not None else 0.0
+        if shape.has_standard_scores:
+            use_standard_units(output, *self._units(shape, has_bias=output.bias is not None))
         return model
+
+    def _units(self, shape: Shape, has_bias: bool) -> tuple[float, float]:
+        """The offset and the scale that bring the scores to a size of about one."""
+        mean = self._scores.mean
+        deviation = self._scores.deviation
+        about = f"The scores lie around {mean:.9g}, with a deviation of only {deviation:.3g}"
+        if not has_bias and abs(mean) > _MOST_OFFSET_WITHOUT_BIAS * deviation:
+            raise InputError(
+                f"{about}, and the output layer of a {shape.arch} model has no bias to hold such an offset.\n"
+                f"Subtract {mean:.9g} from the scores, or train an encoder, such as BERT or lmkiln's default."
+            )
+        if abs(mean) > 8 * _MOST_OFFSET_IN_FP32 * deviation:
+            raise InputError(
+                f"{about}: a model's 32-bit numbers can't tell them apart.\nSubtract {mean:.9g} from them."
+            )
+        if abs(mean) > _MOST_OFFSET_IN_FP32 * deviation:
+            self.reporter.notice(f"{about}, so a model's 32-bit numbers round them coarsely. Subtract {mean:.9g}.")
+        return (mean, deviation) if has_bias else (0.0, math.hypot(mean, deviation))
 
     def objective(self, model: "Model", plan: Plan) -> "Objective":
         from lmkiln.models.classifier_loss import ClassifierLoss
@@ -113,7 +155,7 @@ class Classify(Task):
 
     def rehearsal_batch(self, rows: int, length: int) -> Batch:
         ids = np.random.default_rng(0).integers(0, self.data.tokenizer.size, (rows, length)).tolist()
-        labels = typed_labels(np.zeros(rows), self._labels)
+        labels = typed_labels(np.full(rows, self._labels.mean), self._labels)
         return labelled_batch([(row, []) for row in ids], labels, self._template, self.data.tokenizer, length)
 
     def _validation_batches(self, tokens: int, length: int) -> Iterator[Batch]:
@@ -123,6 +165,19 @@ class Classify(Task):
     def validate(self, assess: Assess, model: "Model", plan: Plan, length: int) -> Metrics:
         length = self.options.data.length or max(plan.block_length, min(plan.model.context, LONGEST_DEFAULT_ROW))
         return classifier_metrics(assess, self._validation_batches(plan.validation.tokens, length))
+
+    def untrained_metrics(self, plan: Plan) -> Metrics:
+        """A new output layer gives every class the same chance, or every text the same score."""
+        classes = len(self._labels.classes)
+        deviation = (self._scores if plan.model.has_standard_scores else self._labels).deviation
+
+        def assess(batch: Batch) -> tuple[float, np.ndarray]:
+            outputs = np.full((len(batch.labels), classes or 1), self._untrained_output)
+            if classes:
+                return len(outputs) * math.log(classes), outputs
+            return float(np.square((outputs[:, 0] - batch.labels) / deviation).sum()), outputs
+
+        return classifier_metrics(assess, self._validation_batches(plan.validation.tokens, plan.block_length))
 
     def badness(self, metrics: Metrics) -> tuple[float, ...]:
         """The loss rises with mere overconfidence, so it only breaks ties."""
@@ -150,6 +205,13 @@ class Classify(Task):
         return self.data.account() | self.data.truncation(cut, plan.block_length)
 
 
+def _has_like_units(base: "Config", bias: Any, scores: Labels) -> bool:
+    """Whether a base model's scores are near enough to these for its output layer to be a better start than none."""
+    deviation = getattr(base, "score_deviation", None) or 1.0  # Published models' scores have about that size.
+    offset = scores.mean if bias is None else bias.item()
+    return 0.1 < deviation / scores.deviation < 10 and abs(offset - scores.mean) < 10 * scores.deviation
+
+
 def template_for(tokenizer: TextTokenizer, texts: int) -> Template:
     return tokenizer.pair if texts == 2 else tokenizer.single
 
@@ -159,7 +221,8 @@ def typed_labels(values: np.ndarray, labels: Labels) -> np.ndarray:
 
 
 def label_of(logits: np.ndarray, labels: Labels) -> str:
-    return labels.classes[logits.argmax()] if labels.classes else f"{logits[0]:.6g}"
+    """The class's name, or the score with all the digits that fp32 holds, which one with an offset needs."""
+    return labels.classes[logits.argmax()] if labels.classes else str(np.float32(logits[0]))
 
 
 def labelled_batch(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -54,6 +55,16 @@ def read_labelled(
     texts = table.texts(asked, trained_on, given)
     columns = Columns(texts, given or (table.label(texts) if labelled else None))
     return columns, _records(file, options, reporter, columns)
+
+
+def place_of_label(file: SourceFile, options: ReadOptions, reporter: Reporter, column: str, label: str) -> str | None:
+    """Where the file first has this label. It is read again, so this is for error messages."""
+    _, options = open_table(file, options, reporter)
+    for row in read_rows(file, options, reporter, None, [column]):
+        with suppress(Unusable):
+            if _label_of(row, column) == label:
+                return f"{file.name}, {'row' if file.format == 'parquet' else 'line'} {row.line}"
+    return None
 
 
 def open_table(
