@@ -111,7 +111,7 @@ def new_config(
     fields = {key: value for key, value in fields.items() if key in known or (own and key in _ALWAYS_GIVEN)}
     fields |= _tuned_fields(shape.model_copy(update={"arch": defaults.model_type}))
     fields |= {"lmkiln_class": shape.arch, "lmkiln_role": role} if own else {}
-    return _configured(defaults, fields, overrides, role, shape.dropout or None)
+    return _configured(defaults, fields, overrides, role, shape.dropout or None, shape.has_stock_pass)
 
 
 def _tuned_fields(shape: Shape) -> dict[str, Any]:
@@ -155,7 +155,13 @@ def role_of(config: Config) -> Role | None:
     return "decoder" if config.model_type in _ARCHITECTURES["decoder"] else None
 
 
-def base_config(place: str, role: Role, options: ModelOptions | None = None, least_dropout: float = 0.0) -> Config:
+def base_config(
+    place: str,
+    role: Role,
+    options: ModelOptions | None = None,
+    least_dropout: float = 0.0,
+    has_stock_pass: bool = False,
+) -> Config:
     config = read_config(place)
     actual = role_of(config)
     if actual != role and not (
@@ -171,11 +177,16 @@ def base_config(place: str, role: Role, options: ModelOptions | None = None, lea
             "Leave it out."
         )
     dropout = least_dropout if options.dropout is None and least_dropout > _dropout_of(config) else options.dropout
-    return _configured(config, config.to_dict(), options.set, role, dropout)
+    return _configured(config, config.to_dict(), options.set, role, dropout, has_stock_pass)
 
 
 def _configured(
-    like: Config, fields: dict[str, Any], overrides: Mapping[str, Any], role: Role, dropout: float | None
+    like: Config,
+    fields: dict[str, Any],
+    overrides: Mapping[str, Any],
+    role: Role,
+    dropout: float | None,
+    has_stock_pass: bool,
 ) -> Config:
     known = [*like.to_dict(), *like.attribute_map]
     for key, value in overrides.items():
@@ -192,7 +203,7 @@ def _configured(
             raise InputError(f"--model.set {key}: the {like.model_type} config has no such field.{hint}")
     try:
         config = type(like)(**fields)
-        if dropout is not None and (role == "classifier" or not has_fast_forward(config)):
+        if dropout is not None and (has_stock_pass or role == "classifier" or not has_fast_forward(config)):
             names = ("dropout", "dropout_rate") if role == "seq2seq" else _DROPOUT_FIELDS
             config.update({key: dropout for key in names if key in known and key not in overrides})
         heads = config.num_attention_heads

@@ -191,6 +191,10 @@ class Task:
             total, targets = total + assess(batch)[0], targets + batch.targets
         return {"loss": total / max(1, targets)}
 
+    def untrained_metrics(self, plan: Plan) -> Metrics | None:
+        """What `validate` would give for a new model, if that is known without one."""
+        return None
+
     def badness(self, metrics: Metrics) -> tuple[float, ...]:
         """The best model is the one with the least."""
         return (metrics["loss"],)
@@ -213,7 +217,10 @@ class Task:
         options = self.options
         if options.base:
             dropout = shape.dropout if shape else 0
-            config = configs.base_config(locate(options.base, "model"), self.role, options.model, dropout)
+            has_stock_pass = bool(shape and shape.has_stock_pass)
+            config = configs.base_config(
+                locate(options.base, "model"), self.role, options.model, dropout, has_stock_pass
+            )
         else:
             assert shape is not None
             config = configs.new_config(shape, self.tokenizer, options.model.set, self.role)
@@ -230,17 +237,31 @@ class Task:
     def settle(self, shape: Shape) -> Shape:
         """The shape that the model will really have, after --model.set, with its parameters counted."""
         from lmkiln.models.building import can_start_tuned
-        from lmkiln.models.configs import shape_of
+        from lmkiln.models.configs import has_fast_forward, shape_of
 
-        config = self.config(shape)
+        has_stock_pass = self._needs_stock_pass()
+        config = self.config(shape.model_copy(update={"has_stock_pass": has_stock_pass}))
         real = shape_of(config, self.role)
         tuned = shape.initialisation == "tuned" and can_start_tuned(config, self.role)
         real.initialisation = "tuned" if tuned else "base" if self.options.base else "stock"
-        real.dropout, real.output_share = real.dropout or shape.dropout, shape.output_share
+        real.output_share = shape.output_share
+        real.has_stock_pass = has_stock_pass
+        if has_fast_forward(config) and not has_stock_pass:
+            real.dropout = shape.dropout  # Our own forward pass applies it, so the config has none.
+        elif self.options.model.dropout and not real.dropout:
+            raise InputError(
+                f"--model.dropout can't be applied: the {config.model_type} config has no field for it that lmkiln "
+                "knows, or --model.set has turned them off.\nLeave it out, and name any field with --model.set."
+            )
         real.vocab_size = max(real.vocab_size, self.data.tokenizer.size)
         if rank := self.options.lora.rank:  # About: it depends on the layers that are adapted.
             real.trained_parameters = rank * real.layers * (11 * real.width + 3 * real.mlp)
         return real
+
+    def _needs_stock_pass(self) -> bool:
+        """Whether training calls the stock model, even one for which lmkiln has a forward pass of its own."""
+        has_adapted_encoder = self.role == "encoder" and bool(self.options.lora.rank)
+        return self.role == "classifier" or has_adapted_encoder or type(self).loss is not Task.loss
 
     def has_fused_kernels(self, shape: Shape) -> bool:
         from lmkiln.models.configs import has_fast_forward
