@@ -102,11 +102,13 @@ def _describe_run(result: Result) -> str:
         else f" (the best model, of step {step:,})" * (step != result["steps"])
     )
     before = f"Before: {_metrics_of(result, 'initial_valid_')}.\n" if "initial_valid_loss" in result else ""
+    warning = "Training has diverged.\n" if result.get("diverged") else ""
+    warning += "The model is no better than it was at the start.\n" if result.get("worse_than_start") else ""
     sample = "\n".join(f"  {line}" for line in result["sample"].split("\n"))
     return (
         f"Trained on {format_count(result['tokens'])} tokens in {result['steps']:,} steps and "
         f"{format_seconds(result['train_seconds'])}.\n"
-        f"{before}Validation {_metrics_of(result, 'valid_')}{kept}.\n\n"
+        f"{before}Validation {_metrics_of(result, 'valid_')}{kept}.\n{warning}\n"
         f"Sample:\n{sample}\n\n"
         f"Report: {Path(result['run']) / 'report.html'}\n"
         f"Try it: lmkiln {TASKS.get(result['task'], Task).next_command.format(quoted(result['run']))}"

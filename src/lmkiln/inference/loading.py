@@ -1,5 +1,7 @@
 """A model and its tokenizer, ready to use on a device."""
 
+import torch
+
 from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.data.tokenizer_making import named_tokenizer
 from lmkiln.data.tokenizer_training import Role
@@ -7,8 +9,8 @@ from lmkiln.devices.selection import choose_device
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
 from lmkiln.inference.exported import Facts
-from lmkiln.models.building import Model, load_model, quiet_transformers
-from lmkiln.models.configs import base_config, read_config, role_of
+from lmkiln.models.building import Model, are_finite, load_model, quiet_transformers, ruined
+from lmkiln.models.configs import base_config, context_of, read_config, role_of
 from lmkiln.snapshots import local_folder
 
 
@@ -41,4 +43,16 @@ def load(place: str, role: Role, device: str, reporter: Reporter) -> tuple[Model
         model, new = load_model(folder, config, role)
         if new:
             raise InputError(f"The weights in {place} lack its classifier's head. Train it: lmkiln train classify")
-        return model.to(name).eval(), tokenizer
+        model.to(name).eval()
+        if not _gives_numbers(model, role):
+            raise ruined(place, "gives NaN or infinite outputs")
+        return model, tokenizer
+
+
+@torch.no_grad()
+def _gives_numbers(model: Model, role: Role) -> bool:
+    """Weights can be finite, and still so large that every output overflows."""
+    ids = torch.arange(min(8, context_of(model.config)), device=model.device)[None] % model.config.vocab_size
+    sides = {"decoder_input_ids": ids} if role == "seq2seq" else {}
+    # A model may rule a token out with minus infinity, so only the likeliest are looked at.
+    return are_finite([model(input_ids=ids, **sides).logits.amax(-1)])

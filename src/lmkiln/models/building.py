@@ -1,6 +1,6 @@
 """Makes a stock transformers model: new with our initialisation or its own, or loaded from a folder or the Hub."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
 from lmkiln.data.tokenizer_training import Role
+from lmkiln.errors import InputError
 from lmkiln.hub import explain_loading
 from lmkiln.models.configs import Config, from_config, model_class, own_class_of
 
@@ -36,6 +37,16 @@ def quiet_transformers() -> Iterator[None]:
 def output_layer(model: Model) -> Any:
     """The vocabulary's, or a classifier's last."""
     return model.get_output_embeddings() or [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+
+
+@torch.no_grad()
+def are_finite(tensors: Iterable[Tensor]) -> bool:
+    """One NaN or infinity spoils a sum, which needs no memory and one wait for the device."""
+    return bool(torch.stack([tensor.sum() for tensor in tensors]).isfinite().all())
+
+
+def ruined(place: str, evidence: str) -> InputError:
+    return InputError(f"The model in {place} {evidence}: its training has diverged. Train it again at a lower rate.")
 
 
 def can_start_tuned(config: Config, role: Role) -> bool:
@@ -128,6 +139,10 @@ def load_model(place: str, config: Config, role: Role, vocab_size: int = 0, seed
             name for name in new if role != "classifier" or (name.startswith(backbone) and "pooler" not in name)
         ]:
             raise ValueError(f"its weights lack {min(needed)}")
+    # A norm overflows from weights of about 1e19. Only a score's output layer, in the user's units, may be so large.
+    head = set(output_layer(model).parameters()) if role == "classifier" else set()
+    if not are_finite(weight if weight in head else weight.norm() for weight in model.parameters()):
+        raise ruined(place, "has weights that are NaN, infinite or absurdly large")
     parameters = [parameter for name, parameter in model.named_parameters() if name in new]
     if vocab_size > model.get_input_embeddings().num_embeddings:
         _grow_vocabulary(model, vocab_size)

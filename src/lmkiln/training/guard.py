@@ -7,6 +7,7 @@ from lmkiln.training.state import GuardState
 
 BAD_STEPS_BEFORE_ROLLBACK = 5
 MOST_ROLLBACKS = 2
+ADVICE = "Start a new run with a lower rate (--optimizer.matrix-lr or --optimizer.lr), or with --precision fp32."
 
 
 def is_spike(loss: float, guard: GuardState) -> bool:
@@ -28,7 +29,4 @@ def judge(loss: float, gradient_norm: float, guard: GuardState) -> str | None:
 
 
 def diverged(evidence: str) -> LmkilnError:
-    return LmkilnError(
-        f"Training has diverged: {evidence}.\n"
-        "Start a new run with a lower rate (--optimizer.matrix-lr or --optimizer.lr), or with --precision fp32."
-    )
+    return LmkilnError(f"Training has diverged: {evidence}.\n{ADVICE}")

@@ -16,6 +16,7 @@ from lmkiln.config.units import parse_duration
 from lmkiln.data.rows import Batch
 from lmkiln.errors import LmkilnError
 from lmkiln.events import Reporter
+from lmkiln.files import discard
 from lmkiln.run_folder import RunFolder
 from lmkiln.tasks.base import Task
 from lmkiln.training import guard
@@ -25,9 +26,10 @@ from lmkiln.training.keeping import Keeper
 from lmkiln.training.look_ahead import LookAhead
 from lmkiln.training.loss_scale import LossScale
 from lmkiln.training.sharding import local
-from lmkiln.training.state import Leg, TrainState
+from lmkiln.training.state import FirstStep, Leg, TrainState
 from lmkiln.training.stepping import Stepper
 from lmkiln.training.validation import Validator, prefixed
+from lmkiln.training.verdict import Judge
 
 _LEAST_SECONDS_BETWEEN_CHECKPOINTS = 30
 _CHECKPOINT_SHARE, _VALIDATION_SHARE, _SAMPLE_SHARE = 0.01, 0.1, 0.005
@@ -49,6 +51,7 @@ class Trainer:
     ) -> None:
         self.options, self.task, self.plan, self.stepper = options, task, plan, stepper
         self.reporter, self.clock, self.group = reporter, clock, stepper.group
+        self._model_folder = run.model
         self.validator = Validator(task, plan, stepper)
         self.keeper = Keeper(run, task, plan, stepper, self.validator, reporter)
         self._batches = LookAhead(task, plan, stepper.group)
@@ -148,7 +151,7 @@ class Trainer:
             self._record(row)
             if self._is_stopping:
                 self._checkpoint()
-                self.keeper.save_model(state, {})
+                self._save_unvalidated_model()
                 return False
             sampled, saves = self._sample_if_due("valid_loss" in row), self._checkpoint_is_due(before)
             if saves:
@@ -176,6 +179,8 @@ class Trainer:
         skipped = guard.judge(loss, norm, state.guard)
         if not skipped:
             state.updates += 1
+            if state.updates == 1:
+                state.first_step = FirstStep(position=state.position, blocks=blocks, length=length, loss=loss)
             state.loss, state.guard.last_good = loss, (state.position, blocks, length)
             self.stepper.optimizer.step(factor, state.updates, norm)
         elif state.guard.skipped <= 10:
@@ -212,24 +217,43 @@ class Trainer:
         """Save, then validate, then put the best model in place. Returns the task's metrics."""
         state, plan = self.state, self.plan
         self._checkpoint()
-        self.keeper.save_model(state, {})
+        # In case validation fails. An earlier model stays until its successor is known to be sound.
+        is_saved = not self.group.leaders(self._model_folder.exists()) and self._save_unvalidated_model()
         self.reporter.phase("final validation")
         metrics = self.validator.measure(plan.block_length)
         if state.last_row:
             self._record(state.last_row | prefixed("valid", metrics))
             state.last_row = None
             self._checkpoint()
+        judge = Judge(self.task, plan, self.stepper, state, metrics)
         metrics, kept_step = self.validator.choose(metrics, state)
         loss, is_last = metrics["loss"], kept_step == state.step
         if not math.isfinite(loss) or (is_last and state.guard.bad_in_a_row > 1 and guard.is_spike(loss, state.guard)):
-            raise guard.diverged(f"the final validation loss is {loss:.4g}")
+            if is_saved and self.group.is_leader:
+                discard(self._model_folder)
+            raise guard.diverged(f"the final validation loss is {loss:.4g}, so these weights were not saved as a model")
+        verdict = judge.verdict(metrics, kept_step)
+        if verdict.notice:
+            self.reporter.notice(verdict.notice)
         if is_tuned := self._tune():
             metrics = self.validator.measure(plan.block_length)
-        self.keeper.save_model(state, metrics, weights=is_tuned or not is_last)
+        self.keeper.save_model(state, metrics, weights=is_tuned or not is_last or not is_saved)
         self._now()
         initial = prefixed("initial_valid", state.initial_metrics or {})
-        ending = {"best_step": kept_step, "stopped_early": self.validator.is_out_of_patience(state)}
+        ending = {
+            "best_step": kept_step,
+            "stopped_early": self.validator.is_out_of_patience(state),
+            "diverged": verdict.diverged,
+            "worse_than_start": verdict.worse_than_start,
+        }
         return {**ending, **prefixed("valid", metrics), **initial}
+
+    def _save_unvalidated_model(self) -> bool:
+        """Saves the present weights as the run's model, unless they are ruined. Returns whether it did."""
+        if not self.validator.gives_numbers():
+            return False
+        self.keeper.save_model(self.state, {})
+        return True
 
     def _tune(self) -> bool:
         if not self.plan.validation.tuning_share:

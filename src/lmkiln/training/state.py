@@ -25,6 +25,15 @@ class GuardState(BaseModel):
     rollbacks: int = 0
 
 
+class FirstStep(BaseModel):
+    """The batch of the first update, and its loss before that update."""
+
+    position: int
+    blocks: int
+    length: int
+    loss: float
+
+
 class TrainState(BaseModel):
     leg: Leg
     step: int = 0
@@ -38,6 +47,7 @@ class TrainState(BaseModel):
     factor: float = 0.0  # The last step's rate, as a share of its peak.
     loss: float | None = None
     frozen: str | None = None  # A hash of the weights that aren't trained, and so aren't in checkpoints.
+    first_step: FirstStep | None = None
     initial_metrics: dict[str, float] | None = None
     best_metrics: dict[str, float] | None = None
     best_step: int | None = None

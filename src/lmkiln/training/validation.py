@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 
 from lmkiln.config.plan import Plan
+from lmkiln.models.building import are_finite
 from lmkiln.tasks.base import Metrics, Task
 from lmkiln.training.sharding import is_sharded, local
 from lmkiln.training.state import TrainState
@@ -33,9 +34,20 @@ class Validator:
         self.average = {name: x.clone() for name, x in self.best.items() if plan.validation.averages}
 
     def measure(self, length: int) -> Metrics:
+        """Weights that are not finite get a loss of NaN, even if the validation data never meets them."""
         with self._stepper.plain_model() as model:
             metrics = self._task.validate(self._stepper.assess, model, self._plan, length) | self._task.metrics(model)
+        if not self._has_finite_weights():
+            metrics["loss"] = math.nan
         return self._stepper.group.leaders({name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()})
+
+    def _has_finite_weights(self) -> bool:
+        return bool(self._stepper.group.numbers([are_finite(map(local, self._weights.values()))]).all())
+
+    def gives_numbers(self) -> bool:
+        """Whether the weights, and their loss on two rows, are finite. It costs far less than validating."""
+        rows = self._task.rehearsal_batch(2, self._plan.block_length)
+        return self._has_finite_weights() and math.isfinite(self._stepper.assess(rows)[0])
 
     def beats(self, metrics: Metrics, other: Metrics | None) -> bool:
         badness = self._task.badness
