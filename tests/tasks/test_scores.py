@@ -49,7 +49,7 @@ def test_a_base_models_output_layer_is_kept_only_for_scores_like_its_own(kiln):
 
 def test_the_units_of_a_sorted_table_come_from_all_of_it(kiln, monkeypatch):
     for module in (records, classify):
-        monkeypatch.setattr(module, "MOST_LABELS", 10)
+        monkeypatch.setattr(module, "MAX_CLASSES", 10)
     write_lines(kiln.folder / "a.csv", ["text,score", *(f"{text},{n}.5" for n, text in enumerate(sentences(200)))])
     kiln.use_own_cache()
     kiln.here("train", "classify", "a.csv", *SMALL, "--budget", "1step", "--out", "run")

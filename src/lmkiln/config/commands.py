@@ -2,9 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from lmkiln.config.options import ControlValues, ReadOptions, RowOptions
+from lmkiln.config import limits
+from lmkiln.config.limits import at_most
+from lmkiln.config.options import ControlValues, Processes, ReadOptions, RowOptions
 from lmkiln.config.values import (
     Amount,
     Bytes,
@@ -22,6 +24,16 @@ from lmkiln.config.values import (
     option,
 )
 
+_LOWEST_TEMPERATURE = 1e-6  # A lower one changes nothing, until the logits that it divides overflow.
+
+
+def _not_vanishing(temperature: float) -> float:
+    return max(temperature, _LOWEST_TEMPERATURE) if temperature else 0.0
+
+
+Temperature = Annotated[float, Field(ge=0), at_most(limits.MAX_TEMPERATURE), AfterValidator(_not_vanishing)]
+Beams = Annotated[Count, at_most(limits.MAX_BEAMS)]
+
 
 class ResumeOptions(Options):
     budget: Amount | None = option(None, "A new total, which extends the run.")
@@ -31,7 +43,7 @@ class ResumeOptions(Options):
     precision: Literal["auto", "fp32", "bf16", "fp16", "int16"] | None = option(
         None, "Another precision from here on. With auto, it is chosen afresh."
     )
-    processes: Count | None = option(None, "Another number of ranks on this machine.")
+    processes: Processes | None = option(None, "Another number of ranks on this machine.")
     parallel: Parallel | None = option(None, "Whether each rank holds the whole model, or a share.")
     launcher: Launcher | None = option(None, "Train in supervised workers, in the calling process, or in a Slurm job.")
     code: Code = option([], "The files or modules that define its own classes, if it has any.")
@@ -43,17 +55,21 @@ class DemoOptions(Options):
 
 
 class DecodingOptions(Options):
-    max_new_tokens: Count | None = option(
+    max_new_tokens: Annotated[Count, at_most(limits.MAX_NEW_TOKENS)] | None = option(
         None, "The most tokens to add: by default 100, or for an encoder-decoder three times its input's and 10."
     )
     greedy: bool = option(False, "Always take the likeliest token.")
-    beams: Count | None = option(None, "Beam search's width: by default 4 for an encoder-decoder, and else off.")
-    length_penalty: float = option(1.0, "A beam's score is its log probability over its length to this power.")
-    no_repeat_ngram: Annotated[int, Field(ge=0)] = option(0, "Never repeat a run of this many tokens; 0 for off.")
+    beams: Beams | None = option(None, "Beam search's width: by default 4 for an encoder-decoder, and else off.")
+    length_penalty: Annotated[float, at_most(limits.MAX_LENGTH_PENALTY)] = option(
+        1.0, "A beam's score is its log probability over its length to this power."
+    )
+    no_repeat_ngram: Annotated[int, Field(ge=0), at_most(limits.MAX_NGRAM)] = option(
+        0, "Never repeat a run of this many tokens; 0 for off."
+    )
     source_language: Language | None = option(None, "A language code, such as en.")
     target_language: Language | None = option(None, "A language code, such as de.")
     prefix: str | None = option(None, "Text to put before each source, such as T5's `summarize:`.")
-    batch_size: Count | None = option(None, "Inputs decoded at once.")
+    batch_size: Annotated[Count, at_most(limits.MAX_BATCH_SIZE)] | None = option(None, "Inputs decoded at once.")
     device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
     code: Code = option([], "The files or modules that define its own classes, if it has any.")
     control: ControlValues = Field(default_factory=ControlValues)
@@ -62,13 +78,13 @@ class DecodingOptions(Options):
 class GenerateOptions(DecodingOptions):
     input: Location | None = option(None, "A file with one prompt a line; - is standard input.")
     output: Location | None = option(None, "A file to write, with one line for each prompt.")
-    temperature: Annotated[float, Field(ge=0)] = option(0.8, "Higher is more varied, and 0 is greedy.")
+    temperature: Temperature = option(0.8, "Higher is more varied, and 0 is greedy.")
     top_k: Annotated[int, Field(ge=0)] = option(0, "Sample among the K likeliest tokens; 0 for all.")
     top_p: Annotated[float, Field(gt=0, le=1)] = option(0.95, "Sample within this much probability.")
     seed: Seed | None = option(None, "Makes sampling repeatable.")
     chat: bool | None = option(None, "Answer through the model's chat template. By default, if it has one.")
     system: str | None = option(None, "A system message to put before each conversation.")
-    n_best: Count = option(1, "Give this many outputs for each input, with their scores, as JSON Lines.")
+    n_best: Beams = option(1, "Give this many outputs for each input, with their scores, as JSON Lines.")
     score: Location | None = option(None, "Instead of generating, give the log probability of this file's lines.")
 
 

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from lmkiln.config import values
+from lmkiln.config import limits, values
+from lmkiln.config.limits import at_most
 from lmkiln.config.values import (
     TRAINED_TOKENIZERS,
     Amount,
@@ -27,6 +28,18 @@ from lmkiln.config.values import (
     option,
 )
 
+Length = Annotated[Count, at_most(limits.MAX_CONTEXT)]
+BatchTokens = Annotated[Count, at_most(limits.MAX_BATCH_TOKENS)]
+Processes = Annotated[Count, at_most(limits.MAX_PROCESSES)]
+
+
+def _shallow_enough(fields: dict[str, Any]) -> dict[str, Any]:
+    """Refuses too many layers under any config's name for them. Each is built before a model can be measured."""
+    for key, value in fields.items():
+        if key.endswith(("layer", "layers")) and isinstance(value, int) and value > limits.MAX_LAYERS:
+            raise ValueError(f"{key}={value} is over the limit of {limits.MAX_LAYERS} layers.")
+    return fields
+
 
 class ReadOptions(Options):
     format: Format = option("auto", "How the files are laid out. By default, told from content and name.")
@@ -40,7 +53,7 @@ class ReadOptions(Options):
 
 
 class RowOptions(ReadOptions):
-    length: Count | None = option(None, "Tokens in a row.")
+    length: Length | None = option(None, "Tokens in a row.")
     label: Column | None = option(None, "The column or JSON field that holds a classifier's label.")
 
 
@@ -51,7 +64,9 @@ class DataOptions(RowOptions):
     detokenize: bool = option(False, "Undo Penn Treebank tokenisation in the pairs.")
     shuffle: bool = option(True, "Visit the data in a new random order each epoch.")
     stream: bool = option(False, "Train while reading, without storing the prepared data.")
-    temperature: Positive | None = option(None, "Languages are sampled by size^(1 / this). Default: 5.")
+    temperature: Annotated[float, Field(ge=0.05)] | None = option(
+        None, "Languages are sampled by size^(1 / this). Default: 5."
+    )
     weights: Annotated[list[Positive], BeforeValidator(values.listed)] | None = option(
         None, "Each source's share of the training tokens, in the order given."
     )
@@ -70,13 +85,15 @@ class ModelOptions(Options):
     arch: Annotated[str, BeforeValidator(values.class_name)] | None = option(
         None, "A stock architecture, by its transformers name, or your own: FILE.py:Class."
     )
-    size: Count | None = option(None, "Pick a shape with about this many parameters, such as 124M.")
-    layers: Count | None = option(None, "Number of layers.")
-    width: Count | None = option(None, "Hidden size.")
-    heads: Count | None = option(None, "Number of attention heads.")
-    context: Count | None = option(None, "The longest input that the model takes, in tokens.")
+    size: Annotated[Count, at_most(limits.MAX_PARAMETERS)] | None = option(
+        None, "Pick a shape with about this many parameters, such as 124M."
+    )
+    layers: Annotated[Count, at_most(limits.MAX_LAYERS)] | None = option(None, "Number of layers.")
+    width: Annotated[Count, Field(ge=4), at_most(limits.MAX_WIDTH)] | None = option(None, "Hidden size.")
+    heads: Annotated[Count, at_most(limits.MAX_HEADS)] | None = option(None, "Number of attention heads.")
+    context: Length | None = option(None, "The longest input that the model takes, in tokens.")
     dropout: Share | None = option(None, "Dropout rate.")
-    set: Annotated[dict[str, Any], BeforeValidator(values.assignments)] = option(
+    set: Annotated[dict[str, Any], BeforeValidator(values.assignments), AfterValidator(_shallow_enough)] = option(
         {}, "KEY=VALUE for any field of the stock config. Repeatable."
     )
 
@@ -113,7 +130,9 @@ class ControlOptions(ControlValues):
 
 
 class LoraOptions(Options):
-    rank: Count | None = option(None, "Train low-rank adapters of this rank on --base, and save them merged.")
+    rank: Annotated[Count, at_most(limits.MAX_LORA_RANK)] | None = option(
+        None, "Train low-rank adapters of this rank on --base, and save them merged."
+    )
     alpha: Positive | None = option(None, "The adapters' scale is alpha / rank (default: 2).")
     dropout: Share = option(0.0, "Dropout on the adapters' input.")
     targets: Annotated[list[str], BeforeValidator(values.listed)] | None = option(
@@ -170,7 +189,9 @@ class TrainOptions(Options):
     source_language: Language | None = option(None, "Where the files' names don't say.")
     target_language: Language | None = option(None, "Where the files' names don't say.")
     prefix: str | None = option(None, "Text to put before each source, such as T5's `summarize:`.")
-    add_vocab: Count | None = option(None, "Add up to this many tokens, learnt from the data, to those of --base.")
+    add_vocab: Annotated[Count, at_most(limits.MAX_VOCABULARY)] | None = option(
+        None, "Add up to this many tokens, learnt from the data, to those of --base."
+    )
     label_smoothing: Share | None = option(None, "By default 0.1 if the data is seen several times.")
     metric: TextMetric | None = option(None, "What picks an encoder-decoder's best step.")
     patience: Annotated[int, Field(ge=0)] | None = option(
@@ -183,15 +204,15 @@ class TrainOptions(Options):
     vocab_for: Annotated[str, AfterValidator(values.hardware)] | None = option(
         None, "Size the vocabulary for this hardware, such as T4, 8xH100 or cpu, and not for what is found here."
     )
-    batch_tokens: Count | None = option(None, "Tokens in one step.")
-    batch_ramp: Annotated[list[Count], BeforeValidator(values.listed), Field(min_length=2, max_length=2)] | None = (
-        option(None, "Instead, the tokens in the first step and in the last. The batch grows over 60% of the budget.")
-    )
-    micro_batch_tokens: Count | None = option(None, "The most tokens in one forward pass.")
+    batch_tokens: BatchTokens | None = option(None, "Tokens in one step.")
+    batch_ramp: (
+        Annotated[list[BatchTokens], BeforeValidator(values.listed), Field(min_length=2, max_length=2)] | None
+    ) = option(None, "Instead, the tokens in the first step and in the last. The batch grows over 60% of the budget.")
+    micro_batch_tokens: BatchTokens | None = option(None, "The most tokens in one forward pass.")
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|xla|cuda(:\d+)?)$")] = option(
         "auto", "auto, cpu, mps, xla, cuda or cuda:N."
     )
-    processes: Count | None = option(None, "Ranks on this machine. By default, one for each GPU.")
+    processes: Processes | None = option(None, "Ranks on this machine. By default, one for each GPU.")
     parallel: Parallel = option(
         "auto", "Whether each rank holds the whole model, or a share. By default, the whole if it fits."
     )

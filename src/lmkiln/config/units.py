@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from lmkiln.config.limits import MAX_NUMBER
 from lmkiln.errors import did_you_mean
 
 Unit = Literal["seconds", "steps", "tokens", "epochs"]
@@ -46,6 +47,7 @@ def parse_duration(text: str) -> Duration:
         raise ValueError(f"{text!r} has an unknown unit.{hint} Write it like {_EXAMPLES}.")
     if duration.amount <= 0:
         raise ValueError(f"{text!r} must be more than zero.")
+    _refuse_if_huge(text, duration.amount)
     if duration.unit in ("steps", "tokens"):
         if abs(duration.amount - round(duration.amount)) > 1e-3:
             raise ValueError(f"{text!r} must be a whole number of {duration.unit}.")
@@ -57,9 +59,15 @@ def parse_count(text: str) -> int:
     """A whole number, with an optional k, M, B or T."""
     match = re.fullmatch(_NUMBER + r"\s?([kmbt]?)", text.strip().lower())
     count = float(match[1].replace("_", "")) * _MULTIPLIERS[match[2]] if match else 0.5
+    _refuse_if_huge(text, count)
     if abs(count - round(count)) > 1e-3:
         raise ValueError(f"{text!r} is not a positive whole number. Write it like 2048, 32k or 124M.")
     return round(count)
+
+
+def _refuse_if_huge(text: str, amount: float) -> None:
+    if amount > MAX_NUMBER:
+        raise ValueError(f"{text!r} is over the limit of {MAX_NUMBER:,}.")
 
 
 def format_count(count: float) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from lmkiln.data.records import MOST_LABELS
+from lmkiln.config.limits import MAX_CLASSES
 from lmkiln.errors import InputError, did_you_mean
 from lmkiln.events import Reporter
 
@@ -82,9 +82,9 @@ class Labels:
 
     @classmethod
     def _classes(cls, counts: Mapping[str, int], column: str, reporter: Reporter) -> "Labels":
-        if len(counts) > MOST_LABELS:
+        if len(counts) > MAX_CLASSES:
             raise InputError(
-                f"The column {column!r} has over {MOST_LABELS:,} different values, too many for classes. "
+                f"The column {column!r} has over {MAX_CLASSES:,} different values, too many for classes. "
                 "Choose the labels' column with --data.label."
             )
         names = sorted(set(map(_class_name, counts)), key=lambda name: (_number(name) or 0, name))

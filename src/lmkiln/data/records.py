@@ -7,6 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Protocol
 
+from lmkiln.config.limits import MAX_CLASSES, MAX_TEXT_CHARACTERS
 from lmkiln.data.cache import Manifest, cached
 from lmkiln.data.corpus import Corpus
 from lmkiln.data.reading import Record, read_labelled
@@ -17,9 +18,7 @@ from lmkiln.errors import InputError
 from lmkiln.events import Reporter
 from lmkiln.files import name_for, write_json
 
-MOST_LABELS = 10_000
 _SAMPLE_CHARACTERS = 8_000_000
-_LONGEST_TEXT = 100_000  # No row holds more, so the rest of a longer text is never tokenized.
 _MOST_COMPARED = 100_000
 
 
@@ -51,7 +50,7 @@ class PlainRecords:
     def __iter__(self) -> Iterator[Record]:
         text = ""
         for file, piece in self.corpus.pieces():
-            text = (text + piece.text)[:_LONGEST_TEXT]
+            text = (text + piece.text)[:MAX_TEXT_CHARACTERS]
             if piece.last:
                 yield Record((text,), None, self.corpus.files[file].source, piece.dropped)
                 text = ""
@@ -103,7 +102,7 @@ class LabelledRecords:
                     f"needed, like {', '.join(expected)}. Name the columns with --data.column."
                 )
             for record in records:
-                texts = tuple(text[:_LONGEST_TEXT] for text in record.texts)
+                texts = tuple(text[:MAX_TEXT_CHARACTERS] for text in record.texts)
                 yield Record(texts, record.label, file.source, record.dropped)
 
 
@@ -129,7 +128,7 @@ class Conversations:
 class RecordSurvey(Survey):
     records: int
     group_sizes: list[int]  # In records.
-    labels: dict[str, int]  # How often each is seen, up to MOST_LABELS and one more.
+    labels: dict[str, int]  # How often each is seen, up to MAX_CLASSES and one more.
 
 
 def survey_records(
@@ -150,7 +149,7 @@ def survey_records(
             count, size = count + 1, size + sum(map(len, record.texts))
             unseen.discard(_identity(record))
             samplers[record.group].add(record.texts, _SAMPLE_CHARACTERS // len(samplers))
-            if record.label is not None and (len(labels) <= MOST_LABELS or record.label in labels):
+            if record.label is not None and (len(labels) <= MAX_CLASSES or record.label in labels):
                 labels[record.label] += 1
         write_json(folder / "sample.json", _mixed(list(samplers.values()), temperature))
         overlap = 1 - len(unseen) / compared if compared else 0.0

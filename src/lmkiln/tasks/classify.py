@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lmkiln.config.limits import MAX_CLASSES
 from lmkiln.config.plan import Plan, Setup, Shape, Traits
 from lmkiln.data.example_store import Examples
 from lmkiln.data.grouping import GroupedExamples, sampled_entries
@@ -14,7 +15,7 @@ from lmkiln.data.labels import Labels
 from lmkiln.data.preparation import Preparation
 from lmkiln.data.prepared_examples import PreparedExamples, row_sizes
 from lmkiln.data.ragged import Ragged, columns_before, in_template, joined
-from lmkiln.data.records import MOST_LABELS, LabelledRecords, survey_records
+from lmkiln.data.records import LabelledRecords, survey_records
 from lmkiln.data.rows import Batch, share_of
 from lmkiln.data.tokenizer import Template, TextTokenizer
 from lmkiln.errors import InputError
@@ -48,7 +49,7 @@ class Classify(Task):
         if not surveyed.records:
             raise InputError(f"No row of {corpus.about} has both a text and a label in {label!r}. See --data.label.")
         self._labels = Labels.of(surveyed.labels, label or "", reading.label_kind, self.reporter, records.place_of)
-        self._has_surveyed_all = len(surveyed.labels) <= MOST_LABELS
+        self._has_surveyed_all = len(surveyed.labels) <= MAX_CLASSES
         basis = preparation.basis([corpus], valid.corpora if valid else [], surveyed, self.role)
         self._template = template_for(basis.tokenizer, len(self._columns))
         return PreparedExamples(preparation, basis, records, valid, surveyed, labels=self._labels)

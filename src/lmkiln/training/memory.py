@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from lmkiln import machine
 from lmkiln.config.plan import Plan
 from lmkiln.config.units import format_bytes, format_count
 from lmkiln.devices.device import Device
@@ -15,6 +16,7 @@ from lmkiln.tasks.base import Task
 _HEADROOM = 1.5  # For the backward pass's own tensors, and fragmentation.
 _REHEARSED_LENGTH = 64
 _MOST_FOR_WEIGHTS = 0.7
+_BATCH_BYTES_PER_TOKEN = 48  # Inputs, labels and starts as 64-bit integers, for this step and the next.
 _ROOM_FOR_PADDING = (2, 1.25)  # So that a batch that is padded to one of a few shapes still takes one pass.
 
 
@@ -38,6 +40,13 @@ def choose_parallelism(plan: Plan, device: Device, asked: str) -> str:
 
 
 def refuse_if_too_large(plan: Plan, device: Device, activations: int = 0) -> None:
+    """Raises InputError if the model, or the ids of one batch, can't fit in memory."""
+    batch_bytes = _BATCH_BYTES_PER_TOKEN * plan.batch_tokens / plan.setup.processes
+    if batch_bytes > machine.memory_limit():
+        raise InputError(
+            f"A batch of {format_count(plan.batch_tokens)} tokens needs about {format_bytes(batch_bytes)} of memory "
+            f"for its ids alone, and there is {format_bytes(machine.memory_limit())}.\nChoose a smaller --batch-tokens."
+        )
     needed = fixed_bytes(plan) + activations
     if needed > device.memory():
         raise InputError(

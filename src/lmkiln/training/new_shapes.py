@@ -2,6 +2,7 @@
 
 import math
 
+from lmkiln.config.limits import MAX_LAYERS
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import Shape, Traits
 from lmkiln.own_code import short
@@ -15,7 +16,7 @@ def new_shape(options: TrainOptions, traits: Traits, vocab_size: int, width: int
     head_size = next(size for size in (largest, 32, 16, 8, 4, 2) if width % size == 0 and width >= min(4, 2 * size))
     shape = Shape(
         arch=short(options.model.arch or traits.arch),
-        layers=layers or max(2, width // 64),
+        layers=layers or min(MAX_LAYERS, max(2, width // 64)),
         width=width,
         heads=heads or width // head_size,
         mlp=math.ceil(2.5 * width / 32) * 32,

@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 import zstandard
 
+from lmkiln.config.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION
+
 MAGIC_BYTES = 10
 _OUTPUT_BYTES = 1 << 20
 
 
 class BrokenArchive(Exception):
-    """The compressed data stops early or is corrupt."""
+    """The compressed data stops early, is corrupt, or expands beyond the limit."""
 
 
 class Compression(NamedTuple):
@@ -48,14 +50,23 @@ def compression_of(head: bytes) -> Compression | None:
 def decompress(chunks: Iterator[bytes], compression: Compression) -> Iterator[bytes]:
     """Every member's content. All that precedes any damage comes out before BrokenArchive is raised."""
     decompressor = None
+    taken = given = 0
     for chunk in chunks:
         for start in range(0, len(chunk), compression.feed_bytes):
             data = chunk[start : start + compression.feed_bytes]
+            taken += len(data)
             # Zeros between members are padding.
             while data := (data if decompressor else data.lstrip(b"\0")):
                 decompressor = decompressor or compression.new_decompressor()
                 try:
-                    yield from filter(None, _feed(decompressor, data))
+                    for output in filter(None, _feed(decompressor, data)):
+                        given += len(output)
+                        if given > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * taken):
+                            raise BrokenArchive(
+                                f"the {compression.name} data expands more than the limit of {MAX_EXPANSION} times "
+                                "(if it is meant to, decompress it first)"
+                            )
+                        yield output
                 except (zlib.error, zstandard.ZstdError, lzma.LZMAError, OSError) as error:
                     raise BrokenArchive(f"the {compression.name} data is corrupt ({error})") from None
                 data = b""

@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from lmkiln.config.limits import MAX_TURNS
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.columns import matching
 from lmkiln.data.reading.labelled import Table, open_table
+from lmkiln.data.reading.sizes import TOO_MANY_VALUES, has_too_many_values
 from lmkiln.data.reading.tables import Unusable, read_rows, refusal, text_of
 from lmkiln.data.reading.types import BLANKS, Record, Row, SourceFile
 from lmkiln.errors import InputError
@@ -97,10 +99,14 @@ def _reader(table: Table, given: str | None) -> Callable[[Row], list[Message]]:
 
 
 def messages_of(value: Any) -> list[Message]:
+    if isinstance(value, str) and has_too_many_values(value):
+        raise Unusable(TOO_MANY_VALUES)
     with suppress(ValueError, RecursionError):  # As a cell of a CSV file holds them.
         value = json.loads(value) if isinstance(value, str) else value
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
         raise Unusable('the messages must be a list of objects like {"role": "user", "content": "Hello"}')
+    if len(value) > MAX_TURNS:
+        raise Unusable(f"the conversation has more than the limit of {MAX_TURNS:,} turns")
     return list(map(_message, value))
 
 

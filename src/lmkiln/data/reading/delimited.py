@@ -7,11 +7,14 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from itertools import chain, dropwhile
 
+from lmkiln.config.limits import MAX_COLUMNS, MAX_ROW_CHARACTERS, MAX_ROW_LINES
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.blocks import DAMAGE, read_blocks
 from lmkiln.data.reading.headers import Layout, find_layout
 from lmkiln.data.reading.lines import Line, whole_lines
-from lmkiln.data.reading.types import BLANKS, MAX_ROW_CHARACTERS, TOO_LONG, Row, SourceFile
+from lmkiln.data.reading.sizes import TOO_WIDE, first_excess_cell
+from lmkiln.data.reading.types import BLANKS, TOO_LONG, Row, SourceFile
+from lmkiln.errors import InputError
 from lmkiln.events import Reporter
 
 _SAMPLE_LINES = 2000
@@ -25,8 +28,8 @@ class _Quotes(IntEnum):
     ARE_TEXT = 2
 
 
-class _TooLong(Exception):
-    pass
+class _Unclosed(Exception):
+    """Why a row that spans lines is given up."""
 
 
 def delimited_rows(
@@ -39,6 +42,8 @@ def delimited_rows(
     layout = find_layout([text or "" for text, _, _ in head], file.format, options.column)
     if layout is None:
         layout = Layout(",", ["1"], [], 0, 1, False)
+    elif len(layout.names) > MAX_COLUMNS:
+        raise InputError(f"{file.name}: {TOO_WIDE}.\nIf it is not a table, give --data.format text.")
     else:
         _explain(layout, file.name, reporter)
     if start:
@@ -81,6 +86,8 @@ class _Parser:
         self._lines, self._layout, self._quotes = lines, layout, quotes
         self._given_back: deque[Line] = deque()
         self._spaced = layout.spaced
+        self._last_swallowed = 0  # The line at which the latest open quote was given up, and why.
+        self._last_damage = ""
 
     def rows(self) -> Iterator[Row]:
         names, header = self._layout.names, self._layout.header
@@ -92,6 +99,8 @@ class _Parser:
                 damage = TOO_LONG
             elif '"' in text and self._quotes_enclose(line):
                 cells, (_, _, cursor), damage = self._read_quoted(line)
+            elif len(text) >= MAX_COLUMNS and first_excess_cell(text, self._layout.delimiter, quoted=False):
+                damage = TOO_WIDE
             else:
                 cells = text.rstrip("\r").split(self._layout.delimiter)
                 if self._spaced:
@@ -131,20 +140,33 @@ class _Parser:
             size = 0
             for line in chain([first], self._unread()):
                 taken.append(line)
-                size += len(line[0] or "") + 1
-                if line[0] is None or size > MAX_ROW_CHARACTERS:
-                    raise _TooLong
-                yield line[0] + "\n"
+                text, number, _ = line
+                size += len(text or "") + 1
+                if text is None or size > MAX_ROW_CHARACTERS:
+                    raise _Unclosed(f"a quote is not closed, or {TOO_LONG}")
+                if len(taken) > MAX_ROW_LINES:
+                    raise _Unclosed(f"a quote is not closed within the limit of {MAX_ROW_LINES:,} lines")
+                if len(text) >= MAX_COLUMNS:
+                    reopened = text if line is first else '"' + text  # A further line starts inside quotes.
+                    if first_excess_cell(reopened, self._layout.delimiter, quoted=True):
+                        raise _Unclosed(TOO_WIDE)
+                # An earlier quote was open here too and came to no good end, so this one needn't be followed.
+                if line is not first and number <= self._last_swallowed:
+                    raise _Unclosed(self._last_damage)
+                yield text + "\n"
 
         reader = csv.reader(texts(), delimiter=self._layout.delimiter, skipinitialspace=self._spaced, strict=True)
         try:
             return next(reader), taken[-1], None
-        except _TooLong:
-            damage = f"a quote is not closed, or {TOO_LONG}"
+        except _Unclosed as error:
+            damage = str(error)
         except csv.Error as error:
             damage = "a quote is not closed, or text follows the closing quote"
             if "new-line" in str(error):
                 damage = "a carriage return stands outside quotes"
+        if taken[-1][1] > self._last_swallowed:
+            self._last_swallowed = taken[-1][1]
+            self._last_damage = damage
         # The lines that an open quote swallowed may be good rows.
         self._given_back.extendleft(reversed(taken[1:]))
         return [], first, damage

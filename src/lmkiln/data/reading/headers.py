@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lmkiln.data.reading.columns import TEXT_NAMES, simplified
+from lmkiln.data.reading.sizes import first_excess_cell
 
 _SAMPLE_ROWS = 200
 _MOST_TITLE_ROWS = 20
+_LONGEST_NAME = 10_000
 _NUMBER_OR_DATE = re.compile(r"[-+]?[\d.,:/ TZ-]*\d([eE][-+]?\d+)?[%Z]?")
 _LABEL = re.compile(r"(\S+\s+){0,3}\S*[^\s.!?]")
 
@@ -55,8 +57,9 @@ def _can_be_named_tsv(layout: Layout) -> bool:
 
 
 def _parse(lines: Sequence[str], delimiter: str, quoted: bool) -> list[_Sample]:
+    # A line with too many cells keeps one more than is allowed, which is enough to refuse it by.
     reader = csv.reader(
-        (line.replace("\r", "") for line in lines),
+        (line[: first_excess_cell(line, delimiter, quoted)].replace("\r", "") for line in lines),
         delimiter=delimiter,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
     )
@@ -93,7 +96,7 @@ def _candidate(
 
 
 def _has_text_name(cells: list[str], wanted: set[str]) -> bool:
-    return any(simplified(cell) in wanted for cell in cells)
+    return any(simplified(cell) in wanted for cell in cells if len(cell) <= _LONGEST_NAME)
 
 
 def _named_header(rows: list[_Sample], wanted: set[str]) -> int | None:

@@ -8,18 +8,12 @@ from enum import IntEnum
 from itertools import chain
 from typing import Any
 
+from lmkiln.config.limits import MAX_NESTING, MAX_ROW_CHARACTERS
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.blocks import DAMAGE, MARK_LENGTH, Block, Mark, read_blocks
 from lmkiln.data.reading.lines import whole_lines
-from lmkiln.data.reading.types import (
-    BLANKS,
-    MAX_NESTING,
-    MAX_ROW_CHARACTERS,
-    TOO_LONG,
-    Cursor,
-    Row,
-    SourceFile,
-)
+from lmkiln.data.reading.sizes import TOO_MANY_VALUES, has_too_many_values
+from lmkiln.data.reading.types import BLANKS, TOO_LONG, Cursor, Row, SourceFile
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
 
@@ -66,6 +60,8 @@ def _line_rows(blocks: Iterator[Block], start: Sequence[int] | None) -> Iterator
             yield Row({}, line, cursor, TOO_LONG)
         elif not (stripped := text.strip(BLANKS)):
             yield Row({}, line, cursor)
+        elif has_too_many_values(stripped):
+            yield Row({}, line, cursor, TOO_MANY_VALUES)
         else:
             try:
                 value, end = _DECODER.raw_decode(stripped)
@@ -156,6 +152,8 @@ class _ValueStream:
                     raise self._lost(self._line_at(error.pos), _cause(error)) from None
                 if len(self._text) - self._index > MAX_ROW_CHARACTERS:
                     raise self._lost(self._line, TOO_LONG) from None
+                if has_too_many_values(self._text[self._index :]):
+                    raise self._lost(self._line, TOO_MANY_VALUES) from None
                 error_line = self._line_at(error.pos)
                 if self._extend():
                     continue
@@ -168,6 +166,8 @@ class _ValueStream:
         line, source = self._line, self._text[self._index : end]
         if len(source) > MAX_ROW_CHARACTERS:
             raise self._lost(line, TOO_LONG)
+        if has_too_many_values(source):
+            raise self._lost(line, TOO_MANY_VALUES)
         self._advance(end)
         if self._place != _Place.OUTSIDE:
             self._place = _Place.AFTER_ITEM

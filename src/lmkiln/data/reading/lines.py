@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from lmkiln.config.limits import MAX_ROW_CHARACTERS
 from lmkiln.data.reading.blocks import MARK_LENGTH, Block
-from lmkiln.data.reading.types import MAX_ROW_CHARACTERS, Cursor
+from lmkiln.data.reading.types import Cursor
 
 # The text (None if it is over the limit), the line's number, and the cursor after it.
 Line = tuple[str | None, int, Cursor]

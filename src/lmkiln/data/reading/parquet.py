@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from lmkiln.config.limits import MAX_ROW_CHARACTERS
 from lmkiln.data.reading.remote import seekable
-from lmkiln.data.reading.types import Remote, Row, SourceFile
+from lmkiln.data.reading.types import TOO_LONG, Remote, Row, SourceFile
 from lmkiln.errors import InputError, import_extra
 from lmkiln.events import Reporter
 
 _BATCH_BYTES = 1 << 22
 _MOST_BATCH_ROWS = 256
+_MOST_BYTES_A_CHARACTER = 4
 _BUFFER_BYTES = 1 << 20
 _REMOTE_BUFFER_BYTES = 4 << 20  # Each filling is a request.
 
@@ -55,6 +57,11 @@ def _group_rows(
     table: Any, group: int, number: int, done: int, columns: list[str] | None, reporter: Reporter
 ) -> Iterator[Row]:
     metadata = table.metadata.row_group(group)
+    if _least_row_bytes(metadata, columns) > _MOST_BYTES_A_CHARACTER * MAX_ROW_CHARACTERS:
+        # Such rows might not fit in memory, so the group is never unpacked.
+        unread = range(max(number, done) + 1, number + metadata.num_rows + 1)
+        yield from (Row({}, each, (each,), TOO_LONG) for each in unread)
+        return
     batch_rows = _BATCH_BYTES * metadata.num_rows // max(1, metadata.total_byte_size)
     batch_rows = max(1, min(batch_rows, _MOST_BATCH_ROWS))
     for batch in table.iter_batches(batch_rows, row_groups=[group], columns=columns, use_threads=False):
@@ -62,9 +69,20 @@ def _group_rows(
         if skipped:
             reporter.progress()
         number += skipped
+        is_large = batch.nbytes > MAX_ROW_CHARACTERS
         for fields in _with_times_as_text(batch.slice(skipped)).to_pylist():
             number += 1
-            yield Row(fields, number, (number,))
+            if is_large and sum(len(cell) for cell in fields.values() if isinstance(cell, str)) > MAX_ROW_CHARACTERS:
+                yield Row({}, number, (number,), TOO_LONG)
+            else:
+                yield Row(fields, number, (number,))
+
+
+def _least_row_bytes(group: Any, columns: list[str] | None) -> int:
+    """Returns the mean unpacked size of a row group's rows, which its largest row has at least."""
+    chunks = map(group.column, range(group.num_columns))
+    wanted = (chunk for chunk in chunks if columns is None or chunk.path_in_schema in columns)
+    return int(sum(chunk.total_uncompressed_size for chunk in wanted) // max(1, group.num_rows))
 
 
 def _with_times_as_text(batch: Any) -> Any:

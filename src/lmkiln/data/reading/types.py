@@ -1,14 +1,13 @@
-"""What the reader's layers hand to each other, and the limits that they share."""
+"""What the reader's layers hand to each other."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lmkiln.config.limits import MAX_ROW_CHARACTERS
 from lmkiln.errors import InputError
 
 PIECE_CHARACTERS = 1 << 20
-MAX_ROW_CHARACTERS = 64_000_000
-MAX_NESTING = 200
 TOKEN_FORMATS = ("llmc", "uint16", "int32")
 
 # Narrower than str.strip's white space, because form feeds and Unicode separators are text.
