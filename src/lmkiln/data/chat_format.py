@@ -3,13 +3,15 @@
 import re
 import uuid
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer
 
+from lmkiln.config.limits import MAX_CONTEXT
+from lmkiln.data.cutting import enough_of
 from lmkiln.data.reading.conversations import Message
 from lmkiln.data.reading.tables import Unusable
 from lmkiln.data.tokenizer import TextTokenizer, loaded_backend
@@ -24,6 +26,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"
 )
 Span = tuple[int, int]
+_STAND_IN = "\ue000"  # A private-use character, which takes a reply's place.
 
 
 def template_of(folder: Path) -> str | None:
@@ -84,28 +87,67 @@ class ChatFormat:
         encoding = self._backend.encode(text, add_special_tokens=False)
         return encoding, [self._real_ids.get(number, number) for number in encoding.ids]
 
-    def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
-        return self._encode(self._render(messages, to_reply=True))[1]
+    def _ids(self, text: str) -> list[int]:
+        return self._encode(text)[1]
 
-    def encode(self, messages: Sequence[Message]) -> tuple[list[int], list[Span]]:
-        """The ids, and where among them each reply lies, with its end token."""
-        text, spans = self._render(messages), []
-        encoding, ids = self._encode(text)
-        offsets, is_special = encoding.offsets, [number in self._real_ids for number in encoding.ids]
-        for number in (n for n, message in enumerate(messages) if message.role == "assistant"):
-            # The reply is whatever changes when its text does.
-            other = self._render([*messages[:number], Message("assistant", "\ue000"), *messages[number + 1 :]])
-            start = _shared_start(text, other)
-            end = len(text) - _shared_start(text[start:][::-1], other[start:][::-1])
-            first = next((n for n, (_, stop) in enumerate(offsets) if stop > start), len(ids))
-            last = next((n for n in range(first, len(ids)) if is_special[n] and offsets[n][1] > end), None)
-            if last is None:
+    def prompt_ids(self, messages: Sequence[Message], count: int) -> list[int]:
+        """Returns the last `count` ids of the conversation, ready for a reply."""
+        return self._ids(enough_of(self._render(messages, to_reply=True), count, self._ids, from_end=True))[-count:]
+
+    def encode(self, messages: Sequence[Message], count: int = MAX_CONTEXT) -> tuple[list[int], list[Span]]:
+        """Returns the first `count` ids, and where among them each reply lies, with its end token.
+
+        If there are replies past those ids, the first of them gets an empty span at the end.
+        """
+        text = self._render(messages)
+        kept = enough_of(text, count, self._ids)
+        encoding, ids = self._encode(kept)
+        stops = [stop for _, stop in encoding.offsets]
+        is_special = [number in self._real_ids for number in encoding.ids]
+        spans = []
+        first = 0
+        for start, end in self._reply_places(messages, text):
+            first = next((n for n in range(first, len(ids)) if stops[n] > start), len(ids))
+            last = next((n for n in range(first, len(ids)) if is_special[n] and stops[n] > end), None)
+            if last is None and len(kept) == len(text):
                 raise InputError(
                     "The model's chat template ends a reply with no special token, so a model could not learn to "
                     "stop. Give a --tokenizer with another template, or with none."
                 )
-            spans.append((first, last + 1))
-        return ids, spans
+            after = len(ids) if last is None else last + 1
+            spans.append((min(first, count), min(after, count)))
+            if first >= min(count, len(ids)):
+                break
+        return ids[:count], spans
+
+    def _reply_places(self, messages: Sequence[Message], text: str) -> Iterator[Span]:
+        """Yields where each reply starts and ends in the rendered text."""
+        numbers = [number for number, message in enumerate(messages) if message.role == "assistant"]
+        found = self._copied_replies(messages, text)
+        yield from found
+        for number in numbers[len(found) :]:
+            # A reply that the template rewrites is whatever changes when its text does.
+            other = self._render([*messages[:number], Message("assistant", _STAND_IN), *messages[number + 1 :]])
+            start = _shared_start(text, other)
+            yield start, len(text) - _shared_start(text[start:][::-1], other[start:][::-1])
+
+    def _copied_replies(self, messages: Sequence[Message], text: str) -> list[Span]:
+        """Finds the replies with one more rendering, for as long as the template only copies or trims them."""
+        mark = _STAND_IN + self._secret
+        replies = [message.content for message in messages if message.role == "assistant"]
+        marked = [Message(role, mark if role == "assistant" else content) for role, content in messages]
+        opening, *gaps = self._render(marked).split(mark)
+        if len(gaps) != len(replies) or not text.startswith(opening):
+            return []
+        places = []
+        start = len(opening)
+        for reply, gap in zip(replies, gaps, strict=True):
+            written = next((form for form in (reply, reply.strip()) if text.startswith(form + gap, start)), None)
+            if written is None:
+                break
+            places.append((start, start + len(written)))
+            start += len(written) + len(gap)
+        return places
 
     @cached_property
     def reply_end(self) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 
 from lmkiln.config.options import CleanOptions
 from lmkiln.data.reading import Piece
+from lmkiln.data.reading.types import PIECE_CHARACTERS
 from lmkiln.data.tokenizer import TextTokenizer
 
 Pieces = Iterator[tuple[int, Piece]]
@@ -109,7 +110,8 @@ class Cleaner:
         if not self._filters:
             return None
         record = _Record(self._options, self._tokenizer)
-        record.add(text)
+        for start in range(0, len(text), PIECE_CHARACTERS):
+            record.add(text[start : start + PIECE_CHARACTERS])
         return self._verdict(record)
 
     def _verdict(self, record: _Record) -> str | None:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from lmkiln.config.options import CleanOptions
 from lmkiln.data.cache import Manifest, cached
 from lmkiln.data.chat_format import ChatFormat
 from lmkiln.data.cleaning import Cleaner
+from lmkiln.data.cutting import portions
 from lmkiln.data.labels import Labels
 from lmkiln.data.ledger import Ledger
 from lmkiln.data.ragged import Ragged
@@ -124,7 +125,7 @@ class Replies:
     def encode(self, record: Record, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray] | str:
         """Or the reason to drop it. One id more than a row uses is kept, which marks it as truncated."""
         try:
-            ids, spans = self.format.encode(as_messages(record))
+            ids, spans = self.format.encode(as_messages(record), self.longest + 2)
         except Unusable:
             return "refused_by_template"
         ids, limit = ids[: spans[-1][1]], min(self.longest + 2, np.iinfo(dtype).max)
@@ -177,9 +178,12 @@ class _Writer:
         records = map(self._cleaned, self.recipe.records)
         for _ in islice(records, self.ledger.read):  # The cleaner has to see these again, but not the tokenizer.
             self.reporter.progress()
-        while batch := list(islice(records, _ENCODED_AT_ONCE)):
-            self._add(batch)
-            self.reporter.progress()
+        for first in records:
+            # A shard ends only after a whole batch, however many portions its long records need.
+            batch = chain([first], islice(records, _ENCODED_AT_ONCE - 1))
+            for portion in portions(batch, _ENCODED_AT_ONCE, lambda record: sum(map(len, record.texts))):
+                self._add(portion)
+                self.reporter.progress()
             if len(self.ids) >= _SHARD_BYTES:
                 self._finish_shard()
         if self.parts:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, zip_longest
 
+from lmkiln.config.limits import MAX_DOCUMENT_CHARACTERS
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.corpus import Corpus
 from lmkiln.data.framing import Direction
@@ -129,7 +130,9 @@ def aligned_records(corpora: Sequence[Corpus]) -> Iterator[Record]:
 
 
 def _table_records(corpus: Corpus, languages: Direction) -> Iterator[Record]:
-    return islice(read_paired(corpus.files[0], corpus.options, corpus.reporter, languages)[1], corpus.options.limit)
+    _, records = read_paired(corpus.files[0], corpus.options, corpus.reporter, languages)
+    for record in islice(records, corpus.options.limit):
+        yield Record(tuple(text[:MAX_DOCUMENT_CHARACTERS] for text in record.texts), dropped=record.dropped)
 
 
 def _every_piece(corpus: Corpus) -> Iterator[Record]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from lmkiln.data.cache import Manifest, cached
 from lmkiln.data.corpus import Corpus
+from lmkiln.data.reading.types import PIECE_CHARACTERS
 from lmkiln.events import Reporter
 from lmkiln.files import read_json, write_json
 
@@ -32,7 +33,8 @@ class Survey:
 
     def sample(self, characters: int) -> list[str]:
         """Passages from all over the text, in a fixed random order."""
-        passages: list[str] = read_json(self.folder / "sample.json")
+        # A conversation's turn can be far longer, and a trainer needs hundreds of bytes for each character of one.
+        passages: list[str] = [text[:PIECE_CHARACTERS] for text in read_json(self.folder / "sample.json")]
         random.Random(0).shuffle(passages)
         sizes = list(itertools.accumulate(map(len, passages)))
         return passages[: bisect_left(sizes, max(characters, 4_000_000)) + 1]

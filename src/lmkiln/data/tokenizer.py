@@ -14,6 +14,7 @@ import numpy as np
 from tokenizers import Tokenizer, models
 
 from lmkiln.data.cache import BOOKKEEPING
+from lmkiln.data.cutting import enough_of
 from lmkiln.files import checksum, name_for, read_json
 from lmkiln.machine import thread_count
 
@@ -128,6 +129,15 @@ class TextTokenizer:
 
     def ids(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
         return [np.frombuffer(packed, self.dtype).tolist() for packed in self.encode(texts, target)]
+
+    def first_ids(self, texts: Sequence[str], count: int, target: bool = False) -> list[list[int]]:
+        """Returns each text's first `count` ids, without tokenizing all of a long text."""
+        starts = [enough_of(text, count, lambda part: self.ids([part], target)[0]) for text in texts]
+        return [ids[:count] for ids in self.ids(starts, target)]
+
+    def end_of(self, text: str, count: int) -> str:
+        """Returns as much of the text's end as its last `count` ids need."""
+        return enough_of(text, count, lambda part: self.ids([part])[0], from_end=True)
 
     def encode(self, texts: Sequence[str], target: bool = False) -> list[bytes]:
         """Each text's ids, packed as `dtype`, with no special tokens added."""

@@ -1,7 +1,9 @@
 """Trains a tokenizer, and writes it as a folder that stock transformers loads."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +16,9 @@ Role = Literal["decoder", "encoder", "classifier", "seq2seq"]  # The kind of mod
 
 END_TOKEN, PAD_TOKEN, MASK_TOKEN, UNKNOWN_TOKEN = "<|endoftext|>", "<pad>", "<mask>", "<unk>"
 _MOST_DISTINCT_BYTES = 3_000_000  # The trainer's memory follows the distinct words, not the sample's size.
+_LONG_WORD = re.compile(r"\S{64,}")
+_LONG_WORD_BYTES_PER_TOKEN = 64
+_LEAST_LONG_WORD_BYTES = 200_000
 
 
 def train_tokenizer(passages: Iterable[str], size: int, role: Role, kind: str, lowercase: bool, folder: Path) -> None:
@@ -57,6 +62,23 @@ def _bounded(passages: Iterable[str]) -> Iterator[str]:
         yield passage
 
 
+def _with_few_long_words(texts: list[str], size: int) -> list[str]:
+    """Leaves out the long words that follow the first few, which are enough for a vocabulary of this size.
+
+    The Unigram trainer's time follows the distinct words' bytes, and in text without spaces no word ever repeats.
+    """
+    room = max(_LEAST_LONG_WORD_BYTES, _LONG_WORD_BYTES_PER_TOKEN * size)
+
+    @cache
+    def what_fits(word: str) -> str:
+        nonlocal room
+        kept = word.encode()[:room]
+        room -= len(kept)
+        return kept.decode(errors="ignore")
+
+    return [_LONG_WORD.sub(lambda match: what_fits(match[0]), text) for text in texts]
+
+
 def _byte_level(model: models.Model) -> Tokenizer:
     """With no normalisation and every byte a token, so that any text survives a round trip."""
     tokenizer = Tokenizer(model)
@@ -84,7 +106,7 @@ def _unigram(texts: list[str], size: int, special: list[str]) -> Tokenizer:
     trainer = trainers.UnigramTrainer(
         vocab_size=max(size - len(special), len(alphabet) + 1), initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.train_from_iterator(_with_few_long_words(texts, size), trainer)
     # The trainer's last digits, and its scores for bytes that it never saw, differ from run to run.
     learnt = json.loads(tokenizer.to_str())["model"]["vocab"]
     floor = round(min(score for _, score in learnt) + 0.5)

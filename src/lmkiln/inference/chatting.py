@@ -1,6 +1,8 @@
 """A decoder's replies, through its chat template."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from lmkiln.config.commands import GenerateOptions
@@ -26,18 +28,32 @@ class Replier:
         """The oldest turns go first, when a conversation outgrows the context."""
         try:
             messages = [Message("user", prompt)] if isinstance(prompt, str) else messages_of(list(prompt))
+            if not messages:
+                raise Unusable("it has no messages")
             if self._options.system is not None and messages[0].role != "system":
                 messages.insert(0, Message("system", self._options.system))
-            first = int(messages[0].role == "system")
-            while (
-                len(ids := self._format.prompt_ids(messages)) > 0.75 * self._decoder.context
-                and len(messages) > first + 2
-            ):
-                del messages[first : first + 2]
+            ids = self._newest_turns(messages)
         except Unusable as error:
             raise InputError(f"This conversation can't be used: {error}.") from None
         self.cut_prompts += len(ids) >= self._decoder.context
         return ids
+
+    def _newest_turns(self, messages: list[Message]) -> list[int]:
+        """Leaves out the fewest exchanges that make room for a reply, but never the system message or the last."""
+        context = self._decoder.context
+        first = int(messages[0].role == "system")
+
+        @cache
+        def ids_from(start: int) -> list[int]:
+            return self._format.prompt_ids(messages[:first] + messages[start:], context)
+
+        def fits(start: int) -> bool:
+            return len(ids_from(start)) <= 0.75 * context
+
+        starts = range(first, len(messages), 2)
+        if not starts or fits(first):
+            return ids_from(first)
+        return ids_from(starts[bisect_left(starts[:-1], True, key=fits)])
 
     def replies(self, prompts: Sequence[Prompt]) -> list[str]:
         found = continue_ids(self._decoder, list(map(self._ids, prompts)), self._options)

@@ -1,7 +1,6 @@
 """An encoder-decoder on lines of text, of any number: line i answers line i."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 
 from lmkiln.config.commands import DecodingOptions, EvaluateOptions, GenerateOptions
 from lmkiln.config.loading import flag
+from lmkiln.data.cutting import portions
 from lmkiln.data.framing import Direction, Frame, Framer, Pair
 from lmkiln.data.parallel import Part
 from lmkiln.data.rows import NO_TARGET
@@ -19,6 +19,7 @@ from lmkiln.inference.exported import ExportedTranslator, Facts
 from lmkiln.inference.loading import load
 from lmkiln.models.building import Model, quiet_transformers
 from lmkiln.models.configs import context_of
+from lmkiln.models.decoding import inputs_at_once
 from lmkiln.models.translating import Output, output_limit, translate_ids
 from lmkiln.scoring.texts import text_metrics
 from lmkiln.tasks.seq2seq import pair_batch
@@ -101,6 +102,10 @@ class Converter:
             yield from self.log_probabilities(_in_step(texts, targets))
         self.report()
 
+    def _ids(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
+        """Returns one id more than the model can take, which shows that a text is too long."""
+        return self.tokenizer.first_ids(texts, self.length + 1, target)
+
     def _source(self, ids: list[int]) -> list[int]:
         self._cut_inputs += len(self.frame.before + ids + self.frame.after) > self.length
         return self.frame.around(ids, self.length)
@@ -109,11 +114,11 @@ class Converter:
         self, texts: Iterable[str | None], best: int = 1, sampling: dict[str, Any] | None = None
     ) -> Iterator[Any]:
         """Each text's output, or with `best` above 1 a dict of its outputs and their scores."""
-        options, remaining = self._options, iter(texts)
-        size = options.batch_size or self.translator.batch_size
-        while chunk := list(islice(remaining, size * _BATCHES_SORTED_AT_ONCE if size > 1 else 1)):
+        options = self._options
+        size = options.batch_size or inputs_at_once(self.translator.batch_size, max(best, options.beams or 1))
+        for chunk in portions(texts, size * _BATCHES_SORTED_AT_ONCE if size > 1 else 1, lambda text: len(text or "")):
             numbers = [number for number, text in enumerate(chunk) if text and text.strip()]
-            ids = self.tokenizer.ids([chunk[number] or "" for number in numbers])
+            ids = self._ids([chunk[number] or "" for number in numbers])
             sources, results = dict(zip(numbers, map(self._source, ids), strict=True)), {}
             numbers.sort(key=lambda number: len(sources[number]))
             for start in range(0, len(numbers), size):
@@ -131,14 +136,13 @@ class Converter:
     def log_probabilities(
         self, pairs: Iterable[tuple[str, str]], count_cuts: bool = True
     ) -> Iterator[dict[str, float]]:
-        remaining = iter(pairs)
-        while chunk := list(islice(remaining, self._options.batch_size or 8)):
+        for chunk in portions(pairs, self._options.batch_size or 8, lambda pair: sum(map(len, pair))):
             for scores in self.translator.token_scores(self._pairs(chunk, count_cuts)):
                 yield {"log_probability": round(sum(scores), 5), "tokens": len(scores)}
 
     def _pairs(self, texts: Sequence[tuple[str, str]], count_cuts: bool) -> list[Pair]:
-        sources = self.tokenizer.ids([source for source, _ in texts])
-        targets = self.tokenizer.ids([target for _, target in texts], target=True)
+        sources = self._ids([source for source, _ in texts])
+        targets = self._ids([target for _, target in texts], target=True)
         for source, target in zip(sources, targets, strict=True) if count_cuts else ():
             self._source(source)
             self._cut_inputs += len(self.frame.prompt + target) > self.length

@@ -71,10 +71,15 @@ class _Exported:
     def seed(self, seed: int) -> None:
         self.library.set_random_seed(seed % 2**32)
 
-
-def _sampling(settings: dict[str, Any] | None) -> dict[str, Any]:
-    names = {"temperature": "sampling_temperature", "top_k": "sampling_topk", "top_p": "sampling_topp"}
-    return {names[name]: value for name, value in (settings or {}).items()}
+    def _sampling(self, settings: dict[str, Any] | None) -> dict[str, Any]:
+        """Returns the settings under CTranslate2's names. It would refuse a `top_k` beyond the vocabulary."""
+        if not settings:
+            return {}
+        return {
+            "sampling_temperature": settings["temperature"],
+            "sampling_topk": min(settings["top_k"], self.tokenizer.size),
+            "sampling_topp": settings["top_p"],
+        }
 
 
 class ExportedDecoder(_Exported):
@@ -99,7 +104,7 @@ class ExportedDecoder(_Exported):
                 return_end_token=True,
                 suppress_sequences=[[name] for name in self._names(self._unused)],
                 callback=(lambda step: bool(on_token(step.token_id))) if on_token else None,
-                **_sampling(options.model_dump(include={"temperature", "top_k", "top_p"}) if samples else None),
+                **self._sampling(options.model_dump(include={"temperature", "top_k", "top_p"}) if samples else None),
             )
             found.append(result.sequences_ids[0])
         return found
@@ -138,7 +143,7 @@ class ExportedTranslator(_Exported):
             max_decoding_length=max(limits) + given + 1,
             suppress_sequences=[[name] for name in self._names(self._unused)],
             return_scores=best > 1,
-            **_sampling(sampling),
+            **self._sampling(sampling),
         )
         return [
             [

@@ -1,7 +1,6 @@
 """One output for each prompt, in order, for any number of prompts."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from lmkiln.config.commands import GenerateOptions
 from lmkiln.config.loading import flag
 from lmkiln.data.chat_format import template_of
+from lmkiln.data.cutting import portions
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
 from lmkiln.inference.chatting import Prompt, Replier
@@ -17,7 +17,7 @@ from lmkiln.inference.converting import Converter
 from lmkiln.inference.exported import ExportedDecoder, Facts
 from lmkiln.inference.loading import load, role_at
 from lmkiln.models.building import quiet_transformers
-from lmkiln.models.decoding import Decoder, StockDecoder, continue_texts
+from lmkiln.models.decoding import Decoder, StockDecoder, continue_texts, inputs_at_once, seen_ids
 
 _FOR_ENCODER_DECODERS = ("source_language", "target_language", "prefix", "n_best", "score")
 
@@ -73,11 +73,12 @@ def _continue(
     options: GenerateOptions,
     reporter: Reporter,
 ) -> Iterator[str]:
-    remaining, cut = iter(prompts), 0
-    while batch := list(islice(remaining, options.batch_size or 16)):
+    cut = 0
+    size = options.batch_size or inputs_at_once(16, options.beams or 1)
+    for batch in portions(prompts, size, lambda prompt: len(prompt or "")):
         given = [prompt for prompt in batch if prompt is not None]
         texts = [] if replier else [_plain(prompt) or "" for prompt in given]
-        cut += sum(len(decoder.tokenizer.prompt_ids(text)) >= decoder.context for text in texts)
+        cut += sum(len(seen_ids(decoder, text)) >= decoder.context for text in texts)
         with quiet_transformers():
             outputs = iter(replier.replies(given) if replier else continue_texts(decoder, texts, options))
         yield from ("" if prompt is None else next(outputs) for prompt in batch)

@@ -3,15 +3,16 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
 from lmkiln.config.commands import PredictOptions
+from lmkiln.config.limits import MAX_DOCUMENT_CHARACTERS, MAX_TEXT_CHARACTERS
 from lmkiln.config.plan import Setup
 from lmkiln.data.corpus import Corpus
+from lmkiln.data.cutting import portions
 from lmkiln.data.records import LabelledRecords, PlainRecords
 from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.errors import InputError
@@ -39,7 +40,7 @@ def predict(
     kind = _Classifier if role == "classifier" else _Filler
     predictor = kind(model, tokenizer, options.probabilities, reporter)
     remaining = _texts(inputs, columns_of(model.config), role == "classifier")
-    while chunk := list(islice(remaining, _AT_ONCE)):
+    for chunk in portions(remaining, _AT_ONCE, lambda texts: sum(map(len, texts))):
         order = sorted((n for n, texts in enumerate(chunk) if texts), key=lambda n: len("".join(chunk[n])))
         results: dict[int, Any] = {}
         with quiet_transformers():
@@ -85,11 +86,19 @@ class _Classifier:
         if len(set(map(len, inputs))) > 1:
             return [result for texts in inputs for result in self.on([texts])]
         template = classify.template_for(self._tokenizer, len(inputs[0]))
-        pairs = [(ids[0], ids[1] if len(ids) > 1 else []) for ids in map(self._tokenizer.ids, inputs)]
+        pairs = list(map(self._ids, inputs))
         self._cut += sum(len(first) + len(second) + template.size > self._length for first, second in pairs)
         unused = classify.typed_labels(np.zeros(len(pairs)), self._labels)
         batch = classify.labelled_batch(pairs, unused, template, self._tokenizer, self._length)
         return [self._result(logits) for logits in assess(self._objective, self._reporter, batch)[1]]
+
+    def _ids(self, texts: Texts) -> tuple[list[int], list[int]]:
+        """Returns the ids of a text or a pair. Of a long text there are more than a row holds, but not all."""
+        if len(texts) == 1:
+            return self._tokenizer.first_ids(texts, self._length + 1)[0], []
+        # Which of two long texts is the longer decides a token of the row, so a pair is first cut as in training.
+        first, second = self._tokenizer.ids([text[:MAX_TEXT_CHARACTERS] for text in texts])
+        return first, second
 
     def _result(self, logits: np.ndarray) -> Any:
         label = classify.label_of(logits, self._labels)
@@ -111,6 +120,11 @@ class _Filler:
         self._mask = re.compile(rf"( ?)(?:\[MASK\]|<mask>|{re.escape(tokenizer.spelling(self._mask_id))})")
 
     def on(self, inputs: list[Texts]) -> list[Any]:
+        if any(len(text) > MAX_DOCUMENT_CHARACTERS for (text,) in inputs):
+            raise InputError(
+                f"A text to fill is longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters. "
+                "Split it into lines."
+            )
         split = [self._mask.split(text) for (text,) in inputs]  # Text, then the space before a mask, then text.
         encoded = [
             [token for ids in self._tokenizer.ids(parts[::2]) for token in (self._mask_id, *ids)][1:] for parts in split

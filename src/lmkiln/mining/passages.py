@@ -99,9 +99,12 @@ def _fill(
 
 def _runs(sentences: Sequence[str], options: MineOptions) -> Iterable[tuple[int, int]]:
     for first in range(len(sentences)):
+        length = -1  # A space goes before each sentence but the first.
         for last in range(first, min(len(sentences), first + options.sentences)):
-            if last == first or sum(map(len, sentences[first : last + 1])) + last - first <= options.max_length:
-                yield first, last
+            length += 1 + len(sentences[last])
+            if last > first and length > options.max_length:
+                break
+            yield first, last
 
 
 def _fault(text: str, options: MineOptions) -> str | None:

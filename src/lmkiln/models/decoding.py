@@ -1,6 +1,7 @@
 """The one decoder: a continuation for each prompt, whatever else is in its batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,6 +14,7 @@ from lmkiln.models.building import Model
 from lmkiln.models.configs import context_of, own_class_of
 
 OnToken = Callable[[int], None] | None  # For a single prompt, called with each new token.
+_USUAL_BEAMS = 8
 
 
 class Decoder(Protocol):
@@ -36,6 +38,21 @@ class _Watcher(StoppingCriteria):
     def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
         self._on_token(int(input_ids[0, -1]))
         return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+
+
+@contextmanager
+def only_settings(model: Model, config: GenerationConfig) -> Iterator[None]:
+    """Makes `generate` use this config alone.
+
+    Passed as an argument, it would be filled in from the model's own, which may hold a repetition penalty or a
+    least length that the user never asked for.
+    """
+    own = model.generation_config
+    model.generation_config = config
+    try:
+        yield
+    finally:
+        model.generation_config = own
 
 
 class StockDecoder:
@@ -75,12 +92,12 @@ class StockDecoder:
             suppress_tokens=list(range(tokenizer.size, model.config.vocab_size)) or None,
             **(sampling if sample else {"length_penalty": options.length_penalty} if beams > 1 else {}),
         )
-        output = model.eval().generate(
-            input_ids=torch.tensor(ids, device=model.device),
-            attention_mask=torch.tensor(mask, device=model.device),
-            generation_config=config,
-            stopping_criteria=StoppingCriteriaList([_Watcher(on_token)] if on_token else []),
-        )
+        with only_settings(model, config):
+            output = model.eval().generate(
+                input_ids=torch.tensor(ids, device=model.device),
+                attention_mask=torch.tensor(mask, device=model.device),
+                stopping_criteria=StoppingCriteriaList([_Watcher(on_token)] if on_token else []),
+            )
         return list(output[:, longest:].tolist())
 
 
@@ -112,10 +129,21 @@ def continue_ids(
     return [text.ids[len(prompt) :] for text, prompt in zip(texts, prompts, strict=True)]
 
 
+def inputs_at_once(usual: int, beams: int) -> int:
+    """Returns a default batch size. It shrinks for a wide search, in which each beam takes an input's memory."""
+    return max(1, min(usual, usual * _USUAL_BEAMS // beams))
+
+
+def seen_ids(decoder: Decoder, prompt: str) -> list[int]:
+    """Returns the prompt's ids, but of a long one only the last that fill the context."""
+    tokenizer = decoder.tokenizer
+    return tokenizer.prompt_ids(tokenizer.end_of(prompt, decoder.context))[-decoder.context :]
+
+
 def continue_texts(decoder: Decoder, prompts: Sequence[str], options: GenerateOptions) -> list[str]:
     """Each prompt, followed by its continuation."""
     tokenizer = decoder.tokenizer
-    encoded = [tokenizer.prompt_ids(prompt) for prompt in prompts]
+    encoded = [seen_ids(decoder, prompt) for prompt in prompts]
     results = []
     for prompt, ids, new in zip(prompts, encoded, continue_ids(decoder, encoded, options), strict=True):
         # Decoded alone, a continuation can lose the space before its first word.

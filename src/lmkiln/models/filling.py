@@ -39,7 +39,10 @@ def _candidates(model: Model, tokenizer: TextTokenizer, rows: list[list[int]]) -
     starts = np.where(real, 0, real.sum(1, keepdims=True))
     batch = Batch(ids, np.where(ids == tokenizer.mask_id, 0, NO_TARGET), starts, {"attention_mask": real})
     objective = encoder_loss(model, Setup()).eval()
-    probabilities = torch.cat([objective.logits(part).softmax(1) for part in batch.split(4096)])[:, : tokenizer.size]
-    probabilities[:, tokenizer.special_ids] = 0
-    shares, tokens = probabilities.topk(_CANDIDATES)
-    return [list(zip(*each, strict=True)) for each in zip(tokens.tolist(), shares.tolist(), strict=True)]
+    found: list[Candidates] = []
+    for part in batch.split(4096):
+        probabilities = objective.logits(part).softmax(1)[:, : tokenizer.size]
+        probabilities[:, tokenizer.special_ids] = 0
+        shares, tokens = probabilities.topk(_CANDIDATES)
+        found += (list(zip(*each, strict=True)) for each in zip(tokens.tolist(), shares.tolist(), strict=True))
+    return found

@@ -15,6 +15,7 @@ from lmkiln.data.rows import padded
 from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.models.building import Model
 from lmkiln.models.configs import context_of, own_class_of
+from lmkiln.models.decoding import only_settings
 
 DEFAULT_BEAMS = 4
 Output = tuple[list[int], float | None]  # Ids without the end token, and beam search's score.
@@ -137,9 +138,7 @@ def _search(
         return_dict_in_generate=True,
         **(sampling or (searching if beams > 1 else {})),
     )
-    # What the model's own settings would fill in, such as a published summariser's least length, stays out.
-    own, model.generation_config = model.generation_config, config
-    try:
+    with only_settings(model, config):
         result = model.generate(
             **inputs,
             past_key_values=_BeamCache(DynamicCache(), DynamicCache()),
@@ -147,8 +146,6 @@ def _search(
                 [_EndAtOwnLimit(torch.tensor(limits, device=device) + len(prompt), end_id)]
             ),
         )
-    finally:
-        model.generation_config = own
     rows = [row[: row.index(end_id)] if end_id in row else row for row in result.sequences[:, len(prompt) :].tolist()]
     scores = result.sequences_scores.tolist() if beams > 1 and best > 1 else [None] * len(rows)
     outputs = list(zip(rows, scores, strict=True))

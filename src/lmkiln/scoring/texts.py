@@ -1,10 +1,11 @@
-"""BLEU and chrF, which are sacreBLEU's, and ROUGE, which is rouge-score's."""
+"""BLEU and chrF, which are sacreBLEU's, and ROUGE, which gives rouge-score's figures."""
 
 import re
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
+from lmkiln.config.limits import MAX_DOCUMENT_CHARACTERS
 from lmkiln.errors import InputError
 from lmkiln.scoring.simplicity import sari, surface_figures
 
@@ -26,6 +27,13 @@ def text_metrics(
     """`references[i]` holds the alternatives for hypothesis i. Scores run from 0 to 100."""
     if not hypotheses:
         raise InputError("There is nothing to score: the files have no lines.")
+    for number, texts in enumerate(zip(hypotheses, references, sources or hypotheses, strict=True), 1):
+        hypothesis, wanted, source = texts
+        if max(map(len, (hypothesis, source, *wanted))) > MAX_DOCUMENT_CHARACTERS:
+            raise InputError(
+                f"Line {number} is longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters for a text that is "
+                "scored. Give each sentence or document a line of its own."
+            )
     scores: dict[str, Any] = {}
     for name in names:
         if name == "sari":
@@ -59,7 +67,27 @@ def _rouge(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> di
     """The mean F1, with each line's best reference, and no stemming."""
     from rouge_score.rouge_scorer import RougeScorer
 
-    names = {"rouge1": "rouge_1", "rouge2": "rouge_2", "rougeL": "rouge_l"}
+    names = {"rouge1": "rouge_1", "rouge2": "rouge_2"}
     scorer = RougeScorer(list(names), tokenizer=_AnyScript())
     lines = [scorer.score_multi(list(wanted), found) for found, wanted in zip(hypotheses, references, strict=True)]
-    return {ours: 100 * fmean(line[theirs].fmeasure for line in lines) for theirs, ours in names.items()}
+    scores = {ours: 100 * fmean(line[theirs].fmeasure for line in lines) for theirs, ours in names.items()}
+    best = (max(_rouge_l(found, each) for each in wanted) for found, wanted in zip(hypotheses, references, strict=True))
+    return scores | {"rouge_l": 100 * fmean(best)}
+
+
+def _rouge_l(hypothesis: str, reference: str) -> float:
+    """Returns the F1 of the longest common subsequence of words.
+
+    rouge-score fills a table with a cell for each pair of words, which two long documents don't have the memory for.
+    Here one row of that table is the bits of an integer.
+    """
+    shorter, longer = sorted(map(_AnyScript().tokenize, (hypothesis, reference)), key=len)
+    places: dict[str, int] = {}
+    for place, word in enumerate(shorter):
+        places[word] = places.get(word, 0) | 1 << place
+    row = ones = (1 << len(shorter)) - 1
+    for word in longer:
+        matches = row & places.get(word, 0)
+        row = ((row + matches) | (row - matches)) & ones
+    common = len(shorter) - row.bit_count()
+    return 2 * common / (len(shorter) + len(longer)) if common else 0.0
