@@ -17,8 +17,9 @@ from lmkiln.files import cache_folder, checksum, name_for, read_json, write_json
 T = TypeVar("T")
 IN_THIS_PROCESS = "__main__"
 _NAME = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d]\w*)", re.DOTALL)
-_modules: dict[str, ModuleType] = {}  # By file name or module name.
-_classes: dict[str, type] = {}
+_modules: dict[str, ModuleType] = {}  # By absolute path or module name.
+_given: dict[str, ModuleType] = {}  # Those of classes that were given from Python, which are not imported again.
+_classes: dict[str, type] = {}  # Those that only this process has.
 _places: set[Path] = set()  # Whatever is raised in these files or folders is the user's own error.
 
 
@@ -47,18 +48,27 @@ def name_of(kind: type) -> str:
     """How another process finds this class, or if none can, how this one does."""
     module = sys.modules.get(kind.__module__)
     file = getattr(module, "__file__", None)
-    is_found = file and kind.__module__ != "__main__" and getattr(module, kind.__name__, None) is kind
-    place = (kind.__module__ if "." in kind.__module__ else str(file)) if is_found else IN_THIS_PROCESS
-    _classes[short(name := f"{place}:{kind.__name__}")] = kind
-    return name
+    if module and file and kind.__module__ != "__main__" and getattr(module, kind.__name__, None) is kind:
+        place = kind.__module__ if "." in kind.__module__ else str(Path(file).absolute())
+        _given[place] = module
+        _modules[place] = module
+    else:
+        place = IN_THIS_PROCESS
+        _classes[f"{place}:{kind.__name__}"] = kind
+    return f"{place}:{kind.__name__}"
 
 
 def allow(places: Iterable[str]) -> None:
-    for place in places:
-        if place == IN_THIS_PROCESS or any(place_of(name) == Path(place).name for name in _classes):
-            continue
-        if place.endswith(".py"):
-            _modules[Path(place).name] = _import_file(Path(anchored(place)))
+    """Imports these files and modules. They take the place of any with their names that an earlier call allowed."""
+    named = [anchored(place) for place in places if place != IN_THIS_PROCESS]
+    names = {Path(place).name for place in named}
+    for earlier in [place for place in _modules if Path(place).name in names]:
+        del _modules[earlier]
+    for place in named:
+        if place in _given:
+            _modules[place] = _given[place]
+        elif place.endswith(".py"):
+            _modules[place] = _import_file(Path(place))
         else:
             _modules[place] = _import_module(place)
 
@@ -93,18 +103,24 @@ def _import_module(name: str) -> ModuleType:
 
 
 def find(name: str, parent: type[T], wanted: str) -> type[T]:
+    """Looks in the file that `name` gives. If that has moved, or `name` is short, it looks in those of that name."""
     place, _, attribute = short(name).rpartition(":")
-    if short(name) not in _classes and place not in _modules:
+    namesakes = [module for path, module in _modules.items() if Path(path).name == place]
+    modules = [_modules[place_of(name)]] if place_of(name) in _modules else namesakes
+    if name not in _classes and not modules:
         fix = "give that class again from Python" if place == IN_THIS_PROCESS else f"add: --code {place_of(name)}"
         raise InputError(
             f"This needs {short(name)}, and lmkiln runs code only when you name it. If you trust it, {fix}"
         )
-    kind = _classes.get(short(name)) or getattr(_modules[place], attribute, None)
-    if kind is None:
-        raise InputError(f"{place} has no class {attribute}.{did_you_mean(attribute, vars(_modules[place]))}")
-    if not (isinstance(kind, type) and issubclass(kind, parent)):
-        raise InputError(f"{short(name)} must be a subclass of {wanted}.")
-    return kind
+    found = [getattr(module, attribute) for module in modules if hasattr(module, attribute)]
+    if name in _classes:
+        found.append(_classes[name])
+    if not found:
+        raise InputError(f"{place} has no class {attribute}.{did_you_mean(attribute, vars(modules[0]))}")
+    for kind in found:
+        if isinstance(kind, type) and issubclass(kind, parent):
+            return kind
+    raise InputError(f"{short(name)} must be a subclass of {wanted}.")
 
 
 def own_error(error: BaseException | None) -> LmkilnError | None:
