@@ -2,7 +2,10 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 
 from lmkiln.config.plan import Precision, Setup, Shape
@@ -14,9 +17,17 @@ from lmkiln.models.configs import new_config
 from lmkiln.models.decoder_loss import StockLoss, decoder_loss
 from lmkiln.models.encoder_loss import StockMaskedLoss, encoder_loss
 from lmkiln.models.objective import Objective
+from lmkiln.models.seq2seq_loss import StockSeq2SeqLoss, seq2seq_loss
 from lmkiln.training.sharding import local
 
 _PROBE = Shape(arch="qwen3", layers=1, width=64, heads=2, mlp=96, context=64, vocab_size=128, parameters=0)
+MakeObjective = Callable[[Model, Setup], Objective]
+# How each kind's shape differs from that, our objective for it, and the stock one.
+_KINDS: dict[Role, tuple[dict[str, Any], MakeObjective, MakeObjective]] = {
+    "decoder": ({}, decoder_loss, StockLoss),
+    "encoder": ({"arch": "modernbert", "layers": 2}, encoder_loss, StockMaskedLoss),
+    "seq2seq": ({"arch": "mbart", "decoder_layers": 1}, seq2seq_loss, partial(StockSeq2SeqLoss, smoothing=0.0)),
+}
 _TOLERANCES: dict[Precision, float] = {"fp32": 0.01, "int16": 0.01, "fp16": 0.02, "bf16": 0.1}
 Result = tuple[float, torch.Tensor]  # The loss, and a sample of the gradients.
 
@@ -26,17 +37,20 @@ class WrongNumbers(Exception):
 
 
 class Probe:
+    """A tiny model of the run's own kind, so that the check tries the kernels that the run will use."""
+
     def __init__(self, role: Role) -> None:
-        is_encoder = role == "encoder"
-        shape = _PROBE.model_copy(update={"arch": "modernbert", "layers": 2}) if is_encoder else _PROBE
-        role = "encoder" if is_encoder else "decoder"
+        role = "encoder" if role == "classifier" else role
+        changes, self._ours, stock = _KINDS[role]
+        shape = _PROBE.model_copy(update=changes)
         self._model = new_model(new_config(shape, None, {}, role), tuned=False, seed=0, role=role)
         with torch.no_grad():
             for parameter in self._model.parameters():  # Large enough for every layer to matter to the loss.
                 parameter.mul_(5 if parameter.ndim == 2 else 1)
         self._batch = random_batch(2, _PROBE.context, _PROBE.vocab_size)
-        self._ours: Callable[[Model, Setup], Objective] = encoder_loss if is_encoder else decoder_loss
-        self._expected = self._run(lambda model: (StockMaskedLoss if is_encoder else StockLoss)(model, Setup()))
+        if role == "seq2seq":
+            self._batch = _as_pairs(self._batch)
+        self._expected = self._run(lambda model: stock(model, Setup()))
 
     def check(self, device: Device, setup: Setup) -> None:
         actual = self._run(lambda model: self._ours(moved(model, device.torch), setup))
@@ -45,6 +59,15 @@ class Probe:
 
     def _run(self, make_objective: Callable[[Model], Objective]) -> Result:
         return loss_and_gradients(make_objective(copy.deepcopy(self._model)), self._batch)
+
+
+def _as_pairs(batch: Batch) -> Batch:
+    """Makes each row the target of its own reverse. The last source ends in padding, as real ones do."""
+    sources = batch.input_ids[:, ::-1].copy()
+    is_real = np.ones_like(sources)
+    is_real[-1, _PROBE.context // 2 :] = 0
+    extra = {"attention_mask": is_real, "decoder_input_ids": batch.input_ids}
+    return Batch(sources, batch.labels, np.zeros_like(sources), extra)
 
 
 def loss_and_gradients(objective: Objective, batch: Batch) -> Result:
