@@ -92,3 +92,9 @@ def test_a_token_file_is_one_continuous_stream(kiln):
 def test_records_prints_what_was_read(kiln):
     (kiln.folder / "export é.csv").write_bytes('id;Text\r\n1;"007\r\nNA"\r\n2;café\r\n'.encode("utf-16"))
     assert kiln.here("records", "*.csv").rows == [{"text": "007\nNA"}, {"text": "café"}]
+
+
+def test_passages_that_are_held_out_are_not_called_nothing(kiln):
+    write_lines(kiln.folder / "book.txt", sentences(3000))
+    told = kiln.here("prepare", "causal", "book.txt", "--tokenizer", "bytes").stderr
+    assert "+ held out passages of them (" in told

@@ -44,7 +44,10 @@ class Ledger(Tally):
             return f"{count:,} ({format_bytes(size)})" if size else f"{count:,}"
 
         parts = [f"kept {amount(self.kept, self.bytes.kept)}"]
-        parts.append(f"held out {amount(self.held_out, self.bytes.held_out)}")
+        if self.held_out or not self.bytes.held_out:
+            parts.append(f"held out {amount(self.held_out, self.bytes.held_out)}")
+        else:
+            parts.append(f"held out passages of them ({format_bytes(self.bytes.held_out)})")
         reasons = ", ".join(f"{count:,} {reason.replace('_', ' ')}" for reason, count in self.dropped.items())
         parts.append(f"dropped {sum(self.dropped.values()):,}" + (f" ({reasons})" if reasons else ""))
         return f"{self.unit} read {amount(self.read, self.bytes.read)} = {' + '.join(parts)}"
