@@ -15,6 +15,7 @@ from lmkiln.config.units import format_count, format_seconds
 from lmkiln.events import Event
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_STRAY_BYTE = re.compile(r"[\udc80-\udcff]")  # As Python holds one in a file's name.
 _SECONDS_BETWEEN_LINES = 10
 _MOST_NOTICES = 40
 _WITHIN_TRAINING = (
@@ -29,7 +30,8 @@ _WITHIN_TRAINING = (
 
 
 def printable(text: str) -> str:
-    """Text from data or a model must not be able to steer the terminal."""
+    """Text from data or a model must not be able to steer the terminal. A byte that is not UTF-8 shows as \\xe9."""
+    text = _STRAY_BYTE.sub(lambda found: f"\\x{ord(found[0]) - 0xDC00:x}", text)
     return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
@@ -119,7 +121,7 @@ class _Display:
         with suppress(OSError):  # A closed terminal or pipe is no reason to lose a run.
             if self._progress:
                 self._progress.console.print(Text(printable(text), style), soft_wrap=True)
-            else:
+            elif sys.stderr:  # With none, `print` would write among the results.
                 print(printable(text), file=sys.stderr, flush=True)
 
 
@@ -127,7 +129,7 @@ class _Display:
 def display(*, live: bool = True) -> Iterator[Callable[[Event], None]]:
     """Without `live`, only messages are shown, for commands whose results go to the same terminal."""
     console = Console(stderr=True)
-    if not (live and console.is_terminal and console.is_interactive and sys.stderr.isatty()):
+    if not (live and console.is_terminal and console.is_interactive and sys.stderr and sys.stderr.isatty()):
         yield _Display(None, show_phases=live)
         return
     columns = (

@@ -29,10 +29,7 @@ def export(model: Location, **options: Any) -> dict[str, Any]:
     from lmkiln.exports import exporting
 
     with display() as sink:
-        try:
-            return exporting.export(place, out, settings, Reporter(sink))
-        except OSError as error:
-            raise InputError(f"Can't write {out}: {error.strerror or error}.") from None
+        return exporting.export(place, out, settings, Reporter(sink))
 
 
 def _is_export(path: Path, format: str) -> bool:
@@ -50,10 +47,7 @@ def report(*runs: Sources, **options: Any) -> dict[str, Any]:
     out = Path(
         build(ReportOptions, options).out or (folders[0].report if len(folders) == 1 else "report.html")
     ).expanduser()
-    try:
-        write_report(folders, out)
-    except OSError as error:
-        raise InputError(f"Can't write {out}: {error.strerror}. Give another --out.") from None
+    write_report(folders, out)
     return {"out": str(out)}
 
 

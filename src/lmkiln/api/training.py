@@ -42,8 +42,9 @@ def train(
     settings = _train_options(task, sources, config, options)
     if settings.launcher == "slurm":
         _check_sources(settings)
+        script = slurm.batch_script(Path(settings.out or "runs/RUN"), settings)  # It refuses before a run is made.
         if settings.dry_run:
-            return {"script": slurm.batch_script(Path(settings.out or "runs/RUN"), settings)}
+            return {"script": script}
     return _launched(
         settings,
         partial(runs.without_a_run, "dry-run", settings) if settings.dry_run else partial(runs.start, settings),

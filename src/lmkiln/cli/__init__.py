@@ -1,38 +1,45 @@
 """The command line: parse, call, print."""
 
-import io
-import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
+from lmkiln.cli.signals import unwinding_on_signals
+from lmkiln.cli.streams import flush_streams, open_streams, print_error
 from lmkiln.errors import LmkilnError
+from lmkiln.runtime.failures import explaining
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    open_streams()
+    status = 0
     try:
-        from lmkiln.cli import completion
-        from lmkiln.cli.parsing import parse
-
-        words = list(sys.argv[1:] if arguments is None else arguments)
-        if words[:1] in (["--completion"], ["--complete"]):
-            is_script = words[0] == "--completion"
-            print(
-                *[completion.script(" ".join(words[1:]))] if is_script else completion.completions(words[1:]), sep="\n"
-            )
-            return 0
-        invocation = parse(words)
-        from lmkiln.cli.commands import run
-
-        return run(invocation)
+        # A broken pipe means that the reader, such as `head`, has seen enough.
+        with unwinding_on_signals(), explaining(), suppress(BrokenPipeError):
+            status = _run(list(sys.argv[1:] if arguments is None else arguments))
+            sys.stdout.flush()  # A result that can't be written is a failure.
+        return status
     except LmkilnError as error:
-        print(error if error.status > 128 else f"Error: {error}", file=sys.stderr)
+        print_error(str(error) if error.status > 128 else f"Error: {error}")
         return error.status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    finally:
+        flush_streams()
+
+
+def _run(words: list[str]) -> int:
+    from lmkiln.cli import completion
+    from lmkiln.cli.parsing import parse
+
+    if words[:1] == ["--completion"]:
+        print(completion.script(" ".join(words[1:])))
         return 0
+    if words[:1] == ["--complete"]:
+        print(*completion.completions(words[1:]), sep="\n")
+        return 0
+    invocation = parse(words)
+    from lmkiln.cli.commands import run
+
+    return run(invocation)

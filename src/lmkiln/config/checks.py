@@ -1,5 +1,7 @@
 """Combinations of training options that can't work, refused before any work starts."""
 
+from pathlib import Path
+
 from lmkiln.config.loading import flag, flatten
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.values import TRAINED_TOKENIZERS
@@ -31,6 +33,7 @@ _TASKS_OF = {
 def check_train_options(options: TrainOptions) -> None:
     checks = (
         _check_task,
+        _check_out,
         _check_pairs,
         _check_data,
         _check_tokenizer,
@@ -55,13 +58,25 @@ def check_train_options(options: TrainOptions) -> None:
         require_extra(module, "simplify", "train simplify")
 
 
+def tasks_of_given(options: TrainOptions) -> dict[str, tuple[str, ...]]:
+    """For each given option that only some of the built-in tasks read, returns those tasks."""
+    given = flatten(TrainOptions, options.model_dump(exclude_defaults=True))
+    return {key: tasks for key in given if (tasks := _TASKS_OF.get(key) or _TASKS_OF.get(key.partition(".")[0]))}
+
+
 def _check_task(options: TrainOptions) -> str | None:
-    for key in flatten(TrainOptions, options.model_dump(exclude_defaults=True)):
-        tasks = _TASKS_OF.get(key) or _TASKS_OF.get(key.partition(".")[0])
-        if tasks and options.task not in tasks and not is_own(options.task):
+    for key, tasks in tasks_of_given(options).items():
+        if options.task not in tasks and not is_own(options.task):  # A worker checks that, once it has the class.
             return f"{flag(key)} is for `train {'` and `train '.join(tasks)}`, not {options.task}. Leave it out."
     if not options.data.pack and (options.data.stream or options.batch_ramp):
         return "--data.stream and --batch-ramp need packed rows. Leave them out, or --data.no-pack."
+    return None
+
+
+def _check_out(options: TrainOptions) -> str | None:
+    folder = str(Path(options.out or "runs").expanduser().absolute())
+    if folder.encode(errors="ignore").decode() != folder:
+        return f"The path {folder} is not UTF-8, so no library could load a model from there. Give another --out."
     return None
 
 

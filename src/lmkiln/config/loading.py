@@ -2,11 +2,13 @@
 
 import codecs
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import tomli_w
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
@@ -15,6 +17,8 @@ from lmkiln.config.values import Options
 from lmkiln.errors import InputError, did_you_mean
 
 T = TypeVar("T", bound=Options)
+_STRAY_BYTE = re.compile(r"[\udc80-\udcff]")  # How Python holds a byte of a file's name that is not UTF-8.
+_WRITTEN_BYTE = re.compile(r"\x00([89a-f][0-9a-f])")
 
 
 def flag(key: str) -> str:
@@ -91,6 +95,22 @@ def _explain(problem: Mapping[str, Any], known: Mapping[str, FieldInfo]) -> str:
     return f"{message}{problem['msg'].replace('Input should', 'It should')}."
 
 
+def config_text(values: Mapping[str, Any]) -> str:
+    """Returns the TOML that `read_config` reads back.
+
+    TOML can't hold a byte that is not UTF-8. It is written as a NUL, which no file's name has, and its two hex digits.
+    """
+    return _STRAY_BYTE.sub(lambda found: f"\\u0000{ord(found[0]) - 0xDC00:x}", tomli_w.dumps(values))
+
+
+def _with_stray_bytes(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_stray_bytes, value))
+    if isinstance(value, str):
+        return _WRITTEN_BYTE.sub(lambda found: chr(0xDC00 + int(found[1], 16)), value)
+    return value
+
+
 def read_config(kind: type[Options], path: str | os.PathLike[str]) -> dict[str, Any]:
     file = Path(path).expanduser()
     try:
@@ -101,7 +121,8 @@ def read_config(kind: type[Options], path: str | os.PathLike[str]) -> dict[str, 
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = content.decode("utf-16" if wide else "utf-8-sig")
-        return flatten(kind, tomllib.loads(text if "\n" in text else text.replace("\r", "\n")))
+        values = flatten(kind, tomllib.loads(text if "\n" in text else text.replace("\r", "\n")))
+        return {key: _with_stray_bytes(value) for key, value in values.items()}
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{file}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None

@@ -26,6 +26,8 @@ class Channel:
         if hasattr(signal, "SIGUSR1"):
             faulthandler.register(signal.SIGUSR1)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group; the supervisor decides.
+        if hasattr(signal, "SIGHUP"):  # So does the closing of a terminal.
+            signal.signal(signal.SIGHUP, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, self._on_signal)
         if sys.platform == "linux":  # This also ends a worker that is frozen, or stuck holding the interpreter.
             ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
@@ -35,6 +37,7 @@ class Channel:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         self.stop_requested = self._has_unsaved_work = False
+        self.is_trying = False  # Whether the phase tries an automatic choice, which a failure would give up.
         self._lock = threading.Lock()
         self._last_sent: dict[str, float] = {}
         self.job: dict[str, Any] = json.loads(self._orders.readline() or os._exit(1))
@@ -44,6 +47,7 @@ class Channel:
         kind, now = event["kind"], time.monotonic()
         if kind == "phase":
             self._has_unsaved_work = event["unsaved"]
+            self.is_trying = bool(event["trying"])
         routine = (kind == "progress" and event["fraction"] is None) or (kind == "step" and "valid_loss" not in event)
         if routine and now - self._last_sent.get(kind, 0) < _SECONDS_BETWEEN_ROUTINE_EVENTS:
             return

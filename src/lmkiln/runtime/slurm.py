@@ -28,6 +28,8 @@ _SECONDS_TO_REQUEUE = 15
 _CORES_FOR_A_GPU = 4  # For the step, building batches, tokenizing and NCCL. Many clusters would give one.
 _MINUTES_TO_START = 30  # Beside the budget, for preparing the data.
 _MOST_REQUEUES_WITHOUT_A_STEP = 5
+# A line break would end an #SBATCH line, and % and \ make a log's name a pattern. No quoting protects them.
+_NOT_TEXT_TO_SLURM = re.compile(r"[%\\\x00-\x1f\x7f-\x9f]")
 
 
 def _executor(run: Path, options: TrainOptions) -> Any:
@@ -54,7 +56,7 @@ def _executor(run: Path, options: TrainOptions) -> Any:
     cores = wanted.cpus or (max(1, _CORES_FOR_A_GPU * wanted.gpus // tasks) if wanted.gpus else None)
     # The ranks end themselves, after naming the cause. Some versions of srun don't inherit the job's cores.
     srun_arguments = ["--kill-on-bad-exit=0", *([f"--cpus-per-task={cores}"] if cores else [])]
-    executor = Executor(run.absolute() / "slurm")
+    executor = Executor(_script_folder(run))
     settings = {
         "job_name": "lmkiln",
         "time": minutes,
@@ -73,6 +75,17 @@ def _executor(run: Path, options: TrainOptions) -> Any:
     }
     executor.update_parameters(**{name: value for name, value in settings.items() if value is not None})
     return executor
+
+
+def _script_folder(run: Path) -> Path:
+    """The one value in the script that is free text. submitit quotes it, and other values are single words."""
+    folder = run.expanduser().absolute()
+    if found := _NOT_TEXT_TO_SLURM.search(folder.as_posix()):
+        raise InputError(
+            f"The run's folder {str(folder)!r} has {found[0]!r} in its path, which Slurm would not take as text. "
+            "Give another --out, or move the run."
+        )
+    return folder / "slurm"
 
 
 def batch_script(run: Path, options: TrainOptions) -> str:

@@ -94,11 +94,12 @@ class _Watch:
         if event["kind"] == "error":
             return Outcome("error", event)
         if event["kind"] == "crash":
-            detail = self.worker.log_tail()
+            log = self.worker.log_tail()
+            detail = log if event["may_be_a_bug"] else ""
             if event["short_of_memory"]:
                 cause = f"ran out of memory ({event['cause']})"
                 return Outcome("crash", cause=cause, detail=detail, short_of_memory=True)
-            waiting = _WAITING_FOR_RANKS.search(detail.rpartition("Traceback")[2])
+            waiting = _WAITING_FOR_RANKS.search(log.rpartition("Traceback")[2])
             return Outcome("crash", cause=f"failed ({event['cause']})", detail=detail, was_waiting=bool(waiting))
         if event["kind"] == "phase":
             self.phase = event

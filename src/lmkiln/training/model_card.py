@@ -42,7 +42,7 @@ def model_card(task: Task, plan: Plan, state: TrainState, metrics: dict[str, flo
     }
     rows = "\n".join(f"| {_plain(name)} | {_plain(value)} |" for name, value in facts.items())
     usage = _own_usage(shape.arch) if own_code.is_own(shape.arch) else task.usage()
-    return f"""---
+    card = f"""---
 library_name: transformers
 pipeline_tag: {task.pipeline}
 tags: [lmkiln]
@@ -62,6 +62,7 @@ To train it again with lmkiln {__version__}, with the data at hand:
 
 {_fenced("sh", _command(given))}
 """
+    return card.encode(errors="replace").decode()  # A file's name may not be UTF-8.
 
 
 def _public(options: TrainOptions) -> dict[str, Any]:
