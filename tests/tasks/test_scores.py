@@ -44,6 +44,8 @@ def test_a_base_models_output_layer_is_kept_only_for_scores_like_its_own(kiln):
     further = ["--base", "base", "--budget", "1step", "--json"]
     again = kiln.here("train", "classify", "prices.csv", *further).json
     assert again["initial_valid_loss"] == pytest.approx(first["valid_loss"], rel=0.01)
+    adapted = kiln.here("train", "classify", "stars.csv", *further, "--lora.rank", "2", "--budget", "30steps").json
+    assert adapted["valid_loss"] < 0.1 and not adapted["rollbacks"]
     assert kiln.here("train", "classify", "stars.csv", *further).json["initial_valid_loss"] < 2
 
 

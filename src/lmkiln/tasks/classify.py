@@ -66,6 +66,8 @@ class Classify(Task):
         return self.data.grouped(plan, partial(row_sizes, self._template.size, plan.block_length))
 
     def traits(self) -> Traits:
+        # Adapters raise every rate tenfold. A squared error diverges if its output layer's is raised again.
+        has_raised_rate = bool(self.options.lora.rank) and not self._labels.classes
         return Traits(
             arch="modernbert",
             head_size=32,
@@ -74,7 +76,7 @@ class Classify(Task):
             rates=(0.003, 0.05, 0.003, 0.003),
             tuning_rates=(0.006, 0.12, 0.0004, 0.001),
             batch_scale=0.5,
-            output_rate_scale=10 if self.options.base else 1,
+            output_rate_scale=10 if self.options.base and not has_raised_rate else 1,
             contexts=(LONGEST_DEFAULT_ROW,) * 4,
             keeps_best=True,
             row_lengths=self.data.row_lengths(self._template.size),
