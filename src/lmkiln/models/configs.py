@@ -252,6 +252,8 @@ def shape_of(config: Config, role: Role) -> Shape:
 
 
 def _dropout_of(config: Config) -> float:
+    if config.model_type == "mpt":  # Its config has the usual fields, but its model reads only this one.
+        return float(config.attn_config.attn_pdrop)
     return float(max(getattr(config, name, None) or 0 for name in _DROPOUT_FIELDS))
 
 
