@@ -12,10 +12,11 @@ from itertools import chain, islice
 from pathlib import Path
 
 from lmkiln import machine
-from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.cache import Manifest
 from lmkiln.data.measuring import parser_version
 from lmkiln.data.reading import Record
 from lmkiln.data.records import Records
+from lmkiln.data.verifying import looks_whole, verified
 from lmkiln.errors import InputError, LmkilnError
 from lmkiln.events import Reporter
 from lmkiln.files import name_for, read_json, write_json
@@ -32,7 +33,7 @@ class ControlledRecords:
         self._records, self._reporter, self._settings = records, reporter, [list(names), language, parser]
         versions = [importlib.metadata.version("wordfreq"), parser and parser_version(parser)]
         self.corpora, self.name = records.corpora, name_for(records.name, list(names), language, versions)
-        self._folder, manifest = cached("controls", [self.name], self.corpora[0].about, self._measure, reporter)
+        self._folder, manifest = verified("controls", [self.name], self.corpora[0].about, self._measure, reporter)
         self._files: int = manifest["files"]
 
     def __iter__(self) -> Iterator[Record]:
@@ -52,7 +53,7 @@ class ControlledRecords:
         def take() -> tuple[Path, list[tuple[str, ...]]] | None:
             with lock:
                 for number, pairs in () if failed.is_set() else parts:
-                    if not (file := folder / f"{number:06}.json").exists():
+                    if not looks_whole(file := folder / f"{number:06}.json"):
                         self._reporter.progress(number / total)
                         return file, pairs
             return None

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from lmkiln.config.options import CleanOptions
-from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.cache import Manifest
 from lmkiln.data.chat_format import ChatFormat
 from lmkiln.data.cleaning import Cleaner
 from lmkiln.data.cutting import portions
@@ -26,6 +26,7 @@ from lmkiln.data.reading.tables import Unusable
 from lmkiln.data.records import LabelledRecords, Records
 from lmkiln.data.store import StoredTokens, Tokens, slices_of
 from lmkiln.data.tokenizer import TextTokenizer
+from lmkiln.data.verifying import PROGRESS_FILE, Checksums, crc_of, looks_whole, verified
 from lmkiln.events import Reporter
 from lmkiln.files import name_for, read_json, staged, write_json
 
@@ -159,7 +160,12 @@ class ExampleRecipe:
         key.append(self.limits and astuple(self.limits))
         key += [self.replies.format.name, self.replies.longest] if self.replies else []
         about = f"{self.records.corpora[0].about}, vocabulary of {self.tokenizer.size:,}"
-        return ExampleStore(*cached("examples", key, about, make, reporter), self.tokenizer.dtype)
+        folder, manifest = verified("examples", key, about, make, reporter, _shard_checksums)
+        return ExampleStore(folder, manifest, self.tokenizer.dtype)
+
+
+def _shard_checksums(manifest: Manifest) -> Checksums:
+    return {(f"{n:06}.bin", f"{n:06}.index"): shard["crc"] for n, shard in enumerate(manifest["shards"])}
 
 
 class _Writer:
@@ -194,14 +200,23 @@ class _Writer:
         return {"shards": self.shards, "ledger": self.ledger.model_dump(), "lengths": self.lengths}
 
     def _find_finished_shards(self) -> None:
-        with suppress(OSError, ValueError):
-            state = read_json(self.folder / ".progress.json")
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            state = read_json(self.folder / PROGRESS_FILE)
+            if not self._are_whole(state):
+                self.reporter.notice("An earlier, unfinished preparation was damaged, so it is being made again.")
+                return
             self.shards, self.ledger, self.lengths = (
                 state["shards"],
                 Ledger(**state["ledger"]),
                 Counter(state["lengths"]),
             )
             self.reporter.notice(f"Continuing an earlier preparation after shard {len(self.shards)}.")
+
+    def _are_whole(self, state: Manifest) -> bool:
+        return all(map(looks_whole, self.folder.glob("*.texts"))) and all(
+            crc_of([self.folder / name for name in names], self.reporter) == crc
+            for names, crc in _shard_checksums(state).items()
+        )
 
     def _cleaned(self, record: Record) -> Record:
         return record if record.dropped else record._replace(dropped=self.judge("\n".join(record.texts)))
@@ -278,6 +293,6 @@ class _Writer:
                 "crc": zlib.crc32(index, zlib.crc32(self.ids)),
             }
         )
-        write_json(self.folder / ".progress.json", self._state())
+        write_json(self.folder / PROGRESS_FILE, self._state())
         self.stored_ids += self.shards[-1]["ids"]
         self.ids, self.parts, self.texts = bytearray(), defaultdict(list), {}

@@ -15,7 +15,7 @@ from lmkiln.data.preparation import Preparation, Prepared, empty_validation, not
 from lmkiln.data.rows import Blocks, MixedBlocks, TokenBlocks
 from lmkiln.data.sharding import SHARD_BYTES, Recipe
 from lmkiln.data.store import Store, Tokens, stored
-from lmkiln.data.stream import StreamBlocks, TokenStream
+from lmkiln.data.stream import StreamBlocks, TokenStream, is_held_out_by
 from lmkiln.data.survey import survey
 from lmkiln.data.tokenizer_making import extended_tokenizer
 from lmkiln.data.tokenizer_training import Role
@@ -86,7 +86,11 @@ class PreparedText(Prepared):
             for number, corpus in enumerate(corpora)
         ]
         held_file = run / "held-out.bin"  # Kept, so that resuming doesn't go back to the first shard.
-        if not held_file.exists() or not all(stream.entries for stream in self._streams):
+        is_kept = held_file.exists() and all(stream.entries for stream in self._streams)
+        if is_kept and not is_held_out_by(self._streams, held_file.read_bytes()):
+            preparation.reporter.notice(f"{held_file} was damaged, so it is being made again.")
+            is_kept = False
+        if not is_kept:
             firsts = [stream.first_shard() for stream in self._streams]
             for stream in self._streams:
                 if stream.ledger.kept_tokens < 2:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Protocol
 
 from lmkiln.config.limits import MAX_CLASSES, MAX_TEXT_CHARACTERS
-from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.cache import Manifest
 from lmkiln.data.corpus import Corpus
 from lmkiln.data.reading import Record, read_labelled
 from lmkiln.data.reading.conversations import read_conversations
 from lmkiln.data.reading.labelled import place_of_label
 from lmkiln.data.survey import Survey
+from lmkiln.data.verifying import verified
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
 from lmkiln.files import name_for, write_json
@@ -157,7 +158,7 @@ def survey_records(
         return {"size": size, "overlap": overlap, "records": count, "group_sizes": sizes, "labels": labels}
 
     about = records.corpora[0].about
-    folder, found = cached("survey", [records.name, valid and valid.name, temperature], about, make, reporter)
+    folder, found = verified("survey", [records.name, valid and valid.name, temperature], about, make, reporter)
     facts = (found[name] for name in ("size", "overlap", "records", "group_sizes", "labels"))
     return RecordSurvey(folder, about, f"{records.name} {temperature}", *facts)
 

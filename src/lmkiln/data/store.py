@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.cache import Manifest
 from lmkiln.data.cleaning import Cleaner
 from lmkiln.data.ledger import Ledger
 from lmkiln.data.open_files import OpenFiles
 from lmkiln.data.ragged import Ragged, ranges
 from lmkiln.data.sharding import Place, Recipe
+from lmkiln.data.verifying import Checksums, verified
 from lmkiln.errors import LmkilnError
 from lmkiln.events import Reporter
 from lmkiln.files import name_for, read_json, staged, write_json
@@ -111,8 +112,12 @@ def stored(recipe: Recipe, expected_size: int | None, reporter: Reporter) -> Sto
     clean = recipe.clean.model_dump(exclude_defaults=True)
     key = [recipe.corpus.name, recipe.tokenizer.name, clean, asdict(recipe.hold_out), recipe.reopen]
     about = f"{recipe.corpus.about}, vocabulary of {recipe.tokenizer.size:,}"
-    folder, manifest = cached("tokens", key, about, make, reporter)
+    folder, manifest = verified("tokens", key, about, make, reporter, _shard_checksums)
     return Store(folder, manifest["shards"], Ledger(**manifest["ledger"]), recipe.tokenizer.dtype)
+
+
+def _shard_checksums(manifest: Manifest) -> Checksums:
+    return {(f"{shard['number']:06}.bin",): shard["crc"] for shard in manifest["shards"]}
 
 
 def _write_shards(recipe: Recipe, folder: Path, expected_size: int | None, reporter: Reporter) -> Manifest:
@@ -142,8 +147,8 @@ def _write_shards(recipe: Recipe, folder: Path, expected_size: int | None, repor
 
 
 def _finished_shard(stem: Path) -> Any:
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, KeyError, TypeError):
         record = read_json(stem.with_suffix(".json"))
-        if stem.with_suffix(".bin").stat().st_size == record["shard"]["bytes"]:
+        if zlib.crc32(stem.with_suffix(".bin").read_bytes()) == record["shard"]["crc"]:
             return record
     return None

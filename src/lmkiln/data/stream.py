@@ -7,8 +7,9 @@ An index of where each shard starts lets resuming and replaying seek straight to
 import math
 import queue
 import threading
+import zlib
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from lmkiln.errors import InputError, Unreachable
 class _Entry(BaseModel):
     tokens: int
     after: Place
+    held_out: tuple[int, int] | None = None  # Its size in bytes and its CRC-32. The first release kept neither.
 
 
 class _ReadAhead:
@@ -82,13 +84,14 @@ class TokenStream:
         if shard is None:
             self.complete = True
             return None
-        entry = _Entry(tokens=len(shard.tokens), after=shard.after)
+        held_out = (shard.held_out.nbytes, zlib.crc32(shard.held_out.tobytes()))
+        entry = _Entry(tokens=len(shard.tokens), after=shard.after, held_out=held_out)
         if number == len(self.entries):
             self.entries.append(entry)
             if self._record:
                 with self._index_file.open("ab") as file:
                     file.write(entry.model_dump_json().encode() + b"\n")
-        elif entry != self.entries[number]:
+        elif (entry.tokens, entry.after) != (self.entries[number].tokens, self.entries[number].after):
             raise InputError(
                 f"{self._recipe.corpus.files[entry.after.file].name} has changed since this run first read it. "
                 "Put the data back, or start a new run."
@@ -111,6 +114,21 @@ class TokenStream:
             if self._record:
                 file.truncate(size)
         return entries
+
+
+def is_held_out_by(streams: Sequence[TokenStream], content: bytes) -> bool:
+    """Tells whether these bytes are the held-out ids of each stream's first shard, end to end."""
+    for stream in streams:
+        first = next((entry for entry in stream.entries if entry.tokens), None)
+        if first is None:
+            return False
+        if first.held_out is None:  # With no checksum, only zeros and half an id show.
+            return len(content) % 2 == 0 and bytes(256) not in content
+        size, crc = first.held_out
+        if zlib.crc32(content[:size]) != crc:
+            return False
+        content = content[size:]
+    return not content
 
 
 class StreamBlocks:

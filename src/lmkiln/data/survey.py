@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.cache import Manifest
 from lmkiln.data.corpus import Corpus
 from lmkiln.data.reading.types import PIECE_CHARACTERS
+from lmkiln.data.verifying import verified
 from lmkiln.events import Reporter
 from lmkiln.files import read_json, write_json
 
@@ -54,7 +55,7 @@ def survey(corpus: Corpus, valid: Corpus | None, stream: bool, reporter: Reporte
         return {"size": size, "overlap": 1.0 if valid and valid.name == corpus.name else overlap}
 
     key = [corpus.name, valid and valid.name, stream]
-    folder, found = cached("survey", key, corpus.about, make, reporter)
+    folder, found = verified("survey", key, corpus.about, make, reporter)
     return Survey(folder, corpus.about, f"{corpus.name} {stream}", found["size"], found["overlap"])
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from lmkiln.config.checks import SMALLEST_VOCABULARY
-from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.cache import Manifest
 from lmkiln.data.chat_format import REPLY_END, ROLE_TOKENS, TEMPLATE, template_of
 from lmkiln.data.controls import spellings
 from lmkiln.data.framing import FRAMING_FILE, Direction, Framer, Framing
@@ -18,6 +18,7 @@ from lmkiln.data.survey import Survey
 from lmkiln.data.tokenizer import TextTokenizer
 from lmkiln.data.tokenizer_extending import add_pieces, add_special_tokens
 from lmkiln.data.tokenizer_training import END_TOKEN, MASK_TOKEN, Role, train_tokenizer
+from lmkiln.data.verifying import verified
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
 from lmkiln.files import checksum, read_json, staged, write_json
@@ -131,7 +132,7 @@ def _tokenizer(key: list[Any], about: str, make: Callable[[Path], None], reporte
         make(folder)
         return {}
 
-    return TextTokenizer(cached("tokenizer", key, about, fill, reporter)[0])
+    return TextTokenizer(verified("tokenizer", key, about, fill, reporter)[0])
 
 
 def _is_ready(source: Path, role: Role) -> bool:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lmkiln.config.commands import MineOptions
-from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.cache import Manifest
 from lmkiln.data.corpus import Corpus
+from lmkiln.data.verifying import verified
 from lmkiln.files import staged
 
 _MOST_PUNCTUATION = 0.1
@@ -68,7 +69,7 @@ def split(corpus: Corpus, excluded: Corpus | None, options: MineOptions) -> Pass
 
     language = (options.language or "en")[:2]
     key = [corpus.name, excluded and excluded.name, language, options.sentences, options.min_length, options.max_length]
-    return Passages(*cached("passages", key, corpus.about, make, corpus.reporter))
+    return Passages(*verified("passages", key, corpus.about, make, corpus.reporter))
 
 
 def _forbidden(excluded: Corpus | None, language: str) -> set[int]:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.cache import Manifest
+from lmkiln.data.verifying import looks_whole, verified
 from lmkiln.devices.selection import choose_device
 from lmkiln.events import Reporter
 from lmkiln.files import checksum, staged
@@ -51,7 +52,7 @@ def embed(passages: Passages, place: str, device: str, reporter: Reporter) -> Ve
         if done := len(list(folder.glob("*.npy"))):
             reporter.say(f"Continuing after {min(len(passages), done * IN_A_FILE):,} passages.")
         for start in range(0, len(passages), IN_A_FILE):
-            if not (file := folder / f"{start // IN_A_FILE:06}.npy").exists():
+            if not looks_whole(file := folder / f"{start // IN_A_FILE:06}.npy"):
                 texts = [passages[number].text for number in range(start, min(len(passages), start + IN_A_FILE))]
                 vectors = model.encode(
                     texts, batch_size=32 if model.device.type == "cpu" else 512, normalize_embeddings=True
@@ -63,4 +64,4 @@ def embed(passages: Passages, place: str, device: str, reporter: Reporter) -> Ve
 
     files = sorted(path for path in Path(place).rglob("*") if path.is_file())
     key = [passages.name, list(map(checksum, files)) or place]
-    return Vectors(*cached("vectors", key, f"{len(passages):,} passages, by {place}", make, reporter))
+    return Vectors(*verified("vectors", key, f"{len(passages):,} passages, by {place}", make, reporter))

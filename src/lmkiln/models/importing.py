@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.cache import Manifest
 from lmkiln.data.tokenizer_making import named_tokenizer
+from lmkiln.data.verifying import verified
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
 from lmkiln.files import checksum, staged, write_json
@@ -45,7 +46,7 @@ def imported(name: str, tokenizer_name: str | None, reporter: Reporter) -> str:
 
     reporter.phase("reading the model", opaque=True)
     tokenizer = tokenizer_name and named_tokenizer(tokenizer_name, reporter).name
-    return str(cached("model", [checksum(file), tokenizer], file.name, make, reporter)[0])
+    return str(verified("model", [checksum(file), tokenizer], file.name, make, reporter)[0])
 
 
 def _shapes(context: int, vocabulary: int, layers: int, width: int) -> list[tuple[str, tuple[int, ...]]]:

@@ -13,6 +13,7 @@ from lmkiln.machine import find_compiler
 
 _FLAGS = ["-O3", "-std=c++17", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"]
 _DEADLINE_SECONDS = 300
+_CHECKSUM_BYTES = 32
 _BUILDING = threading.Lock()
 
 
@@ -50,6 +51,12 @@ def load_library(name: str, bf16: bool = False) -> ctypes.CDLL:
         raise BuildError(str(error)) from error
 
 
+def _is_whole(library: Path) -> bool:
+    """A library ends with its own checksum. Loading a damaged one could crash, or give wrong numbers."""
+    content = library.read_bytes() if library.exists() else b""
+    return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
+
+
 def _built(name: str, bf16: bool) -> Path:
     source, compiler = Path(__file__).with_name(f"{name}.cpp"), find_compiler()
     if compiler is None:
@@ -63,10 +70,12 @@ def _built(name: str, bf16: bool) -> Path:
     library = cache_folder() / "kernels" / f"{digest}.so"
     try:
         with _BUILDING:
-            if not library.exists():
+            if not _is_whole(library):
                 library.parent.mkdir(parents=True, exist_ok=True)
                 with staged(library) as staging:
                     _run([*command, "-shared", "-fPIC", str(source), "-o", str(staging)])
+                    with staging.open("r+b") as file:  # A loader ignores what follows the library.
+                        file.write(hashlib.sha256(file.read()).digest())
         return library
     except OSError as error:
         raise BuildError(str(error)) from error
