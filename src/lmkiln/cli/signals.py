@@ -26,5 +26,5 @@ def _unwind(number: int, _frame: object) -> None:
     raise SystemExit(128 + number)
 
 
-def _terminate(_number: int, _frame: object) -> None:
+def _terminate(number: int, _frame: object) -> None:
     signal.raise_signal(signal.SIGTERM)
