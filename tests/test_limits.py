@@ -45,6 +45,7 @@ ROWS = {
     "`--lora.rank`": limits.MAX_LORA_RANK,
     "`--batch-tokens`": limits.MAX_BATCH_TOKENS,
     "`--processes`": limits.MAX_PROCESSES,
+    "`--optimizer.lr`": limits.MAX_RATE,
     "`--max-new-tokens`": limits.MAX_NEW_TOKENS,
     "`--beams`": limits.MAX_BEAMS,
     "`--batch-size`": limits.MAX_BATCH_SIZE,
@@ -57,7 +58,8 @@ ROWS = {
 
 def documented():
     page = (ROOT / "docs/limits.md").read_text(encoding="utf-8")
-    return [(size, int(limit.replace(",", ""))) for size, limit in re.findall(r"^\| (.+) \| ([\d,]+) \|", page, re.M)]
+    rows = re.findall(r"^\| (.+) \| (\d[\d,e+]*) \|", page, re.M)
+    return [(size, json.loads(limit.replace(",", ""))) for size, limit in rows]
 
 
 @pytest.fixture
@@ -92,7 +94,8 @@ def test_each_option_is_refused_past_its_documented_limit(kiln, text):
         if size.startswith("`--max-new-tokens"):
             command = ["generate", "model", "--prompt", "a"]
         for flag in re.findall(r"`(--[\w.-]+)`", size) if size.startswith("`") else ():
-            over = {"--batch-ramp": f"2,{limit + 1}", "--model.set": f"n_layer={limit + 1}"}.get(flag, limit + 1)
+            number = limit + 1 if isinstance(limit, int) else 2 * limit
+            over = {"--batch-ramp": f"2,{number}", "--model.set": f"n_layer={number}"}.get(flag, number)
             message = kiln.here(*command, flag, over, status=2).stderr
             assert flag in message and str(limit) in message.replace(",", "")
     assert not (kiln.folder / "run").exists()
@@ -100,7 +103,13 @@ def test_each_option_is_refused_past_its_documented_limit(kiln, text):
 
 @pytest.mark.parametrize(
     "option",
-    [{"budget": "1e99steps"}, {"data.limit": "9" * 400}, {"model.width": 2}, {"data.temperature": 1e-9}],
+    [
+        {"budget": "1e99steps"},
+        {"data.limit": 10**30},
+        {"data.limit": "9" * 400},
+        {"model.width": 2},
+        {"data.temperature": 1e-9},
+    ],
 )
 def test_extreme_numbers_are_refused(option, text):
     with pytest.raises(lmkiln.InputError, match=f"--{next(iter(option))}: "):
@@ -274,6 +283,28 @@ def test_unigram_learns_from_a_bounded_part_of_text_without_spaces(tmp_path, mon
     tokenizer = TextTokenizer(tmp_path)
     first, second = tokenizer.ids([early, late])
     assert len(first) < len(early) / 2 and len(second) == len(late) and tokenizer.decode(second) == late
+
+
+def test_long_records_are_prepared_a_part_at_a_time(kiln, monkeypatch):
+    encode, at_once = TextTokenizer.encode, []
+    train, words = tokenizer_training._bpe, []
+
+    def watched_encode(self, texts, target=False):
+        at_once.append(sum(map(len, texts)))
+        return encode(self, texts, target)
+
+    def watched_train(texts, *more):
+        words.extend(len(word) for text in texts for word in text.split())
+        return train(texts, *more)
+
+    monkeypatch.setattr(TextTokenizer, "encode", watched_encode)
+    monkeypatch.setattr(tokenizer_training, "_bpe", watched_train)
+    monkeypatch.setattr("lmkiln.data.cutting._CHARACTERS_AT_ONCE", 20_000)
+    monkeypatch.setattr("lmkiln.data.parallel.MAX_DOCUMENT_CHARACTERS", 10_000)
+    rows = [{"source": f"{number} {'ab' * 3000} {MODERATE}", "target": "A cat."} for number in range(30)]
+    write_lines(kiln.folder / "pairs.jsonl", map(json.dumps, rows))
+    assert "read 30 (300 kB)" in kiln.here("prepare", "seq2seq", "pairs.jsonl", "--budget", "2steps").stderr
+    assert max(at_once) < 30_000 and max(words) == 2000
 
 
 def test_rouge_l_is_rouge_scores_and_takes_long_documents():

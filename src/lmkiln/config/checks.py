@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from lmkiln.config.limits import MAX_VOCABULARY
 from lmkiln.config.loading import flag, flatten
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.values import TRAINED_TOKENIZERS
@@ -145,10 +146,10 @@ def _check_tokenizer(options: TrainOptions) -> str | None:
     if options.vocab_for and (options.vocab_size or options.named_tokenizer):
         other = "--vocab-size" if options.vocab_size else "--tokenizer" if options.tokenizer else "--base"
         return f"--vocab-for chooses a new vocabulary's size, but {other} has settled it. Leave out one of them."
-    if options.vocab_size and not SMALLEST_VOCABULARY <= options.vocab_size <= 2**20:
+    if options.vocab_size and not SMALLEST_VOCABULARY <= options.vocab_size <= MAX_VOCABULARY:
         return (
             f"--vocab-size {options.vocab_size} is out of range. A lossless vocabulary needs at least "
-            f"{SMALLEST_VOCABULARY} tokens (every byte, and an end token), and the most is {2**20}."
+            f"{SMALLEST_VOCABULARY} tokens (every byte, and an end token), and the most is {MAX_VOCABULARY}."
         )
     if "vocab_size" in options.model.set:
         return "--model.set vocab_size: the size comes from the tokenizer. Use --vocab-size."

@@ -28,6 +28,7 @@ MAX_VOCABULARY = 2**20
 MAX_LORA_RANK = 4_096
 MAX_BATCH_TOKENS = 2**28
 MAX_PROCESSES = 256
+MAX_RATE = 1e30  # An update with a far larger one doesn't fit a 32-bit float.
 
 # Generating.
 MAX_NEW_TOKENS = 1_000_000
@@ -41,7 +42,7 @@ MAX_LENGTH_PENALTY = 10
 MAX_NUMBER = 10**18
 
 
-def at_most(limit: int) -> AfterValidator:
+def at_most(limit: float) -> AfterValidator:
     """Returns the annotation that makes an option refuse a number beyond `limit`, in either direction."""
 
     def check(number: float) -> float:

@@ -30,6 +30,7 @@ from lmkiln.config.values import (
 
 Length = Annotated[Count, at_most(limits.MAX_CONTEXT)]
 BatchTokens = Annotated[Count, at_most(limits.MAX_BATCH_TOKENS)]
+Rate = Annotated[Positive, at_most(limits.MAX_RATE)]
 Processes = Annotated[Count, at_most(limits.MAX_PROCESSES)]
 
 
@@ -142,10 +143,10 @@ class LoraOptions(Options):
 
 class OptimizerOptions(Options):
     name: Literal["muon", "adamw"] | None = option(None, "Muon with AdamW for the rest, or AdamW alone.")
-    matrix_lr: Positive | None = option(None, "Peak rate of the matrices inside the layers.")
-    embedding_lr: Positive | None = option(None, "Peak rate of the embedding.")
-    output_lr: Positive | None = option(None, "Peak rate of the output layer.")
-    lr: Positive | None = option(None, "Plain AdamW's one peak rate. Selects AdamW.")
+    matrix_lr: Rate | None = option(None, "Peak rate of the matrices inside the layers.")
+    embedding_lr: Rate | None = option(None, "Peak rate of the embedding.")
+    output_lr: Rate | None = option(None, "Peak rate of the output layer.")
+    lr: Rate | None = option(None, "Plain AdamW's one peak rate. Selects AdamW.")
     betas: Annotated[list[Share], BeforeValidator(values.listed), Field(min_length=2, max_length=2)] | None = option(
         None, "AdamW's two betas."
     )

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from lmkiln.config.hardware import parse_hardware
+from lmkiln.config.limits import MAX_NUMBER, at_most
 from lmkiln.config.units import parse_count, parse_duration
 from lmkiln.own_code import name_of
 
@@ -116,7 +117,7 @@ def percentages(value: Any) -> str:
 
 Location = Annotated[str, BeforeValidator(_path), Field(min_length=1)]
 Locations = Annotated[list[Location], BeforeValidator(_as_list)]
-Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
+Count = Annotated[int, BeforeValidator(_count), Field(gt=0), at_most(MAX_NUMBER)]
 Column = Annotated[str, BeforeValidator(_names)]
 Amount = Annotated[str, BeforeValidator(_duration)]
 Positive = Annotated[float, Field(gt=0)]

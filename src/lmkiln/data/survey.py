@@ -13,6 +13,7 @@ import numpy as np
 from lmkiln.data.cache import Manifest
 from lmkiln.data.corpus import Corpus
 from lmkiln.data.reading.types import PIECE_CHARACTERS
+from lmkiln.data.tokenizer import WORD
 from lmkiln.data.verifying import verified
 from lmkiln.events import Reporter
 from lmkiln.files import read_json, write_json
@@ -38,7 +39,15 @@ class Survey:
         passages: list[str] = [text[:PIECE_CHARACTERS] for text in read_json(self.folder / "sample.json")]
         random.Random(0).shuffle(passages)
         sizes = list(itertools.accumulate(map(len, passages)))
-        return passages[: bisect_left(sizes, max(characters, 4_000_000)) + 1]
+        chosen = passages[: bisect_left(sizes, max(characters, 4_000_000)) + 1]
+        return [part for passage in chosen for part in _without_huge_words(passage)]
+
+
+def _without_huge_words(text: str) -> list[str]:
+    """Cuts a record that has a huge word into passages. A trainer's time grows with the square of a word's length."""
+    if len(text) <= _PASSAGE or max(map(len, WORD.findall(text))) <= _PASSAGE:
+        return [text]
+    return [text[start : start + _PASSAGE] for start in range(0, len(text), _PASSAGE)]
 
 
 def survey(corpus: Corpus, valid: Corpus | None, stream: bool, reporter: Reporter) -> Survey:

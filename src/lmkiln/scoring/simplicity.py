@@ -11,7 +11,7 @@ import numpy as np
 Grams = Counter[tuple[str, ...]]
 _ORDERS = (1, 2, 3, 4)
 _WORD = re.compile(r"[^\W_]+(?:['’.,-][^\W_]+)*")
-_SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\bMr)(?<!\bMrs)(?<!\bDr)(?<!\bSt)[.!?]+[\"'”’)]*\s+(?![a-z])")
+_SENTENCE_END = re.compile(r"(?<!\b[A-Z])(?<!\bMr)(?<!\bMrs)(?<!\bDr)(?<!\bSt)[.!?][\"'”’)]*\s+(?![a-z])")
 _VOWELS = re.compile(r"[aeiouy]+")
 _SILENT_E = re.compile(r"(?:[^aeiouyl]e|[aeiouyl]le|[^aeiouytdl]ed|[aeiouyl]led|[^aeiouycgshxzl]es|[aeiouy]les)$")
 

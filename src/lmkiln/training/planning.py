@@ -212,7 +212,8 @@ class Planner:
                 max(rows) if self.traits.longest_side else min(given or self._default_length(tokens), max(least, *rows))
             )
         if options.batch_tokens and options.batch_tokens % length:
-            fitting = next(size for size in range(length, 0, -1) if options.batch_tokens % size == 0)
+            sizes = range(min(length, options.batch_tokens), 0, -1)
+            fitting = next(size for size in sizes if options.batch_tokens % size == 0)
             if fitting < min(8, options.batch_tokens):
                 raise InputError(
                     f"--batch-tokens {options.batch_tokens} doesn't divide into rows. "
