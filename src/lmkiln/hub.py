@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lmkiln.errors import InputError, did_you_mean
+from lmkiln.files import finish_publishing
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.+-]*(/\w[\w.+-]*)*)?")  # OWNER/NAME@REVISION
 
@@ -13,6 +14,9 @@ HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.+-]*(/\w[\w.+-]*)*)?")  # 
 def locate(name: str, what: str) -> str:
     """A local path, or a Hub name for `snapshots` to fetch. Raises at once for what can only be a wrong path."""
     path = Path(name).expanduser()
+    for folder in (path, path / "model"):
+        with suppress(OSError):  # In a read-only folder, the files stay as the kill left them.
+            finish_publishing(folder)
     if (path / "run.toml").exists():
         if not (path / "model" / "config.json").exists():
             raise InputError(f"The run in {name} has not saved a model yet. To finish it: lmkiln resume {name}")

@@ -1,7 +1,10 @@
 """The files of a run."""
 
 import json
+import os
+import tomllib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +15,12 @@ from lmkiln.config.loading import build, read_config
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import FORMAT_VERSION, Plan
 from lmkiln.config.units import parse_duration
+from lmkiln.data.identity import DataIdentity
 from lmkiln.errors import InputError, did_you_mean
-from lmkiln.files import read_json, remove, write_json, write_text
+from lmkiln.files import read_json, reading, remove, write_json, write_text
+from lmkiln.files.provenance import RUN_MARKER, RUN_NAMES, is_run
+
+_RESTORE_IT = "Restore it, or give another --out."
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,15 @@ class RunFolder:
 
     @property
     def started(self) -> bool:
-        return (self.path / "run.toml").is_file()
+        return self.config.is_file()
+
+    @property
+    def config(self) -> Path:
+        return self.path / "run.toml"
+
+    @property
+    def marker(self) -> Path:
+        return self.path / RUN_MARKER
 
     @property
     def model(self) -> Path:
@@ -76,26 +91,48 @@ class RunFolder:
     def notices(self) -> Path:
         return self.path / "notices.jsonl"
 
-    def clear(self) -> None:
-        """Remove what a start writes before it has a plan, and nothing else. run.toml goes last."""
-        if self.checkpoints.exists() or self.model.exists():
-            raise InputError(f"{self.path} holds a run whose plan.json is missing. Restore it, or give another --out.")
-        names: tuple[str, ...] = (
-            "tokenizer",
-            "held-out.bin",
-            "stream-*.jsonl",
-            "data.json",
-            "hub.json",
-            "worker*.log",
-            "notices.jsonl",
+    def is_lmkilns(self) -> bool:
+        """Tells a run's folder from a folder of the user's, which may hold a hand-written run.toml."""
+        # Format version 1 left no marker, so a start that ended before its plan is known by what it wrote.
+        return is_run(self.path) or (self.has_unedited_config() and (self.log.exists() or self._has_identity()))
+
+    def _has_identity(self) -> bool:
+        with suppress(OSError, InputError):
+            return bool(self.identity())
+        return False
+
+    def has_unedited_config(self) -> bool:
+        """Tells whether run.toml is exactly as lmkiln would write it, with no comment or layout of the user's."""
+        with suppress(OSError, ValueError):
+            text = self.config.read_bytes().decode()
+            return text == tomli_w.dumps(tomllib.loads(text))
+        return False
+
+    def names_in_use(self) -> list[str]:
+        """Lists the files here, other than run.toml, that have the name of one that a run writes."""
+        return sorted(
+            path.name for path in self.path.iterdir() if RUN_NAMES.fullmatch(path.name) and path != self.config
         )
-        names += ("tensorboard", "tensorboard.log", "wandb*", "run.toml")
-        for name in names:
-            for path in self.path.glob(name):
-                remove(path)
+
+    def mark(self) -> None:
+        """Marks the folder as a run's, and notes where it is, so that its data can be found if both are moved."""
+        write_json(self.marker, {"path": os.path.normpath(self.path.absolute())})
+
+    def marked_path(self) -> Path | None:
+        """Returns where this folder was when its options were written."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return Path(read_json(self.marker)["path"])
+        return None
+
+    def clear(self) -> None:
+        """Removes what a start wrote before it had a plan, except run.toml."""
+        if self.checkpoints.exists() or self.model.exists():
+            raise InputError(f"{self.path} holds a run whose plan.json is missing. {_RESTORE_IT}")
+        for name in self.names_in_use():
+            remove(self.path / name)
 
     def options(self) -> TrainOptions:
-        return build(TrainOptions, read_config(TrainOptions, self.path / "run.toml"))
+        return build(TrainOptions, read_config(TrainOptions, self.config))
 
     def write_options(self, options: TrainOptions) -> None:
         asked = options.model_dump(exclude_unset=True, exclude={"out", "dry_run", "code"})
@@ -103,13 +140,13 @@ class RunFolder:
         fields = asked.get("model", {}).get("set")
         if fields and "null" in json.dumps(fields):  # TOML has no null, so these go as they do on the command line.
             asked["model"]["set"] = [f"{key}={json.dumps(value)}" for key, value in fields.items()]
-        write_text(self.path / "run.toml", tomli_w.dumps(asked))
+        write_text(self.config, tomli_w.dumps(asked))
 
     def plan(self) -> Plan | None:
         file = self.path / "plan.json"
         if not file.exists():
             return None
-        try:
+        with reading(file, _RESTORE_IT):
             stored = read_json(file)
             if stored["format_version"] > FORMAT_VERSION:
                 raise InputError(
@@ -117,14 +154,17 @@ class RunFolder:
                     f"This one reads up to version {FORMAT_VERSION}: upgrade lmkiln."
                 )
             return Plan(**stored)
-        except (ValueError, KeyError, TypeError) as error:
-            cause = str(error).splitlines()[0]
-            raise InputError(f"{file} is damaged ({cause}). Restore it, or give another --out.") from None
+
+    def identity(self) -> DataIdentity:
+        with reading(self.data_identity, _RESTORE_IT):
+            return DataIdentity(**read_json(self.data_identity))
 
     def is_finished(self) -> bool:
         if not (self.summary.exists() and self.model.exists()):
             return False
-        return parse_duration(read_json(self.summary)["budget"]) == parse_duration(self.options().budget)
+        with reading(self.summary, "Delete it, and resume the run to make it again."):
+            budget = parse_duration(read_json(self.summary)["budget"])
+        return budget == parse_duration(self.options().budget)
 
     def write_plan(self, plan: Plan) -> None:
         # An older run that goes on may gain what only this version can read.
@@ -132,5 +172,5 @@ class RunFolder:
 
     def steps(self) -> Iterator[dict[str, Any]]:
         if self.metrics.exists():
-            with self.metrics.open("rb") as file:
+            with self.metrics.open("rb") as file, reading(self.metrics):
                 yield from (json.loads(line) for line in file if line.endswith(b"\n"))

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import socket
-import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.errors import InputError
+from lmkiln.files import write_note
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,8 @@ class Board:
     folder: Path
 
     def post(self, name: str, value: Any) -> None:
-        draft = self.folder / f".{uuid.uuid4().hex}"
         with suppress(OSError):  # A note that can't be left looks like silence, which has its own deadline.
-            draft.write_bytes(json.dumps(value).encode())
-            draft.replace(self.folder / name)
+            write_note(self.folder / name, value)
 
     def read(self, name: str) -> Any:
         with suppress(OSError, ValueError):

@@ -2,12 +2,13 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
 from lmkiln import own_code
+from lmkiln.data.corpus import Corpus
 from lmkiln.data.reading import read_lines
 from lmkiln.display import display
 from lmkiln.errors import InputError
@@ -18,6 +19,16 @@ from lmkiln.models.importing import imported
 
 Location = str | os.PathLike[str]
 Sources = Location | Sequence[Location]
+_MODEL_FILES: tuple[str, ...] = (
+    "*config.json",
+    "*.safetensors*",
+    "*.bin",
+    "*.model",
+    "*.spm",
+    "*.jinja",
+    "lmkiln*.json",
+)
+_MODEL_FILES += ("tokenizer.json", "*tokens*.json", "*vocab*.json", "vocab.txt", "merges.txt")
 
 
 def model_place(model: Location, code: Sequence[str] = (), tokenizer: str | None = None) -> str:
@@ -43,8 +54,22 @@ def open_lines(name: str, stack: ExitStack, reporter: Reporter) -> Iterator[str]
         raise InputError(f"Can't open {name}: {error.strerror}.") from None
 
 
-def open_output(name: str | None, stack: ExitStack) -> BinaryIO | None:
+def open_output(name: str | None, stack: ExitStack, inputs: Iterable[Location | None] = ()) -> BinaryIO | None:
+    """Opens the file for a command's results, unless it is one of the `inputs`. Among those, - is standard input."""
+    if not name:
+        return None
+    files = [0 if each == "-" else Path(each).expanduser() for each in inputs if each]
     try:
-        return stack.enter_context(written(Path(name))) if name else None
+        return stack.enter_context(written(Path(name), files))
     except OSError as error:
         raise InputError(f"Can't write {name}: {error.strerror}.") from None
+
+
+def files_of_model(place: str) -> list[Path]:
+    """Lists the files that loading this model may read."""
+    folder = Path(place)
+    return [file for pattern in _MODEL_FILES for file in folder.glob(pattern)]
+
+
+def files_of_corpus(corpus: Corpus | None) -> list[Path]:
+    return [file.location for file in corpus.files if isinstance(file.location, Path)] if corpus else []

@@ -26,6 +26,7 @@ from lmkiln.run_folder import RunFolder
 from lmkiln.runtime import slurm
 from lmkiln.runtime.doctor import diagnose
 from lmkiln.runtime.jobs import open_data
+from lmkiln.runtime.locations import relocated
 from lmkiln.runtime.ownership import is_claimed
 
 
@@ -66,7 +67,7 @@ def batches(run: Location, **options: Any) -> Iterator[dict[str, Any]]:
         raise InputError(f"The run in {run} has not taken a step yet.")
     own_code.allow(settings.code or own_code.remembered(folder.path))
     with display(live=False) as sink:
-        task = open_data(folder, folder.options(), Reporter(sink), read_only=True)
+        task = open_data(folder, relocated(folder), Reporter(sink), read_only=True)
         for row in itertools.islice(folder.steps(), int(bounds[1] or 0), int(bounds[2]) if bounds[2] else None):
             batch = task.batch(plan, row["position"], row["blocks"], row["length"])
             arrays = {"input_ids": batch.input_ids, "labels": batch.labels, **batch.extra}

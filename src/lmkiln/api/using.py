@@ -7,7 +7,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lmkiln.api.arguments import Location, Sources, locations, model_place, open_lines, open_output
+from lmkiln.api.arguments import (
+    Location,
+    Sources,
+    files_of_corpus,
+    files_of_model,
+    locations,
+    model_place,
+    open_lines,
+    open_output,
+)
 from lmkiln.api.training import train
 from lmkiln.config.commands import EvaluateOptions, GenerateOptions, PredictOptions, ScoreOptions
 from lmkiln.config.loading import build
@@ -62,7 +71,8 @@ def stream_generated(model: Location, prompt: Any, options: dict[str, Any]) -> I
         if settings.input:
             prompts = (line or None for line in open_lines(settings.input, stack, reporter))
         targets = open_lines(settings.score, stack, reporter) if settings.score else None
-        output = open_output(settings.output, stack)
+        read = [settings.input, settings.score, *settings.code, *files_of_model(place)]
+        output = open_output(settings.output, stack, read)
         from lmkiln.inference import generating
 
         for text in generating.generate(place, prompts, targets, settings, reporter):
@@ -88,12 +98,14 @@ def stream_predicted(
     with ExitStack() as stack:
         reporter = Reporter(stack.enter_context(display(live=False)))
         inputs: Iterable[str | Sequence[str]] | Corpus = texts or []
+        corpus = None
         if settings.input:
             is_file = settings.input != "-" and not Path(settings.input).is_fifo()
             corpus = Corpus.find([settings.input], settings.data, reporter) if is_file else None
             is_table = corpus and (len(corpus.files) > 1 or corpus.files[0].format != "text" or settings.data.encoding)
             inputs = corpus if corpus and is_table else open_lines(settings.input, stack, reporter)
-        output = open_output(settings.output, stack)
+        read = [settings.input, *files_of_corpus(corpus), *settings.code, *files_of_model(place)]
+        output = open_output(settings.output, stack, read)
         from lmkiln.inference import predicting
 
         for result in predicting.predict(place, inputs, settings, reporter):

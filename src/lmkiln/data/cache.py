@@ -14,16 +14,8 @@ import filelock
 
 from lmkiln.errors import InputError, did_you_mean
 from lmkiln.events import Reporter
-from lmkiln.files import (
-    STAGING_PREFIX,
-    cache_folder,
-    discard,
-    folder_size,
-    name_for,
-    read_json,
-    remove_leftovers,
-    write_json,
-)
+from lmkiln.files import cache_folder, folder_size, name_for, read_json, remove, remove_leftovers, write_json
+from lmkiln.files.provenance import STAGING_PREFIX, is_cache_entry
 
 _LAYOUT_VERSION = 1
 _MANIFEST = "manifest.json"
@@ -70,7 +62,7 @@ def _finished(folder: Path, reporter: Reporter) -> Manifest | None:
         if all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items()):
             return manifest
     reporter.notice(f"The cache entry {folder.name} was damaged, so it is being made again.")
-    discard(folder)
+    remove(folder)
     return None
 
 
@@ -110,7 +102,7 @@ def _remove_old_leftovers(folder: Path) -> None:
 
 def _entry_paths() -> list[Path]:
     groups = ("data", "demo", "downloads", "kernels")
-    return sorted(path for group in groups for path in (cache_folder() / group).glob("[!.]*"))
+    return sorted(path for group in groups for path in (cache_folder() / group).glob("[!.]*") if is_cache_entry(path))
 
 
 def _describe(path: Path) -> dict[str, Any]:
@@ -139,5 +131,5 @@ def clear_entries(names: Sequence[str]) -> list[dict[str, Any]]:
     doomed = [paths[name] for name in dict.fromkeys(names)] or list(paths.values())
     cleared = [_describe(path) for path in doomed]
     for path in doomed:
-        discard(path)
+        remove(path)
     return cleared

@@ -1,6 +1,6 @@
 """A list of files read as one sequence, from any place in it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -23,10 +23,18 @@ class Corpus:
 
     @classmethod
     def find(
-        cls, sources: Sequence[str], options: ReadOptions, reporter: Reporter, *, download: bool = True
+        cls,
+        sources: Sequence[str],
+        options: ReadOptions,
+        reporter: Reporter,
+        *,
+        download: bool = True,
+        known: Collection[str] = (),
     ) -> "Corpus":
         options = ReadOptions(**{name: getattr(options, name) for name in ReadOptions.model_fields})
-        listing = find_files(sources, options, reporter, downloads=downloads_folder() if download else None)
+        listing = find_files(
+            sources, options, reporter, downloads=downloads_folder() if download else None, known=known
+        )
         return cls(sources, listing.files, listing.skipped, options, reporter)
 
     @cached_property

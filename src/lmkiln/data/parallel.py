@@ -1,6 +1,6 @@
 """Text by language: pairs from line-aligned files or tables, and text in one language. Each direction is a group."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, zip_longest
@@ -76,10 +76,12 @@ class PartFinder:
     reading: ReadOptions
     languages: Direction  # Those given as options. They win over a file's name, but not over hi=FILE.
     reporter: Reporter
+    known_files: Collection[str] = ()  # Those that the run read when it began.
 
     def _find(self, source: str, documents: str = "line") -> tuple[str | None, Corpus]:
         language, place = split_language(source)
-        return language, Corpus.find([place], self.reading.model_copy(update={"documents": documents}), self.reporter)
+        reading = self.reading.model_copy(update={"documents": documents})
+        return language, Corpus.find([place], reading, self.reporter, known=self.known_files)
 
     def _side(self, source: str, given: str | None) -> tuple[str | None, Corpus]:
         language, corpus = self._find(source)

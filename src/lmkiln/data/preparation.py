@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,9 @@ from lmkiln.data.tokenizer_making import named_tokenizer, new_tokenizer
 from lmkiln.data.tokenizer_training import Role
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
-from lmkiln.files import staged
+from lmkiln.files import DamagedFile, published
+from lmkiln.files.contents import sampled_checksum
+from lmkiln.files.provenance import record_of
 
 _COPY_OVERLAP, _NOTABLE_OVERLAP = 0.99, 0.005
 
@@ -45,6 +47,10 @@ class Preparation:
     reporter: Reporter
     read_only: bool = False
 
+    @property
+    def known_files(self) -> Collection[str]:
+        return self.known.files if self.known else ()
+
     def readings(self, data: DataOptions | None = None) -> tuple[DataOptions, DataOptions]:
         """How to read the training data, and the validation data."""
         data = data or self.options.data
@@ -54,8 +60,8 @@ class Preparation:
         """The training data, and any validation data."""
         self.reporter.phase("finding the data", opaque=True)
         (data, valid_reading), names = self.readings(reading), self.options.valid
-        corpus = Corpus.find(data.sources, data, self.reporter, download=not data.stream)
-        valid = Corpus.find(names, valid_reading, self.reporter) if names else None
+        corpus = Corpus.find(data.sources, data, self.reporter, download=not data.stream, known=self.known_files)
+        valid = Corpus.find(names, valid_reading, self.reporter, known=self.known_files) if names else None
         self.check([corpus, valid] if valid else [corpus])
         return corpus, valid
 
@@ -74,12 +80,23 @@ class Preparation:
     ) -> Basis:
         _check_overlap(surveyed.overlap, self.reporter)
         if self.known:
-            return Basis(corpora, surveyed, TextTokenizer(self.run / "tokenizer"), "", self.known)
+            return Basis(corpora, surveyed, self._saved_tokenizer(), "", self.known)
         tokenizer, reason = self._make_tokenizer(surveyed, role, languages)
         tokenizer = extend(tokenizer)
-        with staged(self.run / "tokenizer") as staging:
+        with published(self.run / "tokenizer", self.reporter.notice) as staging:
             tokenizer.copy_to(staging)
         return Basis(corpora, surveyed, tokenizer, reason, DataIdentity.of([*corpora, *valid]))
+
+    def _saved_tokenizer(self) -> TextTokenizer:
+        folder = self.run / "tokenizer"
+        advice = f"Restore it. If the run has saved a model, {self.run / 'model'} holds a copy."
+        for name, saved in (record_of(folder) or {}).items():
+            if sampled_checksum(folder / name) != saved:
+                raise DamagedFile(folder / name, "it fails its checksum", advice)
+        try:
+            return TextTokenizer(folder)
+        except Exception as error:  # tokenizers raises plain Exception.
+            raise DamagedFile(folder, str(error), advice) from None
 
     def _make_tokenizer(self, surveyed: Survey, role: Role, languages: int) -> tuple[TextTokenizer, str]:
         options, reporter = self.options, self.reporter

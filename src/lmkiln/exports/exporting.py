@@ -8,7 +8,7 @@ from lmkiln.errors import InputError, LmkilnError
 from lmkiln.events import Reporter
 from lmkiln.exports import to_ctranslate2, to_gguf
 from lmkiln.exports.probing import Probe
-from lmkiln.files import folder_size, staged
+from lmkiln.files import folder_size, output_file, published
 from lmkiln.inference.loading import load, role_at
 from lmkiln.models.building import quiet_transformers
 
@@ -32,7 +32,9 @@ def export(place: str, out: Path, options: ExportOptions, reporter: Reporter) ->
         raise InputError(f"{options.to} can't hold this model: {obstacle}.\n{advice}")
     probe = Probe.of(model, tokenizer, role)
     out.parent.mkdir(parents=True, exist_ok=True)
-    with quiet_transformers(), staged(out) as staging:
+    # An export of format version 1 has no record of its files. Its large one is not edited by hand.
+    target = output_file(out) if options.to == "gguf" else published(out, reporter.notice, unrecorded=["model.bin"])
+    with quiet_transformers(), target as staging:
         reporter.phase("converting")
         writer.write(model.name_or_path, model, tokenizer, kind, staging)
         reporter.phase("checking the export")

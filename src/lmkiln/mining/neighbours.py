@@ -9,7 +9,7 @@ import numpy as np
 
 from lmkiln.data.cache import Manifest, cached
 from lmkiln.events import Reporter
-from lmkiln.files import staged
+from lmkiln.files import remove, staged
 from lmkiln.mining.vectors import IN_A_FILE, Vectors
 
 _CANDIDATES = 32  # Enough to leave eight once a passage's own overlapping runs are set aside.
@@ -41,7 +41,7 @@ def nearest(vectors: Vectors, kind: str, reporter: Reporter) -> Iterator[tuple[i
                 with staged(file) as staging, staging.open("wb") as output:
                     np.savez(output, others=others, distances=np.where(others < 0, np.inf, 1 - likeness))
             reporter.progress(min(1, (number + 1) * IN_A_FILE / vectors.count))
-        (folder / ".index").unlink(missing_ok=True)
+        remove(folder / ".index")
         return {}
 
     folder, _ = cached("neighbours", [vectors.name, kind], f"{vectors.count:,} passages", make, reporter)

@@ -11,7 +11,6 @@ import numpy as np
 
 from lmkiln.config.plan import Plan
 from lmkiln.config.units import format_bytes, format_count, format_seconds
-from lmkiln.errors import InputError
 from lmkiln.files import read_json, written
 from lmkiln.reports.charts import Axis, Line, Point, chart
 from lmkiln.reports.course import Course, Row, is_number, read_course
@@ -33,10 +32,7 @@ class _Run:
 
     @classmethod
     def read(cls, folder: RunFolder, name: str) -> "_Run":
-        try:
-            summary = read_json(folder.summary) if folder.is_finished() else {}
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{folder.summary} is damaged. Delete it, and resume the run to make it again.") from None
+        summary = read_json(folder.summary) if folder.is_finished() else {}
         state = "finished" if summary else "not finished"
         return cls(name, state, folder.options().budget, folder.plan(), summary, read_course(folder))
 

@@ -5,14 +5,13 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lmkiln.errors import InputError, LmkilnError, Stopped
 from lmkiln.events import Reporter
-from lmkiln.files import name_for, remove
+from lmkiln.files import name_for, remove, remove_if_empty
 from lmkiln.run_folder import RunFolder
 from lmkiln.runtime.launchers import Sink, as_rank
 from lmkiln.runtime.peers import NO_SIGN_OF_LIFE
@@ -72,8 +71,7 @@ def _lead(seat: Seat, door: Board, lead: Callable[[Seat], dict[str, Any]]) -> di
         done.set()
         if all_left:
             remove(board.folder)
-            with suppress(OSError):
-                door.folder.rmdir()
+            remove_if_empty(door.folder)
 
 
 def _follow(seat: Seat, door: Board, timeout: float, sink: Sink) -> dict[str, Any]:

@@ -13,11 +13,10 @@ from lmkiln import machine, own_code
 from lmkiln.clock import AwakeClock
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.units import parse_duration
-from lmkiln.data.identity import DataIdentity
 from lmkiln.data.preparation import Preparation
 from lmkiln.errors import InputError, LmkilnError, Stopped, Unreachable
 from lmkiln.events import Reporter
-from lmkiln.files import cache_folder, read_json, write_json
+from lmkiln.files import cache_folder, write_json
 from lmkiln.models.importing import imported
 from lmkiln.models.kernels.build import build_meanwhile
 from lmkiln.run_folder import RunFolder
@@ -73,7 +72,7 @@ def _work(job: dict[str, Any], folder: RunFolder, reporter: Reporter, should_sto
 
 
 def open_data(folder: RunFolder, options: TrainOptions, reporter: Reporter, *, read_only: bool = False) -> Task:
-    known = DataIdentity(**read_json(folder.data_identity)) if read_only or folder.plan() else None
+    known = folder.identity() if read_only or folder.plan() else None
     vocabulary = partial(vocabulary_size, options)
     snapshots = pinned(folder, options, reporter, read_only)
     options = asked = options.model_copy(update={option: each.name for option, each in snapshots.items()})

@@ -35,7 +35,7 @@ def claim(folder: Path) -> Iterator[None]:
         if (owner := _live_owner(owner_file)) and (not lock.is_locked or owner["host"] != socket.gethostname()):
             raise _in_use(folder, owner)
         me = {"host": socket.gethostname(), "pid": os.getpid(), "started": psutil.Process().create_time()}
-        write_json(owner_file, me)
+        write_json(owner_file, me | {"folder": str(folder.resolve()), "inode": folder.stat().st_ino})
         threading.Thread(target=_beat, args=(owner_file, released), daemon=True, name="heartbeat").start()
         try:
             yield
@@ -59,12 +59,19 @@ def _beat(owner_file: Path, released: threading.Event) -> None:
 def _live_owner(owner_file: Path) -> dict[str, Any] | None:
     with suppress(OSError, ValueError, KeyError, psutil.Error):
         owner: dict[str, Any] = read_json(owner_file)
+        if _is_a_copy(owner, owner_file.parent):
+            return None
         if owner["host"] != socket.gethostname():
             return owner if time.time() - owner_file.stat().st_mtime < _STALE_SECONDS else None
         process = psutil.Process(owner["pid"])
         if abs(process.create_time() - owner["started"]) < 2 and process.status() != psutil.STATUS_ZOMBIE:
             return owner
     return None
+
+
+def _is_a_copy(owner: dict[str, Any], folder: Path) -> bool:
+    """Either fact shows the claimed folder: it may be mounted elsewhere, or where inode numbers don't last."""
+    return "inode" in owner and owner["inode"] != folder.stat().st_ino and owner["folder"] != str(folder.resolve())
 
 
 def _in_use(folder: Path, owner: dict[str, Any] | None) -> InputError:

@@ -7,7 +7,7 @@ from lmkiln.config.options import TrainOptions
 from lmkiln.config.values import TRAINED_TOKENIZERS
 from lmkiln.errors import InputError
 from lmkiln.events import Reporter
-from lmkiln.files import read_json, write_json
+from lmkiln.files import read_json, reading, write_json
 from lmkiln.hub import locate
 from lmkiln.run_folder import RunFolder
 from lmkiln.snapshots import Snapshot, downloaded_earlier, is_on_hub, pin
@@ -34,12 +34,8 @@ def pinned(run: RunFolder, options: TrainOptions, reporter: Reporter, read_only:
 def _recorded(run: RunFolder) -> dict[str, Snapshot] | None:
     if not run.hub_commits.exists():
         return None
-    try:
+    with reading(run.hub_commits, "Restore it, or delete it to go on with the copy that was downloaded last."):
         return {option: Snapshot(**fields) for option, fields in read_json(run.hub_commits).items()}
-    except (ValueError, TypeError, AttributeError):
-        raise InputError(
-            f"{run.hub_commits} is damaged. Restore it, or delete it to go on with the copy that was downloaded last."
-        ) from None
 
 
 def _pin(name: str, what: str, has_begun: bool, reporter: Reporter) -> Snapshot:

@@ -1,31 +1,30 @@
 """Starting, repeating, resuming and extending a run in its folder."""
 
 import itertools
-import re
 import shlex
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from lmkiln import own_code
-from lmkiln.config.checks import TWO_SIDED
 from lmkiln.config.commands import ResumeOptions
-from lmkiln.config.loading import build, flag, flatten
+from lmkiln.config.loading import flag, flatten
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.units import parse_duration
-from lmkiln.config.values import TRAINED_TOKENIZERS
-from lmkiln.data.languages import split_language
 from lmkiln.errors import InputError, LmkilnError, Stopped
 from lmkiln.events import Reporter
-from lmkiln.files import read_json, remove
+from lmkiln.files import read_json, remove, remove_if_empty
 from lmkiln.reports.page import write_report
 from lmkiln.run_folder import RunFolder
 from lmkiln.runtime import slurm
+from lmkiln.runtime.locations import DATA_OPTIONS, MODEL_OPTIONS, anchored, is_moved, relocated
 from lmkiln.runtime.ownership import claim
+from lmkiln.runtime.run_options import check_folder, recorded
 from lmkiln.runtime.supervisor import Launch, supervise
 from lmkiln.training.checkpoints import Checkpoints
 
@@ -39,8 +38,7 @@ _FREE_OPTIONS = (
     "checkpoint_every",
     "keep_checkpoints",
     "data.sources",
-    "valid",
-    *("source", "target", "valid_source", "valid_target", "valid_references"),
+    *DATA_OPTIONS,
 )
 
 
@@ -53,47 +51,36 @@ def without_a_run(kind: str, options: TrainOptions, launch: Launch) -> dict[str,
     shared = launch.seat.notes if launch.seat else None
     with tempfile.TemporaryDirectory(prefix="lmkiln-", dir=shared, ignore_cleanup_errors=True) as scratch:
         run = RunFolder(Path(scratch))
-        run.write_options(_anchored(options))
+        run.mark()
+        run.write_options(anchored(options))
         return dict(supervise(kind, run, launch))
 
 
 def start(options: TrainOptions, launch: Launch) -> dict[str, Any]:
     if submits := options.launcher == "slurm":
         slurm.check_cluster()
+    options = anchored(options)
     run = RunFolder(Path(options.out).expanduser() if options.out else new_folder(options.task))
     if submits and (job := _live_job(run, launch)):
         return job
-    if not run.started:
-        _make_folder(run.path)
-    with claim(run.path):
-        options, earlier = _anchored(options), run.options() if run.plan() else None
-        if earlier:
+    is_new = not (options.out and run.path.exists())
+    _make_folder(run.path)
+    with _claimed(run, is_new):
+        if run.plan():
+            earlier = relocated(run)
             _refuse_changes(earlier, options, run)
             if options.precision != earlier.precision:
                 _choose_again(run, "precision")
             if options.compile != earlier.compile:
                 _choose_again(run, "compiler")
-        else:
+        elif run.is_lmkilns():
+            run.mark()
             run.clear()  # An attempt that ended before it had a plan holds nothing worth keeping.
-        run.write_options(options)
-        own_code.remember(run.path, launch.code)
-        try:
+        with _reported(run, launch), recorded(run, options, Reporter(launch.sink)):
+            own_code.remember(run.path, launch.code)
             if not submits or run.is_finished():
                 return _go_on(run, launch, check_data=True)
-            refusal = None
-        except InputError as error:
-            if earlier:
-                run.write_options(earlier)
-            if run.plan():
-                raise
-            refusal = error
-            run.clear()
-    if refusal is None:  # The job needs the claim.
-        return {"run": str(run.path), **slurm.submit(run, launch.code)}
-    remove(run.path / ".lock")
-    with suppress(OSError):
-        run.path.rmdir()
-    raise refusal
+    return {"run": str(run.path), **slurm.submit(run, launch.code)}  # The job needs the claim.
 
 
 def resume(run: RunFolder, given: ResumeOptions, launch: Launch) -> dict[str, Any]:
@@ -102,26 +89,35 @@ def resume(run: RunFolder, given: ResumeOptions, launch: Launch) -> dict[str, An
         slurm.check_cluster()
     if submits and (job := _live_job(run, launch)):
         return job
-    with claim(run.path):
-        earlier = run.options()
+    with _claimed(run):
+        earlier = relocated(run) if run.is_lmkilns() else anchored(run.options())
         changes = given.model_dump(include={"budget", "parallel", "device", "precision"}, exclude_none=True)
+        if submits and given.processes:
+            changes["processes"] = given.processes
         if given.budget and parse_duration(given.budget) != parse_duration(earlier.budget):
             _refuse_spent_budget(run, given.budget)
-        if changes := changes | ({"processes": given.processes} if submits and given.processes else {}):
-            run.write_options(earlier.model_copy(update=changes))
-        if given.precision == "auto":
-            _choose_again(run, "precision")
-        try:
+        with _reported(run, launch), recorded(run, earlier.model_copy(update=changes), Reporter(launch.sink)):
+            if given.precision == "auto":
+                _choose_again(run, "precision")
             if not submits or run.is_finished():
                 return _go_on(run, launch, check_data=False)
-        except InputError:
-            refused: dict[str, Any] = {
-                name: getattr(earlier, name) for name in ("device", "precision") if name in changes
-            }
-            if refused:  # It must not stand in the way of the next resume.
-                run.write_options(run.options().model_copy(update=refused))
-            raise
     return {"run": str(run.path), **slurm.submit(run, launch.code)}
+
+
+@contextmanager
+def _claimed(run: RunFolder, is_new: bool = False) -> Iterator[None]:
+    """Holds the folder for this command. If no run comes of that, nothing is left of it."""
+    check_folder(run)
+    is_held = False
+    try:
+        with claim(run.path):
+            is_held = True
+            yield
+    finally:
+        if is_held and not run.is_lmkilns():
+            remove(run.path / ".lock")
+            if is_new:
+                remove_if_empty(run.path)
 
 
 def _choose_again(run: RunFolder, choice: str) -> None:
@@ -154,12 +150,19 @@ def _go_on(run: RunFolder, launch: Launch, check_data: bool) -> dict[str, Any]:
         where = f"with a checkpoint at step {int(saved[0].name[5:]):,}" if saved else "before training began"
         stop.args = (f"Stopped, {where}. To go on: lmkiln resume {quoted(run.path)}",)
         raise
+
+
+@contextmanager
+def _reported(run: RunFolder, launch: Launch) -> Iterator[None]:
+    """Writes the run's report, however the block ends."""
+    try:
+        yield
     finally:
         try:
             if run.metrics.exists():
                 write_report([run], run.report)
         except (OSError, LmkilnError) as error:
-            reporter.notice(f"The report could not be written: {error}")
+            Reporter(launch.sink).notice(f"The report could not be written: {error}")
 
 
 def new_folder(task: str) -> Path:
@@ -167,52 +170,24 @@ def new_folder(task: str) -> Path:
     for number in itertools.count(1):
         path = Path("runs") / (stem if number == 1 else f"{stem}-{number}")
         with suppress(FileExistsError):
-            _make_folder(path.parent, may_hold_files=True)
+            _make_folder(path.parent)
             path.mkdir()
             return path
     raise AssertionError
 
 
-def _make_folder(path: Path, may_hold_files: bool = False) -> None:
+def _make_folder(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
-        other = next(path.glob("[!.]*"), None)
     except OSError as error:
         raise InputError(f"Can't make the run folder {path}: {error.strerror}. Give another --out.") from None
-    if other and not may_hold_files and not RunFolder(path).started:
-        raise InputError(f"{path} is not a run folder, and holds other files ({other.name}). Give another --out.")
-
-
-def _anchored(options: TrainOptions) -> TrainOptions:
-    """With absolute paths, so that the run can be resumed from any folder."""
-
-    def source(name: str) -> str:
-        language, place = (
-            split_language(name) if options.task in TWO_SIDED or own_code.is_own(options.task) else (None, name)
-        )
-        if language:
-            return f"{language}={source(place)}"
-        return name if re.match(r"[a-z][a-z0-9+.-]+://", name, re.I) else str(Path(name).expanduser().absolute())
-
-    paths: dict[str, Any] = {"data.sources": list(map(source, options.data.sources))}
-    for key in ("valid", "source", "target", "valid_source", "valid_target", "valid_references"):
-        if names := getattr(options, key):
-            paths[key] = list(map(source, names))
-    named = {"tokenizer": options.tokenizer, "base": options.base, "control.parser": options.control.parser}
-    for key, name in named.items():
-        if name and name not in ("bytes", *TRAINED_TOKENIZERS) and Path(name).expanduser().exists():
-            paths[key] = source(name)
-    for key, name in (("task", options.task), ("model.arch", options.model.arch)):
-        if name and own_code.is_own(name):
-            paths[key] = f"{own_code.anchored(own_code.place_of(name))}:{name.rpartition(':')[2]}"
-    return build(TrainOptions, options.model_dump(exclude_unset=True), paths)
 
 
 def _refuse_changes(earlier: TrainOptions, options: TrainOptions, run: RunFolder) -> None:
     before, now = (flatten(TrainOptions, each.model_dump()) for each in (earlier, options))
     if parse_duration(earlier.budget) == parse_duration(options.budget):
         now["budget"] = before["budget"]
+    now |= {key: before[key] for key in MODEL_OPTIONS if is_moved(before.get(key), now.get(key))}
     for values in (before, now):  # Code may move, like data.
         values |= {key: own_code.short(values[key]) for key in ("task", "model.arch") if key in values}
     fixed = (
@@ -234,6 +209,8 @@ def _refuse_spent_budget(run: RunFolder, budget: str) -> None:
     checkpoint = next(Checkpoints(run.checkpoints, Reporter()).whole(), None)
     if checkpoint is None and run.summary.exists():
         raise InputError(f"{run.path} has no checkpoint left to extend. Start a new run with --base {run.path}.")
+    if checkpoint and total == parse_duration(checkpoint.state.leg.budget):
+        return  # This takes back an extension that was killed before it saved a step.
     if checkpoint and (used := checkpoint.state.used(total.unit)) >= total.amount:
         raise InputError(
             f"--budget {budget} is the new total, and this run has already used {used:,.6g} {total.unit}. Give more."

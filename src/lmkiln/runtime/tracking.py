@@ -1,11 +1,13 @@
 """TensorBoard and Weights & Biases. Each runs as a program of its own that follows metrics.jsonl, so that no failure
 or hang of theirs can reach training."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -84,13 +86,15 @@ def _follow(file: Path) -> Rows:
 
 
 def _tensorboard(run: RunFolder, rows: Rows) -> None:
-    from tensorboard.summary import Writer
+    from tensorboard.compat.proto import event_pb2
+    from tensorboard.plugins.scalar.summary_v2 import scalar_pb
+    from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
     remove(run.path / "tensorboard")  # All the steps are written again, so that a resumed run has one curve.
-    writer = Writer(str(run.path / "tensorboard"))
+    writer = EventFileWriter(str(run.path / "tensorboard"), filename_suffix=".lmkiln")  # That shows the file as ours.
     for step, values in rows:
         for name, value in values.items():
-            writer.add_scalar(name, value, step)
+            writer.add_event(event_pb2.Event(wall_time=time.time(), step=step, summary=scalar_pb(name, value)))
     writer.close()
 
 
@@ -118,4 +122,7 @@ def _wandb(run: RunFolder, rows: Rows) -> None:
 
 if __name__ == "__main__":
     folder = RunFolder(Path(sys.argv[2]))
-    {"tensorboard": _tensorboard, "wandb": _wandb}[sys.argv[1]](folder, _follow(folder.metrics))
+    track = {"tensorboard": _tensorboard, "wandb": _wandb}[sys.argv[1]]
+    steps = _follow(folder.metrics)
+    if first_step := next(steps, None):  # A start that is refused leaves nothing of a tracker's.
+        track(folder, itertools.chain([first_step], steps))

@@ -46,7 +46,7 @@ class Seq2Seq(Task):
         reading, valid_reading = preparation.readings()
         self.reporter.phase("finding the data", opaque=True)
         parts, valid_parts = self._parts(
-            *(PartFinder(each, languages, self.reporter) for each in (reading, valid_reading))
+            *(PartFinder(each, languages, self.reporter, preparation.known_files) for each in (reading, valid_reading))
         )
         pairs = ParallelRecords(parts)
         records, valid = self._as_written(pairs, ParallelRecords(valid_parts, pairs.groups) if valid_parts else None)

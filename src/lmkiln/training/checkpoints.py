@@ -1,6 +1,8 @@
 """Checkpoints: staged, checksummed and renamed. An old one is deleted only after a new one has verified."""
 
 import errno
+import os
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ from safetensors import SafetensorError
 from lmkiln.config.units import format_bytes
 from lmkiln.errors import InputError, LmkilnError
 from lmkiln.events import Reporter
-from lmkiln.files import checksum, discard, name_for, read_json, remove_leftovers, staged, write_json
+from lmkiln.files import checksum, name_for, read_json, remove, remove_leftovers, set_aside, staged_folder, write_json
 from lmkiln.training.state import TrainState
 
 if TYPE_CHECKING:
@@ -36,7 +38,12 @@ class Checkpoints:
 
     def paths(self) -> list[Path]:
         """Newest first."""
-        found = (path for path in self.folder.glob("step-*") if path.name[5:].isdigit())
+        if not os.path.lexists(self.folder):
+            return []
+        try:
+            found = [path for path in self.folder.iterdir() if re.fullmatch(r"step-[0-9]+", path.name)]
+        except OSError as error:  # Such as a link to a disk that isn't mounted.
+            raise _unreadable(self.folder, error) from None
         return sorted(found, key=lambda path: int(path.name[5:]), reverse=True)
 
     def has(self, step: int) -> bool:
@@ -48,14 +55,15 @@ class Checkpoints:
         if self.has(state.step):  # No step since, so the tensors are the same.
             _write_state(target, state, read_json(target / "state.json")["checksums"])
             return
-        with staged(target) as staging:
-            staging.mkdir()
+        if target.exists():
+            set_aside(target, f"damaged-{target.name}")
+        with staged_folder(target) as staging:
             write_tensors(staging)
             _write_state(staging, state, {path.name: checksum(path) for path in staging.iterdir()})
         if isinstance(problem := _verified(target), str):
             raise LmkilnError(f"The checkpoint {target} did not verify once written: {problem}. Check the disk.")
         for path in self.paths()[keep:]:
-            discard(path)
+            remove(path)
 
     def whole(self, newest_first: bool = True) -> Iterator[Checkpoint]:
         for path in self.paths()[:: 1 if newest_first else -1]:
@@ -68,9 +76,7 @@ class Checkpoints:
         for path in self.paths():
             if isinstance(found := _verified(path), Checkpoint):
                 return found
-            aside = path.with_name(f"damaged-{path.name}")
-            discard(aside)
-            path.rename(aside)
+            set_aside(path, f"damaged-{path.name}")
             fallback = "the one before it" if self.paths() else "the start, as there is no earlier one"
             self.reporter.notice(f"The checkpoint {path.name} is damaged ({found}). Falling back to {fallback}.")
         return None
@@ -105,7 +111,7 @@ def _write_state(folder: Path, state: TrainState, checksums: dict[str, str]) -> 
 
 
 def _verified(path: Path) -> Checkpoint | str:
-    """The checkpoint, or what is wrong with it."""
+    """The checkpoint, or what is damaged in it. One that only can't be read for now is an error."""
     try:
         record = read_json(path / "state.json")
         if record.pop("checksum") != name_for(record):
@@ -114,10 +120,21 @@ def _verified(path: Path) -> Checkpoint | str:
             if checksum(path / name) != expected:
                 return f"{name} fails its checksum"
         return Checkpoint(path, TrainState(**record["state"]))
-    except OSError as error:
+    except (FileNotFoundError, NotADirectoryError) as error:
+        if not path.exists() and path.is_symlink():
+            raise _unreadable(path, error) from None
         return f"{Path(error.filename or path).name}: {error.strerror}"
+    except OSError as error:
+        raise _unreadable(path, error) from None
     except (ValueError, KeyError, TypeError, AttributeError):
         return "state.json can't be read"
+
+
+def _unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"Can't read {error.filename or path}: {error.strerror}.\n"
+        "The run has not been changed. Resume it once its checkpoints can be read."
+    )
 
 
 @contextmanager

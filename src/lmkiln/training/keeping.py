@@ -10,8 +10,9 @@ from safetensors.torch import save_file
 
 from lmkiln.config.plan import Plan
 from lmkiln.events import Reporter
-from lmkiln.files import remove_leftovers, write_text
-from lmkiln.models.saving import save_model
+from lmkiln.files import finish_publishing, published, remove_leftovers, set_aside
+from lmkiln.models.building import Model
+from lmkiln.models.saving import write_model
 from lmkiln.run_folder import RunFolder
 from lmkiln.tasks.base import Task
 from lmkiln.training.checkpoints import Checkpoint, Checkpoints, Groups, explain_writing, refuse_other_base
@@ -47,6 +48,10 @@ class Keeper:
             self._load(checkpoint, list(self._tensors))
         if leads:
             remove_leftovers(self._run.path)
+            finish_publishing(self._run.model)
+            if not checkpoint and any(self._run.model.glob("*.safetensors")):
+                aside = set_aside(self._run.model)
+                self._reporter.notice(f"With no checkpoint, training starts again. The old model is kept in {aside}.")
             self._log = MetricsLog(self._run.metrics, checkpoint.state.metrics_bytes if checkpoint else 0)
             sizes = {name: sum(4 * x.numel() for x in group.values()) for name, group in self._tensors.items()}
             self._checkpoints.check_room(sum(sizes.values()), sizes["model"], self._task.options.keep_checkpoints)
@@ -115,12 +120,23 @@ class Keeper:
             if weights and self._plan.setup.is_sharded:
                 gathered = self._gathered_weights()
                 if self._group.is_leader:
-                    save_model(stepper.model, self._task.data.tokenizer, card, folder, self._task.add_files, gathered)
+                    self._publish(stepper.model, card, gathered)
             elif weights and self._group.is_leader:
                 with stepper.plain_model() as model:
-                    save_model(model, self._task.data.tokenizer, card, folder, self._task.add_files)
+                    self._publish(model, card)
             elif self._group.is_leader:
-                write_text(folder / "README.md", card)
+                with published(folder, self._reporter.notice, is_update=True) as staging:
+                    (staging / "README.md").write_bytes(card.encode())
+
+    def _publish(self, model: Model, card: str, weights: dict[str, Any] | None = None) -> None:
+        folder = self._run.model
+        # In a folder of format version 1, the card shows that the weights are lmkiln's.
+        old_card = folder / "README.md"
+        has_our_card = old_card.is_file() and b"trained with lmkiln" in old_card.read_bytes()
+        old_weights = [path.name for path in folder.glob("model*.safetensors*")] if has_our_card else []
+        with published(folder, self._reporter.notice, old_weights) as staging:
+            write_model(model, self._task.data.tokenizer, staging, self._task.add_files, weights)
+            (staging / "README.md").write_bytes(card.encode())
 
     def _gathered_weights(self) -> dict[str, Any]:
         """On rank 0. Tied weights stay one tensor."""

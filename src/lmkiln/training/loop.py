@@ -16,7 +16,7 @@ from lmkiln.config.units import parse_duration
 from lmkiln.data.rows import Batch
 from lmkiln.errors import LmkilnError
 from lmkiln.events import Reporter
-from lmkiln.files import discard
+from lmkiln.files import remove
 from lmkiln.run_folder import RunFolder
 from lmkiln.tasks.base import Task
 from lmkiln.training import guard
@@ -230,7 +230,7 @@ class Trainer:
         loss, is_last = metrics["loss"], kept_step == state.step
         if not math.isfinite(loss) or (is_last and state.guard.bad_in_a_row > 1 and guard.is_spike(loss, state.guard)):
             if is_saved and self.group.is_leader:
-                discard(self._model_folder)
+                remove(self._model_folder)
             raise guard.diverged(f"the final validation loss is {loss:.4g}, so these weights were not saved as a model")
         verdict = judge.verdict(metrics, kept_step)
         if verdict.notice:

@@ -6,9 +6,7 @@ whole, so jobs that race publish the same bytes. An index lets a later run work 
 
 import hashlib
 import json
-import os
 import time
-import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +17,7 @@ from lmkiln.data.reading.remote import list_remote, remote_chunks
 from lmkiln.data.reading.types import Found, Remote
 from lmkiln.errors import InputError, LmkilnError
 from lmkiln.events import Reporter
+from lmkiln.files import remove, staged
 
 _INDEX = "index.json"
 _ABANDONED_SECONDS = 24 * 3600
@@ -80,27 +79,17 @@ def _with_progress(remote: Remote, reporter: Reporter) -> Iterator[bytes]:
 
 
 def _publish(path: Path, chunks: Iterable[bytes]) -> None:
-    staged = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with staged.open("wb") as stream:
+        with staged(path) as staging, staging.open("wb") as stream:
             stream.writelines(chunks)
-            stream.flush()
-            os.fsync(stream.fileno())
-        try:
-            staged.replace(path)
-        except PermissionError:
-            # Windows can't replace a file that the job which won the race has open.
-            if not path.is_file():
-                raise
     except OSError as error:
+        if isinstance(error, PermissionError) and path.is_file():
+            return  # Windows can't replace a file that the job which won the race has open.
         raise LmkilnError(
             f"A download could not be saved in {path.parent}: {error.strerror or error}.\n"
             "Make room there, or set LMKILN_CACHE to another folder."
         ) from None
-    finally:
-        with suppress(OSError):
-            staged.unlink()
 
 
 def _remove_unused(folder: Path, used: set[str]) -> None:
@@ -108,4 +97,4 @@ def _remove_unused(folder: Path, used: set[str]) -> None:
     for path in folder.iterdir():
         with suppress(OSError):
             if path.name not in used and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                path.unlink()
+                remove(path)

@@ -1,12 +1,14 @@
 """Expanding a local path, folder or glob."""
 
+import functools
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from lmkiln.data.reading.types import Found, is_hidden
 from lmkiln.errors import InputError, did_you_mean
+from lmkiln.files.provenance import belongs_to_a_run, is_cache_entry
 
 
 def list_local(source: str) -> list[Found]:
@@ -23,6 +25,25 @@ def list_local(source: str) -> list[Found]:
     except OSError as error:
         raise InputError(f"{error.filename or source} could not be read: {error.strerror or error}.") from None
     raise InputError(f"{source} does not exist.{_nearest_spelling(path)}")
+
+
+def without_our_files(found: list[Found], known: Collection[str]) -> tuple[list[Found], int]:
+    """Leaves out what runs and the cache keep below a source, which changes as they go. Also returns how many."""
+
+    @functools.cache
+    def is_ours(path: Path, depth: int) -> bool:
+        if belongs_to_a_run(path) or (path.parent.name != "demo" and is_cache_entry(path)):
+            return True
+        return depth > 1 and is_ours(path.parent, depth - 1)
+
+    def is_kept(entry: Found) -> bool:
+        assert isinstance(entry.location, Path)
+        if not entry.relative or (entry.name in known and not entry.hidden):
+            return True
+        return not is_ours(entry.location, entry.relative.count("/") + 1)
+
+    kept = list(filter(is_kept, found))
+    return kept, len(found) - len(kept)
 
 
 def _exists(path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -10,7 +10,7 @@ from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading import hub
 from lmkiln.data.reading.downloads import download
 from lmkiln.data.reading.formats import UNREADABLE, identify, suffix_of
-from lmkiln.data.reading.local import list_local
+from lmkiln.data.reading.local import list_local, without_our_files
 from lmkiln.data.reading.remote import list_remote
 from lmkiln.data.reading.transport import check_supported, public_name
 from lmkiln.data.reading.types import TOKEN_FORMATS, Found, Listing, Remote, SourceFile
@@ -18,8 +18,19 @@ from lmkiln.errors import InputError, import_extra
 from lmkiln.events import Reporter
 
 
-def find_files(sources: Sequence[str], options: ReadOptions, reporter: Reporter, *, downloads: Path | None) -> Listing:
-    """Expand the sources. Remote files are copied to `downloads`, or read in place if that is None."""
+def find_files(
+    sources: Sequence[str],
+    options: ReadOptions,
+    reporter: Reporter,
+    *,
+    downloads: Path | None,
+    known: Collection[str] = (),
+) -> Listing:
+    """Expand the sources. Remote files are copied to `downloads`, or read in place if that is None.
+
+    Files of lmkiln's runs and cache are left out of a folder, unless they are `known`: a run of format version 1
+    read them, and goes on with the same data.
+    """
     # Whatever can be refused at once is refused before the first download.
     local = {source: _list_path(source) for source in sources if not _is_url(source)}
     for url in filter(_is_url, sources):
@@ -32,13 +43,16 @@ def find_files(sources: Sequence[str], options: ReadOptions, reporter: Reporter,
     files: list[SourceFile] = []
     skipped: Counter[str] = Counter()
     for index, source in enumerate(sources):
+        ours = 0
         if source in local:
-            found = local[source]
+            found, ours = without_our_files(local[source], known)
         elif downloads is None:
             found = list_remote(source, options, reporter)
         else:
             found = download(source, options, reporter, downloads)
         readable, reasons = _select(found, index, options, reporter)
+        if ours:
+            reasons["lmkiln's own"] = ours
         if not readable:
             counts = ", ".join(f"{count} {reason.replace('_', ' ')}" for reason, count in reasons.items())
             detail = f"skipped: {counts}" if counts else "it holds no files"
