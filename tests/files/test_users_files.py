@@ -119,6 +119,14 @@ def test_an_export_keeps_the_users_files_and_takes_no_folder_of_theirs(kiln, ref
     assert not list(kiln.folder.glob("fast/*.saved"))
 
 
+def test_an_export_replaces_only_its_own_gguf_file(kiln, reference):
+    pytest.importorskip("gguf")
+    write_lines(kiln.folder / "model.gguf", ["GGUF from elsewhere"])
+    for _ in range(2):
+        kiln.here("export", reference, "--to", "gguf", "--quantize", "f32", "--out", "model.gguf")
+    assert [path.read_bytes() for path in kiln.folder.glob("*.saved*")] == [b"GGUF from elsewhere\n"]
+
+
 @posix_only
 def test_every_file_of_a_run_follows_the_umask(kiln, text):
     earlier = os.umask(0o027)

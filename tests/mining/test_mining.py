@@ -88,7 +88,7 @@ def test_bad_input_is_refused_and_nothing_is_overwritten(tmp_path, embedder):
     text = write_lines(tmp_path / "text.txt", ["Too short."])
     with pytest.raises(lmkiln.InputError, match="too few sentences"):
         lmkiln.mine(text, model=embedder, out=tmp_path / "pairs.jsonl")
-    with pytest.raises(lmkiln.InputError, match="a part of the data"):
+    with pytest.raises(lmkiln.InputError, match="is also an input"):
         lmkiln.mine(text, model=embedder, out=text)
     assert [path.name for path in tmp_path.iterdir()] == ["text.txt"]
 

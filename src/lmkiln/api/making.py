@@ -1,10 +1,10 @@
 """Making files from text, runs and models."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from lmkiln.api.arguments import Location, Sources, locations, model_place, open_output
+from lmkiln.api.arguments import Location, Sources, files_of_corpus, locations, model_place, open_output
 from lmkiln.config.commands import ExportOptions, MineOptions, ReportOptions
 from lmkiln.config.loading import build
 from lmkiln.config.options import ReadOptions
@@ -12,6 +12,8 @@ from lmkiln.data.corpus import Corpus
 from lmkiln.display import display
 from lmkiln.errors import InputError, require_extra
 from lmkiln.events import Reporter
+from lmkiln.files import check_output, finish_publishing, read_json, set_aside
+from lmkiln.files.provenance import is_staged
 from lmkiln.reports.page import write_report
 from lmkiln.run_folder import RunFolder
 
@@ -24,6 +26,8 @@ def export(model: Location, **options: Any) -> dict[str, Any]:
     for module in {"gguf": ("gguf", "accelerate")}.get(settings.to, (settings.to,)):
         require_extra(module, settings.to, f"--to {settings.to}")
     place, out = model_place(model, tokenizer=settings.tokenizer), Path(settings.out).expanduser()
+    check_output(out)
+    finish_publishing(out)
     if out.exists() and not _is_export(out, settings.to):
         raise InputError(f"{out} exists, and is not an earlier {settings.to} export. Give another --out.")
     from lmkiln.exports import exporting
@@ -36,7 +40,11 @@ def _is_export(path: Path, format: str) -> bool:
     if format == "gguf" and path.is_file():
         with path.open("rb") as file:
             return file.read(4) in (b"GGUF", b"")
-    return format != "gguf" and path.is_dir() and ((path / "lmkiln.json").exists() or not any(path.iterdir()))
+    if format == "gguf" or not path.is_dir():
+        return False
+    with suppress(OSError, ValueError, TypeError):
+        return {"role", "stops", "vocab_size"} <= set(read_json(path / "lmkiln.json"))
+    return all(map(is_staged, path.iterdir()))
 
 
 def report(*runs: Sources, **options: Any) -> dict[str, Any]:
@@ -44,9 +52,11 @@ def report(*runs: Sources, **options: Any) -> dict[str, Any]:
     folders = [RunFolder.existing(name) for name in locations(runs)]
     if not folders:
         raise InputError("Name one run folder, or several to compare.")
-    out = Path(
-        build(ReportOptions, options).out or (folders[0].report if len(folders) == 1 else "report.html")
-    ).expanduser()
+    named = build(ReportOptions, options).out
+    out = Path(named or (folders[0].report if len(folders) == 1 else "report.html")).expanduser()
+    if not named and out.is_file() and b" - lmkiln</title>" not in out.read_bytes():
+        with display(live=False) as sink:
+            Reporter(sink).notice(f"{out} is not a report of lmkiln's, so it is kept as {set_aside(out)}.")
     write_report(folders, out)
     return {"out": str(out)}
 
@@ -63,12 +73,12 @@ def mine(*sources: Sources, **options: Any) -> dict[str, Any]:
         corpus = Corpus.find(locations(sources, required=True), settings.data, reporter)
         if corpus.holds_tokens:
             raise InputError(f"{corpus.about} holds token ids. Mining needs text.")
-        if Path(settings.out).is_dir() or Path(settings.out).resolve() in [file.location for file in corpus.files]:
-            raise InputError(f"--out {settings.out} is a folder or a part of the data. Name a new file of pairs.")
+        if Path(settings.out).is_dir():
+            raise InputError(f"--out {settings.out} is a folder. Name a new file of pairs.")
         excluded = Corpus.find(settings.exclude, ReadOptions(), reporter) if settings.exclude else None
         from lmkiln.mining import pairs
 
         with ExitStack() as stack:
-            output = open_output(settings.out, stack)
+            output = open_output(settings.out, stack, [*files_of_corpus(corpus), *files_of_corpus(excluded)])
             assert output
             return pairs.mine(corpus, excluded, settings, output) | {"language": settings.language}

@@ -8,7 +8,7 @@ from lmkiln.errors import InputError, LmkilnError
 from lmkiln.events import Reporter
 from lmkiln.exports import to_ctranslate2, to_gguf
 from lmkiln.exports.probing import Probe
-from lmkiln.files import folder_size, output_file, published
+from lmkiln.files import folder_size, output_file, published, set_aside
 from lmkiln.inference.loading import load, role_at
 from lmkiln.models.building import quiet_transformers
 
@@ -45,5 +45,7 @@ def export(place: str, out: Path, options: ExportOptions, reporter: Reporter) ->
                 f"The {options.to} export gives other probabilities than the model (off by {error:.1%}, where "
                 f"{_TOLERANCE[kind]:.1%} is allowed), so it was not written.\n{advice}"
             )
+        if out.is_file() and not to_gguf.is_ours(out):
+            reporter.notice(f"{out} doesn't show that lmkiln wrote it, so it is kept as {set_aside(out.resolve())}.")
     size = folder_size(out) if out.is_dir() else out.stat().st_size
     return {"out": str(out), "format": options.to, "quantize": kind, "bytes": size, "error": error}

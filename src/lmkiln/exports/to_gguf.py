@@ -63,6 +63,7 @@ def write(place: str, model: Model, tokenizer: TextTokenizer, kind: str, file: P
 
     config, shape = model.config, shape_of(model.config, "decoder")
     writer = gguf.GGUFWriter(file, config.model_type)
+    writer.add_string("general.quantized_by", "lmkiln")
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "f32" else f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_context_length(context_of(config))
@@ -99,6 +100,12 @@ def write(place: str, model: Model, tokenizer: TextTokenizer, kind: str, file: P
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def is_ours(file: Path) -> bool:
+    """Tells whether lmkiln wrote this GGUF file, from the keys that come first in it."""
+    with file.open("rb") as opened:
+        return b"lmkiln" in opened.read(256)
 
 
 def _as_llama_cpp_wants(name: str, weight: torch.Tensor, config: Config) -> torch.Tensor:
