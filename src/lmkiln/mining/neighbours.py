@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from lmkiln.data.cache import Manifest, cached
+from lmkiln.data.cache import Manifest
+from lmkiln.data.verifying import looks_whole, verified
 from lmkiln.events import Reporter
 from lmkiln.files import remove, staged
 from lmkiln.mining.vectors import IN_A_FILE, Vectors
@@ -34,7 +35,7 @@ def nearest(vectors: Vectors, kind: str, reporter: Reporter) -> Iterator[tuple[i
         index = _index(vectors, kind, folder / ".index", reporter)
         reporter.phase("searching")
         for number, queries in enumerate(vectors.parts()):
-            if not (file := folder / f"{number:06}.npz").exists():
+            if not looks_whole(file := folder / f"{number:06}.npz"):
                 likeness, others = index.search(queries, min(_CANDIDATES, vectors.count))
                 if "PQ" in kind:  # Codes only shortlist. The true vectors decide.
                     likeness = np.einsum("qd,qnd->qn", queries, vectors.rows(others.clip(0)), dtype=np.float32)
@@ -44,7 +45,7 @@ def nearest(vectors: Vectors, kind: str, reporter: Reporter) -> Iterator[tuple[i
         remove(folder / ".index")
         return {}
 
-    folder, _ = cached("neighbours", [vectors.name, kind], f"{vectors.count:,} passages", make, reporter)
+    folder, _ = verified("neighbours", [vectors.name, kind], f"{vectors.count:,} passages", make, reporter)
     reporter.phase("filtering")
     for start in range(0, vectors.count, IN_A_FILE):
         with np.load(folder / f"{start // IN_A_FILE:06}.npz") as stored:
