@@ -19,7 +19,10 @@ def locate(name: str, what: str) -> str:
             finish_publishing(folder)
     if (path / "run.toml").exists():
         if not (path / "model" / "config.json").exists():
-            raise InputError(f"The run in {name} has not saved a model yet. To finish it: lmkiln resume {name}")
+            raise InputError(
+                f"The run in {name} has not saved a model yet. To finish it: lmkiln resume {name}\n"
+                "If it ended as diverged, train again at a lower rate."
+            )
         return str(path / "model")
     if path.exists():
         return str(path)

@@ -57,7 +57,7 @@ def cached(
 def _finished(folder: Path, reporter: Reporter) -> Manifest | None:
     if not (folder / _MANIFEST).exists():
         return None
-    with suppress(OSError, ValueError, KeyError):
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         manifest: Manifest = read_json(folder / _MANIFEST)
         if all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items()):
             return manifest
