@@ -9,9 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
-from lmkiln.config.loading import build, read_config
+from lmkiln.config.loading import build, config_text, read_config
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import FORMAT_VERSION, Plan
 from lmkiln.config.units import parse_duration
@@ -105,7 +103,7 @@ class RunFolder:
         """Tells whether run.toml is exactly as lmkiln would write it, with no comment or layout of the user's."""
         with suppress(OSError, ValueError):
             text = self.config.read_bytes().decode()
-            return text == tomli_w.dumps(tomllib.loads(text))
+            return text == config_text(tomllib.loads(text))
         return False
 
     def names_in_use(self) -> list[str]:
@@ -140,7 +138,7 @@ class RunFolder:
         fields = asked.get("model", {}).get("set")
         if fields and "null" in json.dumps(fields):  # TOML has no null, so these go as they do on the command line.
             asked["model"]["set"] = [f"{key}={json.dumps(value)}" for key, value in fields.items()]
-        write_text(self.config, tomli_w.dumps(asked))
+        write_text(self.config, config_text(asked))
 
     def plan(self) -> Plan | None:
         file = self.path / "plan.json"

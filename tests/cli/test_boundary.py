@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import posix_only, wait_until, write_lines
+from support import TINY, posix_only, reviews, sentences, wait_until, write_lines
 
 import lmkiln
 from lmkiln.data.corpus import Corpus
@@ -125,3 +125,11 @@ def test_quotes_and_dollars_stay_text_in_a_batch_script(tmp_path, text):
     script = lmkiln.train("causal", text, launcher="slurm", out=out, dry_run=True)["script"]
     shown = subprocess.run(["sh", "-c", f'srun() {{ printf "%s\\n" "$@"; }}\n{script}'], capture_output=True, text=True)
     assert shown.stdout.splitlines()[-1] == str(out / "slurm") and not shown.stderr
+
+
+@linux_only
+@pytest.mark.parametrize(("task", "suffix", "lines"), [("causal", ".txt", sentences), ("classify", ".csv", reviews)])
+def test_data_whose_name_is_not_utf8_trains_and_resumes(kiln, task, suffix, lines):
+    data = write_lines(kiln.folder / (LATIN_1 + suffix), lines(100))
+    kiln.here("train", task, data, *TINY, "--budget", "2steps", "--out", "run")
+    assert kiln.here("resume", "run", "--budget", "4steps", "--json").json["steps"] == 4

@@ -46,12 +46,7 @@ def locations(sources: Sequence[Sources], required: bool = False) -> list[str]:
 
 
 def open_lines(name: str, stack: ExitStack, reporter: Reporter) -> Iterator[str]:
-    try:
-        return read_lines(
-            sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb")), name, reporter
-        )
-    except OSError as error:
-        raise InputError(f"Can't open {name}: {error.strerror}.") from None
+    return read_lines(sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb")), name, reporter)
 
 
 def open_output(name: str | None, stack: ExitStack, inputs: Iterable[Location | None] = ()) -> BinaryIO | None:
@@ -59,10 +54,7 @@ def open_output(name: str | None, stack: ExitStack, inputs: Iterable[Location | 
     if not name:
         return None
     files = [0 if each == "-" else Path(each).expanduser() for each in inputs if each]
-    try:
-        return stack.enter_context(written(Path(name), files))
-    except OSError as error:
-        raise InputError(f"Can't write {name}: {error.strerror}.") from None
+    return stack.enter_context(written(Path(name), files))
 
 
 def files_of_model(place: str) -> list[Path]:

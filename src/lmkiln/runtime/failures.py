@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
 from lmkiln.errors import InputError, LmkilnError
+from lmkiln.files.provenance import STAGING_PREFIX
 from lmkiln.own_code import own_error
 
 P = ParamSpec("P")
@@ -119,5 +120,5 @@ def _place_of(error: OSError) -> str:
     if not isinstance(name, str | bytes | os.PathLike):
         return "a file"
     path = os.fsdecode(name)
-    folder, is_staged, _ = path.partition(".staging-")
+    folder, is_staged, _ = path.partition(STAGING_PREFIX)
     return str(Path(folder).absolute()) if is_staged else path
