@@ -1,6 +1,9 @@
 """Which options a user's own task takes, and which file its classes come from."""
 
+import pytest
 from support import TINY_OPTIONS, read_json, train_here, write_lines
+
+import lmkiln
 
 TASK = """
 import lmkiln
@@ -31,3 +34,16 @@ def test_files_with_one_name_are_kept_apart(tmp_path, text):
     other = write_lines(tmp_path / "other/my.py", [TASK.format("1")])
     assert train(tmp_path, f"{task}:Mine", text, model={"arch": f"{model}:Mine"})["valid_value"] == 7
     assert train(other.parent, f"{other}:Mine", text)["valid_value"] == 1
+
+
+@pytest.mark.parametrize("option", [{"mask.rate": 0.2}, {"label_smoothing": 0.1}, {"data.pack": False}])
+def test_an_option_that_the_task_never_reads_is_refused(tmp_path, text, option):
+    code = write_lines(tmp_path / "my.py", [TASK.format("self.options.seed")])
+    with pytest.raises(lmkiln.InputError, match="the code of Mine never reads it"):
+        train(tmp_path, f"{code}:Mine", text, **option)
+
+
+def test_an_option_that_the_task_or_a_neighbour_reads_is_taken(tmp_path, text):
+    write_lines(tmp_path / "rate_reader.py", ["def rate(task):", "    return task.options.mask.rate"])
+    code = write_lines(tmp_path / "my.py", ["from rate_reader import rate", TASK.format("rate(self)")])
+    assert train(tmp_path, f"{code}:Mine", text, mask={"rate": 0.2}, data={"documents": "line"})["valid_value"] == 0.2

@@ -14,6 +14,7 @@ from lmkiln.clock import AwakeClock
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.units import parse_duration
 from lmkiln.data.preparation import Preparation
+from lmkiln.data.tokenizer_training import Role
 from lmkiln.errors import InputError, LmkilnError, Stopped, Unreachable
 from lmkiln.events import Reporter
 from lmkiln.files import cache_folder, write_json
@@ -23,6 +24,7 @@ from lmkiln.run_folder import RunFolder
 from lmkiln.runtime.pinning import pinned
 from lmkiln.seat import Seat
 from lmkiln.tasks import Task, task_class
+from lmkiln.tasks.own_options import refuse_unread_options
 from lmkiln.training.metrics_log import json_safe
 from lmkiln.training.planning import vocabulary_size
 
@@ -63,7 +65,7 @@ def _work(job: dict[str, Any], folder: RunFolder, reporter: Reporter, should_sto
     if job["kind"] == "prepare":
         return _finish_preparing(folder, task, reporter)
     reporter.phase("loading libraries", opaque=True)
-    _load_libraries(options, job.get("inline", False))
+    _load_libraries(options, task.role, job.get("inline", False))
     from lmkiln.devices.selection import gpu_count
 
     if job.get("counts_gpus") and options.device in ("auto", "cuda") and (gpus := gpu_count()) > 1:
@@ -80,7 +82,10 @@ def open_data(folder: RunFolder, options: TrainOptions, reporter: Reporter, *, r
         folders = {option: each.fetch_settings(reporter) for option, each in snapshots.items()}
         options = options.model_copy(update=folders)
         options = options.model_copy(update={"base": imported(str(options.base), options.tokenizer, reporter)})
-    task = task_class(options.task)(Preparation(options, vocabulary, folder.path, known, reporter, read_only))
+    kind = task_class(options.task)
+    if own_code.is_own(options.task) and not known:  # A run that has begun can always go on.
+        refuse_unread_options(kind, options)
+    task = kind(Preparation(options, vocabulary, folder.path, known, reporter, read_only))
     task.asked = asked
     return task
 
@@ -143,15 +148,16 @@ def _finish_preparing(folder: RunFolder, task: Task, reporter: Reporter) -> dict
     return {"vocab_size": data.tokenizer.size, "tokens": data.tokens, "ledger": data.account()}
 
 
-def _load_libraries(options: TrainOptions, in_callers_process: bool) -> None:
+def _load_libraries(options: TrainOptions, role: Role, in_callers_process: bool) -> None:
     budget = parse_duration(options.budget)
     if budget.is_time and budget.amount >= 30 and options.compile is None:
         build_meanwhile()
     if not in_callers_process:
         gc.disable()  # Collecting while millions of objects are imported costs a second or more.
-    from transformers import Qwen3ForCausalLM  # noqa: F401  # The check's model, which loads lazily.
-
     import lmkiln.training.startup  # noqa: F401
+    from lmkiln.training.checking import import_model
+
+    import_model(role)
 
     if not in_callers_process:
         gc.freeze()

@@ -1,6 +1,7 @@
 """Trust no device untried: a short real step, compared with stock transformers in fp32 on the CPU."""
 
 import copy
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -36,11 +37,21 @@ class WrongNumbers(Exception):
     pass
 
 
+def import_model(role: Role) -> None:
+    """Imports the check's model. transformers would do that at its first use, once the budget's clock runs."""
+    arch = _KINDS[_checked_as(role)][0].get("arch", _PROBE.arch)
+    importlib.import_module(f"transformers.models.{arch}.modeling_{arch}")
+
+
+def _checked_as(role: Role) -> Role:
+    return "encoder" if role == "classifier" else role
+
+
 class Probe:
     """A tiny model of the run's own kind, so that the check tries the kernels that the run will use."""
 
     def __init__(self, role: Role) -> None:
-        role = "encoder" if role == "classifier" else role
+        role = _checked_as(role)
         changes, self._ours, stock = _KINDS[role]
         shape = _PROBE.model_copy(update=changes)
         self._model = new_model(new_config(shape, None, {}, role), tuned=False, seed=0, role=role)
