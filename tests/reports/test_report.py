@@ -5,6 +5,7 @@ import pytest
 from support import metrics, read_json, write_lines
 
 import lmkiln
+from lmkiln.config.units import format_count
 
 HOSTILE = '</td></table><script>document.title="taken"</script><img src=x onerror="document.title=1"> &amp; नमस्ते'
 
@@ -81,3 +82,11 @@ def test_status_says_how_far_a_run_has_come(kiln, reference):
     status = kiln("status", reference, "--json").json
     assert (status["state"], status["step"], status["loss"]) == ("finished", 40, metrics(reference)[-1]["loss"])
     assert "not a run folder" in kiln.refusal("report", kiln.folder)
+
+
+def test_an_extended_runs_plan_tells_of_the_new_budget(kiln, copied_run):
+    kiln.here("resume", copied_run, "--budget", "50steps")
+    page = (copied_run / "report.html").read_text(encoding="utf-8")
+    tokens = format_count(metrics(copied_run)[-1]["tokens"])
+    assert f"<td>tokens</td><td>{tokens}</td><td>extended to 50steps; the choices below were made for 40steps" in page
+    assert "The budget was changed from 40steps to 50steps." in page

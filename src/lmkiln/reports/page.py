@@ -169,12 +169,9 @@ def _details(run: _Run) -> str:
     shown = (
         [samples[n] for n in np.unique(np.linspace(0, len(samples) - 1, _MOST_SAMPLES, dtype=int))] if samples else []
     )
-    plan = (
-        [(name, value, run.plan.reasons.get(name, "")) for name, value in run.plan.values().items()] if run.plan else []
-    )
     return (
         _table("Samples", ["Step", "Text"], shown, "text")
-        + _table("Plan", ["", "Value", "Reason"], plan)
+        + _table("Plan", ["", "Value", "Reason"], _plan_rows(run))
         + _table(
             "Data", ["", str(_ledger(run).get("unit", "records")).capitalize(), "Size"], _ledger_rows(_ledger(run))
         )
@@ -183,6 +180,20 @@ def _details(run: _Run) -> str:
             or "<h2>Events</h2>None."
         )
     )
+
+
+def _plan_rows(run: _Run) -> list[tuple[str, str, str]]:
+    """The plan is made once, so an extended run's rows say what the new budget has changed."""
+    if not run.plan:
+        return []
+    rows = {name: (value, run.plan.reasons.get(name, "")) for name, value in run.plan.values().items()}
+    if extensions := [row for row in run.course.history if "earlier_budget" in row]:
+        first = extensions[0]["earlier_budget"]
+        last = extensions[-1]
+        so_far = format_count(run.course.last.get("tokens", 0)) + ("" if run.summary else " so far")
+        rows["tokens"] = so_far, f"extended to {last['budget']}; the choices below were made for {first}"
+        rows["schedule"] = rows["schedule"][0], f"begun again after step {last['step']:,}, for the rest of the budget"
+    return [(name, *row) for name, row in rows.items()]
 
 
 def _ledger(run: _Run) -> Row:
@@ -215,6 +226,8 @@ def _events(course: Course) -> Iterator[tuple[int, str]]:
                 + f", on {row['resumed']} processes" * (row["resumed"] != 1)
                 + ".",
             )
+        if "earlier_budget" in row:
+            yield row["step"], f"The budget was changed from {row['earlier_budget']} to {row.get('budget')}."
     for row in course.notable:
         if "skipped" in row:
             yield row["step"], f"Skipped: a {row['skipped']} update."

@@ -45,7 +45,7 @@ class Budget:
             return True
         if self.total.is_time:
             end = self.total.amount - self.reserve_seconds
-            return state.step > 0 and state.seconds + self.step_seconds / 2 >= end
+            return state.step > 0 and state.seconds + self.step_seconds >= end
         return state.used(self.total.unit) >= self.total.amount
 
     def next_shape(self) -> tuple[int, int]:

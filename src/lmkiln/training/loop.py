@@ -33,6 +33,7 @@ from lmkiln.training.verdict import Judge
 
 _LEAST_SECONDS_BETWEEN_CHECKPOINTS = 30
 _CHECKPOINT_SHARE, _VALIDATION_SHARE, _SAMPLE_SHARE = 0.01, 0.1, 0.005
+_VALIDATION_MARGIN = 1.3  # One validation can take this much longer than the one before.
 _SAMPLE_MARKS = (0.1, 0.3, 0.6)
 _FEW_STEPS = 10
 Row = dict[str, Any]
@@ -59,6 +60,7 @@ class Trainer:
         self.trying: str | None = None  # The automatic choice to give up if the first step fails.
         self.should_stop: Callable[[], bool] = lambda: False
         self._save_seconds = self._validation_seconds = self._saved_at = self._sample_seconds = self._noted_at = 0.0
+        self._has_validated = False  # Until then, `_validation_seconds` is a guess from the rehearsal.
         self._needs_compiling, self._is_stopping = plan.setup.compiler == "torch.compile", False
 
     def _now(self) -> float:
@@ -124,6 +126,7 @@ class Trainer:
             self._record(state.last_row)
         if self.validator.best and state.step:
             self._validate(self.plan.block_length)  # The finished model may remain the best.
+        self.keeper.note(state, earlier_budget=state.leg.budget, budget=self.options.budget)
         start = state.used(parse_duration(self.options.budget).unit)
         state.leg = Leg(budget=self.options.budget, start=start, start_factor=state.factor if state.step else None)
         state.progress, state.last_row, state.validations_since_best = 0.0, None, 0
@@ -220,13 +223,16 @@ class Trainer:
         # In case validation fails. An earlier model stays until its successor is known to be sound.
         is_saved = not self.group.leaders(self._model_folder.exists()) and self._save_unvalidated_model()
         self.reporter.phase("final validation")
+        started = self._now()
         metrics = self.validator.measure(plan.block_length)
+        with_another = 2 * self._now() - started + self._save_seconds
+        may_average = not self._budget.total.is_time or with_another < self._budget.total.amount
         if state.last_row:
             self._record(state.last_row | prefixed("valid", metrics))
             state.last_row = None
             self._checkpoint()
         judge = Judge(self.task, plan, self.stepper, state, metrics)
-        metrics, kept_step = self.validator.choose(metrics, state)
+        metrics, kept_step = self.validator.choose(metrics, state, may_average)
         loss, is_last = metrics["loss"], kept_step == state.step
         if not math.isfinite(loss) or (is_last and state.guard.bad_in_a_row > 1 and guard.is_spike(loss, state.guard)):
             if is_saved and self.group.is_leader:
@@ -300,9 +306,16 @@ class Trainer:
 
     def _is_spent(self) -> bool:
         validation, budget = self.plan.validation, self._budget
-        ending = 2 * self._save_seconds + (1.1 + validation.averages) * self._validation_seconds + 0.1
+        # An average of weights needs a validation of its own. It exists only after an earlier one.
+        is_cheap = self._validation_seconds <= _VALIDATION_SHARE / 2 * budget.total.amount
+        validations = 2 if self.state.averaged and is_cheap else 1
+        ending = self._seconds_to_end(validations)
         budget.reserve_seconds = ending + validation.tuning_share * (budget.total.amount - self.state.leg.start)
         return budget.is_spent()
+
+    def _seconds_to_end(self, validations: int) -> float:
+        """Returns how long this many validations and the last saves may take."""
+        return validations * _VALIDATION_MARGIN * self._validation_seconds + 2 * self._save_seconds + 0.2
 
     def _record(self, row: Row) -> None:
         self.keeper.record(row)
@@ -327,7 +340,12 @@ class Trainer:
             return crossed(parse_duration(self.options.evaluate_every), before, self.state)
         times, total = self.plan.validation.times, self._budget.total
         with_the_rest = self.state.validation_seconds + (2 + self.plan.validation.averages) * self._validation_seconds
-        if total.is_time and with_the_rest > _VALIDATION_SHARE * total.amount:
+        if self.plan.validation.cost > 1 and not self._has_validated:
+            # The cost of decoding can't be guessed well, and the time kept for the end rests on it. So it is measured.
+            is_affordable = self.state.seconds + self._seconds_to_end(2) < total.amount
+        else:
+            is_affordable = with_the_rest <= _VALIDATION_SHARE * total.amount
+        if total.is_time and not is_affordable:
             return False
         return int(self._budget.progress() * times) > int(self.state.progress * times)
 
@@ -336,6 +354,7 @@ class Trainer:
         started = self._now()
         metrics = self.validator.measure(length)
         self._validation_seconds = self._now() - started
+        self._has_validated = True
         self.state.validation_seconds += self._validation_seconds
         self.validator.note(metrics, self.state)
         return metrics

@@ -69,14 +69,14 @@ class Validator:
     def is_out_of_patience(self, state: TrainState) -> bool:
         return 0 < self._plan.validation.patience <= state.validations_since_best
 
-    def choose(self, metrics: Metrics, state: TrainState) -> tuple[Metrics, int | None]:
+    def choose(self, metrics: Metrics, state: TrainState, may_average: bool) -> tuple[Metrics, int | None]:
         """Puts in place the best of the last weights, the best earlier ones and the average. Returns its metrics
         and its step, which for the average is None. The state stays as the last checkpoint has it."""
         if not self.best:
             return metrics, state.step
         state = state.model_copy()
         self.note(metrics, state)
-        if state.averaged > 1:
+        if may_average and state.averaged > 1:
             self._load(self.average)
             if self.beats(averaged := self.measure(self._plan.block_length), state.best_metrics):
                 return averaged, None
