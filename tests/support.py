@@ -104,11 +104,13 @@ def train_here(task, *sources, **options):
 
 def assert_close_runs(run, reference, tolerance=2e-3):
     """The same data and rates exactly, and the same losses to rounding."""
+    assert "valid_loss" in metrics(reference)[-1]
     for row, wanted in zip(metrics(run), metrics(reference), strict=True):
-        for name in ("step", "tokens", "position", "blocks", "length", "lr", "valid_examples"):
-            assert row.get(name) == wanted.get(name)
-        for name in ("loss", "valid_loss"):
-            assert row.get(name) == pytest.approx(wanted.get(name), abs=tolerance)
+        for name in ("step", "tokens", "position", "blocks", "length", "lr"):
+            assert row[name] == wanted[name]
+        assert row["loss"] == pytest.approx(wanted["loss"], abs=tolerance)
+        assert row.get("valid_loss") == pytest.approx(wanted.get("valid_loss"), abs=tolerance)
+        assert row.get("valid_examples") == wanted.get("valid_examples")  # Only a classifier counts them.
 
 
 def assert_same_run(run, reference):

@@ -1,15 +1,37 @@
+"""Each recipe in examples/ takes a step at a reduced size, with the settings that it is written for."""
+
+import math
+
 import pytest
 from support import ROOT
 
 SMALL = ["--model.layers", "2", "--model.width", "48", "--budget", "100steps", "--dry-run", "--json"]
-REDUCED = {
-    "bert-in-a-day.toml": ["--batch-ramp", "128", "1024", "--clean.max-tokens-per-character", "1"],
-    "gpt2-124m.toml": ["--batch-tokens", "1024", "--tokenizer", "bytes"],
-}
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.name)
-def test_a_recipe_takes_a_step_at_reduced_size(kiln, text, recipe):
-    task, arch = ("masked", "modernbert") if "bert" in recipe.name else ("causal", "gpt2")
-    result = kiln.here("train", "--config", recipe, task, text, *SMALL, *REDUCED[recipe.name]).json
-    assert result["plan"]["model"]["arch"] == arch and 0 < result["loss"] < 8
+def dry_run(kiln, recipe, task, *arguments):
+    result = kiln.here("train", "--config", ROOT / "examples" / recipe, task, *arguments, *SMALL).json
+    # An untrained model finds every token about equally likely.
+    assert result["loss"] == pytest.approx(math.log(result["plan"]["model"]["vocab_size"]), abs=0.3)
+    return result["plan"]
+
+
+def test_every_recipe_is_tested_here():
+    assert {path.name for path in (ROOT / "examples").glob("*.toml")} == {"bert-in-a-day.toml", "gpt2-124m.toml"}
+
+
+def test_the_gpt2_recipe_has_the_settings_of_llm_c(kiln, text):
+    plan = dry_run(kiln, "gpt2-124m.toml", "causal", text, "--batch-tokens", "1024", "--tokenizer", "bytes")
+    model = {"arch": "gpt2", "heads": 12, "context": 1024, "dropout": 0}
+    optimizer = {"name": "adamw", "matrix_lr": 6e-4, "betas": [0.9, 0.95], "weight_decay": 0.1, "clip": 1}
+    assert {name: plan["model"][name] for name in model} == model
+    assert {name: plan["optimizer"][name] for name in optimizer} == optimizer
+    assert plan["schedule"] == {"name": "cosine", "warmup": "700steps", "flat": 0}
+
+
+def test_the_bert_recipe_masks_a_quarter_of_short_rows_in_a_growing_batch(kiln, text):
+    reduced = ["--batch-ramp", "128", "1024", "--clean.max-tokens-per-character", "1"]
+    plan = dry_run(kiln, "bert-in-a-day.toml", "masked", text, *reduced)
+    assert plan["model"]["arch"] == "modernbert"
+    assert plan["model"]["output_share"] == 0.25
+    assert {stage["length"] for stage in plan["stages"]} == {128}
+    assert [plan["stages"][end]["tokens"] for end in (0, -1)] == [128, 1024]

@@ -118,7 +118,8 @@ def test_two_ranks_train_as_one_does(kiln, text, task, parallel):
         not (kiln.folder / "two/notices.jsonl").exists()
         or b"Restarting" not in (kiln.folder / "two/notices.jsonl").read_bytes()
     )
-    assert two.get("valid_examples", 7) == 7
+    if task == "classify":  # Two ranks can't share seven examples evenly.
+        assert two["valid_examples"] == 7
     saved, wanted = (load_file(run / "model/model.safetensors") for run in (kiln.folder / "two", one))
     assert {name: x.shape for name, x in saved.items()} == {name: x.shape for name, x in wanted.items()}
     assert read_json(kiln.folder / "two/model/config.json") == read_json(one / "model/config.json")

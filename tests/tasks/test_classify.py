@@ -64,12 +64,12 @@ def test_pairs_with_large_scores_from_a_decoder(kiln, reference):
         "run",
         "--json",
     ).json
-    assert summary["valid_pearson"] > 0.9 and summary["valid_mse"] < 250**2 and not summary["skipped_steps"]
+    assert summary["valid_pearson"] > 0.99 and summary["valid_mse"] < 50**2 and not summary["skipped_steps"]
     (score,) = lmkiln.predict(kiln.folder / "run", [(first[0], second[0])])
     stock = pipeline("text-classification", model=str(kiln.folder / "run/model"))(
         {"text": first[0], "text_pair": second[0]}
     )
-    assert score == pytest.approx(stock["score"], rel=1e-4) == pytest.approx(rows[0]["price"], abs=400)
+    assert score == pytest.approx(stock["score"], rel=1e-4) == pytest.approx(rows[0]["price"], abs=50)
     with pytest.raises(lmkiln.InputError, match="this model takes a pair"):
         lmkiln.predict(kiln.folder / "run", "only one")
 

@@ -6,7 +6,7 @@ import pytest
 import sentencepiece
 import torch
 import transformers
-from support import assert_card_runs, read_json, toy_pairs, write_lines, write_pairs
+from support import assert_card_runs, metrics, read_json, toy_pairs, write_lines, write_pairs
 
 import lmkiln
 
@@ -167,4 +167,6 @@ def test_bart_is_tuned_on_summaries(kiln, published):
         row["decoder_input_ids"][:2] == [2, 0]
         and read_json(kiln.folder / "run/model/config.json")["model_type"] == "bart"
     )
-    assert summary["initial_valid_rouge_l"] > 40 and summary["valid_loss"] <= summary["initial_valid_loss"]
+    assert summary["initial_valid_rouge_l"] > 40
+    # The summary is of the best model, which may be the base itself.
+    assert metrics(kiln.folder / "run")[-1]["valid_loss"] < summary["initial_valid_loss"]

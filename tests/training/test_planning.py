@@ -51,10 +51,21 @@ def test_a_short_single_pass_is_not_regularised():
 
 
 @pytest.mark.parametrize(
-    ("budget", "lengths"), [("2M-tokens", [256]), ("100M-tokens", [256, 512]), ("20B-tokens", [512, 2048])]
+    ("budget", "lengths"),
+    [("2M-tokens", [128]), ("3M-tokens", [256]), ("100M-tokens", [256, 512]), ("20B-tokens", [512, 2048])],
 )
-def test_a_decoders_early_rows_are_never_cut_below_256(budget, lengths):
-    assert [stage.length for stage in plan_for(budget=budget).stages] == lengths
+def test_a_decoders_rows_are_below_256_only_in_a_brief_run(kiln, text, monkeypatch, budget, lengths):
+    """The planner is the command's own, told that there is enough text for one pass."""
+    real_plan = Planner.plan
+
+    def plan_with_endless_text(planner, *arguments):
+        planner.data_tokens = 10**11
+        return real_plan(planner, *arguments)
+
+    monkeypatch.setattr(Planner, "plan", plan_with_endless_text)
+    options = ["--model.layers", "1", "--model.width", "32", "--batch-tokens", "2048", "--no-compile"]
+    result = kiln.here("train", "causal", text, *options, "--budget", budget, "--dry-run", "--json")
+    assert [stage["length"] for stage in result.json["plan"]["stages"]] == lengths
 
 
 def test_a_new_decoder_gets_a_batch_of_2048_in_a_short_run(kiln):
