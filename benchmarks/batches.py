@@ -21,13 +21,12 @@ from pathlib import Path
 import numpy as np
 from common import hardware
 
-from lmkiln import machine
-from lmkiln.config.loading import build
-from lmkiln.config.options import TrainOptions
+from lmkiln.config.loader import build
 from lmkiln.config.plan import Plan, Stage
-from lmkiln.data.preparation import Preparation
-from lmkiln.events import Reporter
-from lmkiln.tasks import TASKS
+from lmkiln.data.preparing.preparation import Preparation
+from lmkiln.tasks import TASKS, AllOptions
+from lmkiln.util import machine
+from lmkiln.util.events import Reporter
 
 TOKENS_A_GPU, STEPS, ROUNDS = 65536, 120, 3
 MOST_BYTES_IN_MEMORY = 32_000_000  # Of a store's ids.
@@ -78,7 +77,7 @@ def write_data(large_pairs):
 
 
 def prepared(kind, given):
-    options = build(TrainOptions, {"task": kind, "vocab_size": 4096}, given)
+    options = build(AllOptions, {"task": kind, "vocab_size": 4096}, given)
     task = TASKS[kind](Preparation(options, None, Path(tempfile.mkdtemp(dir=".")), None, Reporter()))
     if given is LARGE and task.data.tokens * task.tokenizer.dtype.itemsize <= MOST_BYTES_IN_MEMORY:
         sys.exit("The large store's ids fit in memory. Raise --large-pairs.")

@@ -13,7 +13,7 @@ import sentencex
 from common import LMKILN, hardware, measure, read_folder, read_lines
 from rapidfuzz.distance import Levenshtein
 
-from lmkiln.data.treebank import detokenize
+from lmkiln.tasks.seq2seq.treebank import detokenize
 
 
 def corpus(pairs_folder, books, size):

@@ -28,7 +28,7 @@ from common import LMKILN, hardware
 from safetensors.numpy import load_file
 from soak_jobs import COMMON, STEPS, jobs, write_data
 
-PRELOADED = ["lmkiln.cli", "lmkiln.runtime.jobs", "lmkiln.training.startup", "lmkiln.exports.exporting", "peft"]
+PRELOADED = ["lmkiln.cli", "lmkiln.training.jobs", "lmkiln.training.startup", "lmkiln.exports.conversion", "peft"]
 PRELOADED += [f"transformers.models.{name}.modeling_{name}" for name in ("qwen3", "modernbert", "mbart")]
 PRELOADED += ["gguf", "ctranslate2", "sacrebleu", "torch._dynamo"]
 USERS_FILES = ("LICENSE", ".git/HEAD")

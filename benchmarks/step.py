@@ -12,7 +12,7 @@ import torch
 from common import hardware, spread
 from turns import suspended_run
 
-from lmkiln.machine import keep_freed_memory
+from lmkiln.util.machine import keep_freed_memory
 
 VOCABULARY, LENGTH = 2048, 256
 

@@ -15,7 +15,7 @@ import judge
 from common import hardware, read_file, spread
 
 import lmkiln
-from lmkiln.machine import keep_freed_memory
+from lmkiln.util.machine import keep_freed_memory
 
 WIDTHS = (64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 1024)
 

@@ -18,8 +18,8 @@ import psutil
 import pytest
 
 import lmkiln
-from lmkiln import machine
 from lmkiln.cli import main
+from lmkiln.util import machine
 
 ROOT = Path(__file__).parents[1]
 ANIMALS = ["cat", "dog", "owl", "fox", "hen"]

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lmkiln.errors import InputError, LmkilnError, Stopped
+from lmkiln.util.errors import InputError, LmkilnError, Stopped
 
 if TYPE_CHECKING:
     from lmkiln.api import (
@@ -24,13 +24,14 @@ if TYPE_CHECKING:
         status,
         train,
     )
-    from lmkiln.data.rows import NO_TARGET, Batch
-    from lmkiln.tasks import Task
+    from lmkiln.data.batching.batch import NO_TARGET, Batch
+    from lmkiln.tasks import ExampleTask, Task
 
 __version__ = "0.1.0"
 __all__ = [
     "NO_TARGET",
     "Batch",
+    "ExampleTask",
     "InputError",
     "LmkilnError",
     "Stopped",
@@ -58,7 +59,13 @@ def __getattr__(name: str) -> Any:
     """The functions load on first use, so that `--help` and a worker's start stay quick."""
     if name not in __all__:
         raise AttributeError(f"module 'lmkiln' has no attribute {name!r}")
-    module = {"Task": "tasks", "Batch": "data.rows", "NO_TARGET": "data.rows"}.get(name, "api")
+    places = {
+        "Task": "tasks",
+        "ExampleTask": "tasks",
+        "Batch": "data.batching.batch",
+        "NO_TARGET": "data.batching.batch",
+    }
+    module = places.get(name, "api")
     return getattr(importlib.import_module(f"lmkiln.{module}"), name)
 
 

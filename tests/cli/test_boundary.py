@@ -10,7 +10,7 @@ import pytest
 from support import TINY, posix_only, reviews, sentences, wait_until, write_lines
 
 import lmkiln
-from lmkiln.data.corpus import Corpus
+from lmkiln.data.reading.corpus import Corpus
 
 pytestmark = posix_only
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full, or names of any bytes")
@@ -77,7 +77,7 @@ def test_a_worker_is_restarted_only_for_an_error_that_may_pass(kiln, text, numbe
     fault = f"""
         import errno
 
-        @around("lmkiln.runtime.jobs:run")
+        @around("lmkiln.training.jobs:run")
         def _(*_):
             raise OSError(errno.{number}, os.strerror(errno.{number}), "there")
     """

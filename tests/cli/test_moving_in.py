@@ -9,7 +9,7 @@ from support import ROOT
 
 import lmkiln
 from lmkiln.cli import completion, main
-from lmkiln.cli.parsing import COMMANDS, flags_of
+from lmkiln.cli.parser import COMMANDS, flags_of
 from lmkiln.config.foreign import _ANSWERS
 from lmkiln.tasks import TASKS
 

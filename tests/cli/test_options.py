@@ -4,9 +4,9 @@ import pytest
 from support import TINY, read_json, write_lines
 
 from lmkiln.cli import main
-from lmkiln.config.loading import build, read_config
-from lmkiln.config.options import TrainOptions
+from lmkiln.config.loader import build, read_config
 from lmkiln.config.units import Duration, parse_duration
+from lmkiln.tasks import AllOptions
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_flags_win_over_a_runs_own_file_and_a_dry_run_writes_nothing(kiln, refer
 def test_a_config_reads_as_editors_save_it(tmp_path, encoding, newline):
     lines = ['budget = "5min"', "batch-tokens = 512", "[data]", 'sources = ["café"]', ""]
     (tmp_path / "a.toml").write_bytes(newline.join(lines).encode(encoding))
-    options = build(TrainOptions, read_config(TrainOptions, tmp_path / "a.toml"))
+    options = build(AllOptions, read_config(AllOptions, tmp_path / "a.toml"))
     assert (options.budget, options.batch_tokens, options.data.sources) == ("5min", 512, ["café"])
 
 

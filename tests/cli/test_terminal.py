@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from support import TINY, posix_only
 
-from lmkiln.display import display
+from lmkiln.api.display import display
 
 
 @posix_only

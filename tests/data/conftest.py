@@ -11,8 +11,8 @@ import pytest
 
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading import blocks, find_files, plain, read_pieces, tables
-from lmkiln.errors import InputError
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
 
 
 class Reader:

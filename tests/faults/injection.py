@@ -56,7 +56,7 @@ def before(target, action):
 def at_step(steps, action):
     """Calls `action(stepper)` inside the forward and backward pass of each of these steps."""
 
-    @around("lmkiln.training.stepping:Stepper._gradients")
+    @around("lmkiln.training.step:Stepper._gradients")
     def _(original, stepper, batch, step):
         if step in steps:
             action(stepper)

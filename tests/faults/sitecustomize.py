@@ -3,7 +3,7 @@
 import os
 import sys
 
-if "lmkiln.runtime.worker" in sys.orig_argv:
+if "lmkiln.supervisor.worker" in sys.orig_argv:
     import injection
 
     exec(os.environ["FAULT"], vars(injection))

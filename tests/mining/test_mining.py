@@ -72,7 +72,7 @@ def test_it_continues_after_a_kill_and_compresses_its_index(kiln, embedder):
     cache, hidden = kiln.use_own_cache(), range(0, 9000, 100)
     write_lines(kiln.folder / "text.txt", [*map(sentence, range(9000)), *(sentence(n, 1) for n in hidden)])
     command = ["mine", "text.txt", "--data.documents", "line", "--model", embedder, "--memory", "1MB", "--json"]
-    stall = "import lmkiln.cli, lmkiln.events as e, time\n"
+    stall = "import lmkiln.cli, lmkiln.util.events as e, time\n"
     stall += "e.Reporter.progress = lambda _, x=None: x and time.sleep(99)\nlmkiln.cli.main()"
     running = kiln.start(*command, program=["-c", stall])
     wait_until(lambda: list(cache.glob("data/vectors-*/*.npy")))

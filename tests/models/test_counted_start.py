@@ -4,10 +4,11 @@ import torch
 from support import metrics, read_json, sentences, train_here, write_lines, write_pairs
 
 from lmkiln.config.plan import Shape
-from lmkiln.models.building import new_model
+from lmkiln.models.builder import new_model
 from lmkiln.models.configs import new_config
 from lmkiln.models.counted_start import start_decoder, start_translator
-from lmkiln.models.kernels.products import Products
+from lmkiln.models.kernels.matmuls import Matmuls
+from lmkiln.tasks.kinds import DECODER, ENCODER_DECODER
 
 SHAPE = Shape(arch="qwen3", layers=1, width=64, heads=2, mlp=64, context=16, vocab_size=60, parameters=0)
 
@@ -15,8 +16,8 @@ SHAPE = Shape(arch="qwen3", layers=1, width=64, heads=2, mlp=64, context=16, voc
 @pytest.mark.parametrize("fields", [{}, {"num_key_value_heads": 1}])
 def test_a_stock_decoder_predicts_the_counted_pairs_and_looks_back(fields):
     ids = np.random.default_rng(0).choice([1, 7], 40_000, p=[0.75, 0.25]).cumsum() % 50
-    model = new_model(new_config(SHAPE, None, fields), tuned=True, seed=0)
-    start_decoder(model, [ids.astype(np.uint16)], Products(), seed=0)
+    model = new_model(new_config(SHAPE, None, fields, DECODER), tuned=True, seed=0, kind=DECODER)
+    start_decoder(model, [ids.astype(np.uint16)], Matmuls(), seed=0)
     model.set_attn_implementation("eager")
     output = model(torch.tensor([[*ids[:9], 20]]), output_attentions=True)
     probabilities = output.logits[0, -1].softmax(0)
@@ -27,7 +28,7 @@ def test_a_stock_decoder_predicts_the_counted_pairs_and_looks_back(fields):
 def test_words_start_nearest_to_their_translations():
     sources = np.random.default_rng(0).integers(5, 30, (2000, 6))
     shape = SHAPE.model_copy(update={"arch": "mbart", "decoder_layers": 1})
-    model = new_model(new_config(shape, None, {}, "seq2seq"), tuned=True, seed=0, role="seq2seq")
+    model = new_model(new_config(shape, None, {}, ENCODER_DECODER), tuned=True, seed=0, kind=ENCODER_DECODER)
     start_translator(model, [(ids.tolist(), (ids + 25).tolist()) for ids in sources], seed=0)
     vectors = model.model.shared.weight
     assert (vectors[5:30] @ vectors[30:55].T).argmax(1).tolist() == list(range(25)) and vectors[55:].norm(dim=1).all()
@@ -42,6 +43,6 @@ def test_a_short_run_learns_more_from_it(tmp_path, monkeypatch, task):
     sources = [] if task == "seq2seq" else [text]
     counted = train_here(task, *sources, **options, out=tmp_path / "counted")
     assert read_json(counted / "plan.json")["bigram_tokens"] > 25 * 1024
-    monkeypatch.setattr("lmkiln.training.planning.Planner._counted_tokens", lambda *_: 0)
+    monkeypatch.setattr("lmkiln.planning.planner.Planner._counted_tokens", lambda *_: 0)
     plain = train_here(task, *sources, **options, out=tmp_path / "plain")
     assert sum(row["loss"] for row in metrics(counted)) < 0.97 * sum(row["loss"] for row in metrics(plain))

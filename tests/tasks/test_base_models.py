@@ -20,14 +20,14 @@ from transformers import (
 import lmkiln
 from lmkiln.config.options import ModelOptions
 from lmkiln.config.plan import Setup
-from lmkiln.data.masking import Masker
-from lmkiln.data.rows import cut_rows
-from lmkiln.events import Reporter
-from lmkiln.inference.loading import load
-from lmkiln.models.building import load_model
+from lmkiln.data.batching.blocks import cut_rows
+from lmkiln.models.builder import load_model
 from lmkiln.models.configs import base_config, context_of
-from lmkiln.models.decoder_loss import decoder_loss
-from lmkiln.models.encoder_loss import encoder_loss
+from lmkiln.models.forward.decoder import decoder_loss
+from lmkiln.models.forward.encoder import encoder_loss
+from lmkiln.tasks.masked.masks import Masker
+from lmkiln.tasks.trained_model import load
+from lmkiln.util.events import Reporter
 
 SHORT = ["--data.length", "32", "--batch-tokens", "128", "--out", "run", "--json"]
 DOCUMENTS = ["It was a dark and stormy night, and the rain fell in torrents.", " ".join(sentences(12))]

@@ -18,13 +18,13 @@ from support import ROOT, reviews, sentences, write_lines, write_pairs
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import lmkiln
-from lmkiln.config.loading import build
-from lmkiln.config.options import TrainOptions
+from lmkiln.config.loader import build
 from lmkiln.config.plan import Plan, Stage
-from lmkiln.data import example_store, sharding
-from lmkiln.data.preparation import Preparation
-from lmkiln.events import Reporter
-from lmkiln.tasks import TASKS
+from lmkiln.data.preparing import example_store
+from lmkiln.data.preparing import shards as sharding
+from lmkiln.data.preparing.preparation import Preparation
+from lmkiln.tasks import TASKS, AllOptions
+from lmkiln.util.events import Reporter
 
 DIGESTS = ROOT / "tests" / "stored" / "batches.json"
 
@@ -115,7 +115,7 @@ def opened(name):
     """The task, with its data prepared from the files in the current folder."""
     kind, given = CASES[name]
     kind, task = (TASKS[kind], kind) if isinstance(kind, str) else (kind, "own")
-    options = build(TrainOptions, {"task": task, "tokenizer": "bytes", "seed": 5}, given)
+    options = build(AllOptions, {"task": task, "tokenizer": "bytes", "seed": 5}, given)
     run = Path(tempfile.mkdtemp(dir=Path.cwd()))
     return kind(Preparation(options, None, run, None, Reporter()))
 

@@ -15,8 +15,8 @@ from support import ANIMALS, metrics, read_json, train_here, write_lines
 
 import lmkiln
 from lmkiln.devices.device import Device
-from lmkiln.models.decoder_loss import Qwen3Loss
-from lmkiln.training.stepping import Stepper
+from lmkiln.models.forward.decoder import Qwen3Loss
+from lmkiln.training.step import Stepper
 
 KINDS = ["causal", "causal llama", "masked", "masked bert", "seq2seq", "classify bert", "chat", "chat llama"]
 

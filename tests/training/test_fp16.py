@@ -4,11 +4,12 @@ import pytest
 from support import TINY_OPTIONS, assert_same_run, metrics, read_json, train_here
 
 import lmkiln
-from lmkiln.errors import LmkilnError
-from lmkiln.models.decoder_loss import Qwen3Loss
-from lmkiln.training import loss_scale, stepping
+from lmkiln.models.forward.decoder import Qwen3Loss
+from lmkiln.runs import loss_scale
+from lmkiln.runs.loss_scale import LossScale
+from lmkiln.training import step as stepping
 from lmkiln.training.loop import Trainer
-from lmkiln.training.loss_scale import LossScale
+from lmkiln.util.errors import LmkilnError
 
 
 def train(text, out, budget, precision="fp16", **options):

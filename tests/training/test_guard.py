@@ -5,7 +5,7 @@ import math
 from support import metrics, read_json
 
 POISON = """
-    @around("lmkiln.training.stepping:Stepper.gradients")
+    @around("lmkiln.training.step:Stepper.gradients")
     def _(original, stepper, batch, step, *rest):
         loss, norm, tokens = found = original(stepper, batch, step, *rest)
         if step in {steps}:

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 from support import read_json, train_here, write_pairs
 
-from lmkiln.clock import AwakeClock
 from lmkiln.training.loop import Trainer
-from lmkiln.training.stepping import Stepper
+from lmkiln.training.step import Stepper
 from lmkiln.training.validation import Validator
+from lmkiln.util.clock import AwakeClock
 
 
 @pytest.mark.parametrize(("guess", "first", "growth"), [(4.25, 1.9, 1.0), (0.9, 0.5, 1.25), (1.0, 4.0, 1.1)])
@@ -16,7 +16,7 @@ def test_a_translation_budget_is_used_nearly_whole_and_never_overrun(tmp_path, m
     """The rehearsal guesses what a validation takes. In truth it takes `first`, and each later one a little more."""
     clock = SimpleNamespace(seconds=0.0, validation=first)
     gradients = Stepper.gradients
-    rehearse = Trainer.rehearse
+    take_dry_steps = Trainer.take_dry_steps
 
     def timed_gradients(stepper, batch, step, *rest):
         clock.seconds += 0.9 if step else 0
@@ -28,7 +28,7 @@ def test_a_translation_budget_is_used_nearly_whole_and_never_overrun(tmp_path, m
         return {"loss": 1 / clock.seconds}
 
     def guessing_rehearse(trainer, batches):
-        rehearse(trainer, batches)
+        take_dry_steps(trainer, batches)
         trainer._validation_seconds = guess
 
     monkeypatch.setattr(AwakeClock, "now", lambda _: clock.seconds)

@@ -6,24 +6,26 @@ import torch
 from support import TINY, metrics, read_json, sentences, write_lines
 
 import lmkiln
-from lmkiln.config.loading import build
-from lmkiln.config.options import TrainOptions
+from lmkiln.config.loader import build
 from lmkiln.config.plan import Setup
-from lmkiln.data.rows import NO_TARGET, Batch, random_batch
+from lmkiln.data.batching.batch import NO_TARGET, Batch
+from lmkiln.data.batching.blocks import random_batch
 from lmkiln.devices.device import Device
-from lmkiln.events import Reporter
-from lmkiln.models.building import new_model
+from lmkiln.models.builder import new_model
 from lmkiln.models.configs import new_config
-from lmkiln.models.decoder_loss import decoder_loss
+from lmkiln.models.forward.decoder import decoder_loss
+from lmkiln.planning.planner import Planner
+from lmkiln.tasks import AllOptions
+from lmkiln.tasks.kinds import DECODER
 from lmkiln.training.optimizer import orthogonalise
-from lmkiln.training.planning import Planner
-from lmkiln.training.stepping import Stepper
+from lmkiln.training.step import Stepper
+from lmkiln.util.events import Reporter
 
 
 def gradients(batch, micro_batch_tokens):
-    options = build(TrainOptions, {"task": "causal", "budget": "10steps", "model.width": 32, "data.length": 16})
+    options = build(AllOptions, {"task": "causal", "budget": "10steps", "model.width": 32, "data.length": 16})
     plan = Planner(options, 10**6, 300, lambda shape: shape).plan(Setup(micro_batch_tokens=micro_batch_tokens), None)
-    model = new_model(new_config(plan.model, None, {}), tuned=False, seed=0)
+    model = new_model(new_config(plan.model, None, {}, DECODER), tuned=False, seed=0, kind=DECODER)
     loss, _, _ = Stepper(decoder_loss(model, plan.setup), plan, Device("cpu"), 0, Reporter()).gradients(batch, 1)
     return loss, torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 

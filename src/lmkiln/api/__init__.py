@@ -3,25 +3,25 @@
 Options are keyword arguments, named like the flags: `batch_tokens=4096`, `model={"layers": 4}`.
 """
 
-from lmkiln.api import inspecting, making, training, using
-from lmkiln.runtime.failures import explained
+from lmkiln.api import artifacts, inference, inspection, training
+from lmkiln.supervisor.failures import explained
 
-batches = explained(inspecting.batches)
-cache = explained(inspecting.cache)
-doctor = explained(inspecting.doctor)
-records = explained(inspecting.records)
-status = explained(inspecting.status)
-export = explained(making.export)
-mine = explained(making.mine)
-report = explained(making.report)
+batches = explained(inspection.batches)
+cache = explained(inspection.cache)
+doctor = explained(inspection.doctor)
+records = explained(inspection.records)
+status = explained(inspection.status)
+export = explained(artifacts.export)
+mine = explained(artifacts.mine)
+report = explained(artifacts.report)
 demo = explained(training.demo)
 prepare = explained(training.prepare)
 resume = explained(training.resume)
 train = explained(training.train)
-evaluate = explained(using.evaluate)
-generate = explained(using.generate)
-predict = explained(using.predict)
-score = explained(using.score)
+evaluate = explained(inference.evaluate)
+generate = explained(inference.generate)
+predict = explained(inference.predict)
+score = explained(inference.score)
 
 __all__ = [
     "batches",

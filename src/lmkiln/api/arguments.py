@@ -7,15 +7,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
-from lmkiln import own_code
-from lmkiln.data.corpus import Corpus
+from lmkiln.api.display import display
 from lmkiln.data.reading import read_lines
-from lmkiln.display import display
-from lmkiln.errors import InputError
-from lmkiln.events import Reporter
-from lmkiln.files import written
-from lmkiln.hub import locate
-from lmkiln.models.importing import imported
+from lmkiln.data.reading.corpus import Corpus
+from lmkiln.hub.names import locate
+from lmkiln.models.foreign_checkpoints import imported
+from lmkiln.util import own_code
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
+from lmkiln.util.files import written
 
 Location = str | os.PathLike[str]
 Sources = Location | Sequence[Location]

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from lmkiln.cli.signals import unwinding_on_signals
 from lmkiln.cli.streams import flush_streams, open_streams, print_error
-from lmkiln.errors import LmkilnError
-from lmkiln.runtime.failures import explaining
+from lmkiln.supervisor.failures import explaining
+from lmkiln.util.errors import LmkilnError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(words: list[str]) -> int:
     from lmkiln.cli import completion
-    from lmkiln.cli.parsing import parse
+    from lmkiln.cli.parser import parse
 
     if words[:1] == ["--completion"]:
         print(completion.script(" ".join(words[1:])))

@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln import api
-from lmkiln.api.inspecting import record_pieces
-from lmkiln.api.using import result_line, stream_generated, stream_predicted
+from lmkiln.api.display import printable
+from lmkiln.api.inference import result_line, stream_generated, stream_predicted
+from lmkiln.api.inspection import record_pieces
 from lmkiln.cli.conversation import converse
-from lmkiln.cli.parsing import Invocation
+from lmkiln.cli.parser import Invocation
 from lmkiln.config.units import format_bytes, format_count, format_seconds
-from lmkiln.display import printable
-from lmkiln.errors import InputError
-from lmkiln.runtime.runs import quoted
-from lmkiln.seat import launched_seat
-from lmkiln.tasks import TASKS, Task
+from lmkiln.distributed.ranks import launched_rank_info
+from lmkiln.supervisor.commands import quoted
+from lmkiln.tasks import DEFAULT_TASK, TASKS
+from lmkiln.util.errors import InputError
 
 Result = dict[str, Any]
 
@@ -26,7 +26,7 @@ def run(call: Invocation) -> int:
         _STREAMED[call.command](call)
         return 0
     result = getattr(api, call.command)(*call.arguments, **call.options)
-    if not (call.command in ("train", "resume", "prepare") and (seat := launched_seat()) and seat.rank):
+    if not (call.command in ("train", "resume", "prepare") and (rank_info := launched_rank_info()) and rank_info.rank):
         print(json.dumps(result) if call.json else printable(_DESCRIBED[call.command](result)))
     return 0 if result.get("ok", True) else 1
 
@@ -111,8 +111,14 @@ def _describe_run(result: Result) -> str:
         f"{before}Validation {_metrics_of(result, 'valid_')}{kept}.\n{warning}\n"
         f"Sample:\n{sample}\n\n"
         f"Report: {Path(result['run']) / 'report.html'}\n"
-        f"Try it: lmkiln {TASKS.get(result['task'], Task).next_command.format(quoted(result['run']))}"
+        f"Try it: lmkiln {_next_command(result)}"
     )
+
+
+def _next_command(result: Result) -> str:
+    if "code" in result:  # Only a user's own task can read its records.
+        return f"evaluate {quoted(result['run'])} DATA --code {quoted(result['code'])}"
+    return TASKS.get(result["task"], TASKS[DEFAULT_TASK]).next_command.format(quoted(result["run"]))
 
 
 def _describe_demo(result: Result) -> str:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from lmkiln.cli.parsing import COMMANDS, choices_of, flags_of
-from lmkiln.config.loading import fields_of, flag
-from lmkiln.errors import InputError
+from lmkiln.cli.parser import COMMANDS, choices_of, flags_of
+from lmkiln.config.loader import fields_of, flag
+from lmkiln.tasks import TASKS
+from lmkiln.util.errors import InputError
 
-TASKS = ("causal", "masked", "classify", "chat", "denoise", "seq2seq", "simplify")
 _SCRIPTS = {
     "bash": """_lmkiln() { COMPREPLY=($(lmkiln --complete "${COMP_WORDS[@]:1:COMP_CWORD}" 2>/dev/null)); }
 complete -o default -F _lmkiln lmkiln""",
@@ -42,7 +42,7 @@ def _candidates(before: list[str], typed: str) -> Sequence[str]:
     if typed.startswith("-"):
         return flags_of(before[0])
     if len(before) == 1:
-        return {"train": TASKS, "prepare": TASKS, "cache": ["clear"]}.get(before[0], [])
+        return {"train": list(TASKS), "prepare": list(TASKS), "cache": ["clear"]}.get(before[0], [])
     return [
         each
         for key, info in fields_of(COMMANDS[before[0]].options)

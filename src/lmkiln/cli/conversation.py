@@ -4,8 +4,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from lmkiln.api.using import open_conversation
-from lmkiln.display import printable
+from lmkiln.api.display import printable
+from lmkiln.api.inference import open_conversation
 
 
 def converse(model: str, options: dict[str, Any]) -> None:

@@ -31,7 +31,7 @@ def flush_streams() -> None:
 
 
 def print_error(message: str) -> None:
-    from lmkiln.display import printable
+    from lmkiln.api.display import printable
 
     with suppress(OSError):  # The exit status still tells.
         print(printable(message), file=sys.stderr)

@@ -3,39 +3,17 @@
 from pathlib import Path
 
 from lmkiln.config.limits import MAX_VOCABULARY
-from lmkiln.config.loading import flag, flatten
+from lmkiln.config.loader import flatten, keys_naming
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.values import TRAINED_TOKENIZERS
-from lmkiln.errors import InputError, require_extra
-from lmkiln.own_code import is_own
+from lmkiln.util.errors import InputError, require_extra
 
 SMALLEST_VOCABULARY = 257  # Every byte, and the end of a document.
-
-TWO_SIDED = ("seq2seq", "denoise", "simplify")
-# Options, or groups of them, that only some tasks have a use for.
-_TASKS_OF = {
-    "mask": ("masked",),
-    "data.pack": ("masked",),
-    "data.label": ("classify",),
-    "data.label_kind": ("classify",),
-    "data.documents": ("causal", "masked", "denoise"),
-    "data.weights": ("causal", "masked", "classify", "chat"),
-    "noise": ("denoise",),
-    "control": ("simplify",),
-    "data.detokenize": ("seq2seq", "simplify"),
-    **dict.fromkeys(("source", "target", "valid_source", "valid_target", "valid_references"), TWO_SIDED),
-    **dict.fromkeys(("language", "source_language", "target_language", "data.temperature"), TWO_SIDED),
-    **dict.fromkeys(("prefix", "add_vocab", "label_smoothing", "metric"), TWO_SIDED),
-    "data.stream": ("causal", "masked"),
-    "batch_ramp": ("causal", "masked"),
-}
 
 
 def check_train_options(options: TrainOptions) -> None:
     checks = (
-        _check_task,
         _check_out,
-        _check_pairs,
         _check_data,
         _check_tokenizer,
         _check_shape,
@@ -55,43 +33,12 @@ def check_train_options(options: TrainOptions) -> None:
         require_extra("submitit", "slurm", "--launcher slurm")
     elif options.device == "xla":
         require_extra("torch_xla", "xla", "--device xla")
-    for module in ("rapidfuzz", "spacy", "wordfreq") if options.task == "simplify" else ():
-        require_extra(module, "simplify", "train simplify")
-
-
-def tasks_of_given(options: TrainOptions) -> dict[str, tuple[str, ...]]:
-    """For each given option that only some of the built-in tasks read, returns those tasks."""
-    given = flatten(TrainOptions, options.model_dump(exclude_defaults=True))
-    return {key: tasks for key in given if (tasks := _TASKS_OF.get(key) or _TASKS_OF.get(key.partition(".")[0]))}
-
-
-def _check_task(options: TrainOptions) -> str | None:
-    for key, tasks in tasks_of_given(options).items():
-        if options.task not in tasks and not is_own(options.task):  # A worker checks that, once it has the class.
-            return f"{flag(key)} is for `train {'` and `train '.join(tasks)}`, not {options.task}. Leave it out."
-    if not options.data.pack and (options.data.stream or options.batch_ramp):
-        return "--data.stream and --batch-ramp need packed rows. Leave them out, or --data.no-pack."
-    return None
 
 
 def _check_out(options: TrainOptions) -> str | None:
     folder = str(Path(options.out or "runs").expanduser().absolute())
     if folder.encode(errors="ignore").decode() != folder:
         return f"The path {folder} is not UTF-8, so no library could load a model from there. Give another --out."
-    return None
-
-
-def _check_pairs(options: TrainOptions) -> str | None:
-    if len(options.source) != len(options.target):
-        return f"There are {len(options.source)} --source files and {len(options.target)} --target. Give them in pairs."
-    if options.valid_references and len(options.valid_source) != 1:
-        return "--valid-references are alternative targets for exactly one --valid-source. Give that one."
-    if len(options.valid_source) != len(options.valid_target or options.valid_references[:1]):
-        return "Give one --valid-target for each --valid-source, in the same order."
-    if options.add_vocab and not options.named_tokenizer:
-        return "--add-vocab extends the tokenizer of --base. For a new tokenizer, give --vocab-size."
-    if options.task in ("seq2seq", "simplify") and not (options.source or options.data.sources):
-        return f"No data was given. Name a table of pairs, or: lmkiln train {options.task} --source FILE --target FILE"
     return None
 
 
@@ -119,7 +66,8 @@ def _check_lora(options: TrainOptions) -> str | None:
 
 def _check_data(options: TrainOptions) -> str | None:
     data, clean = options.data, options.clean
-    if not (data.sources or options.source):
+    given = flatten(type(options), options.model_dump())
+    if not any(given[key] for key in keys_naming(type(options), "data")):
         return f"No data was given. Name files or folders: lmkiln train {options.task} books/"
     if data.weights and len(data.weights) != len(data.sources):
         return (
@@ -183,11 +131,6 @@ def _check_batch(options: TrainOptions) -> str | None:
         return "--batch-tokens holds for the whole run, and --batch-ramp changes the batch. Leave out one of them."
     if options.batch_ramp and options.batch_ramp[0] > options.batch_ramp[1]:
         return "--batch-ramp takes the first batch, then the larger last one, such as --batch-ramp 4096 262144."
-    if length and batch and batch % length and options.data.pack and options.task in _TASKS_OF["batch_ramp"]:
-        return (
-            f"--batch-tokens {batch} is not a whole number of rows of --data.length {length}. "
-            f"The nearest that is: {max(1, round(batch / length)) * length}."
-        )
     return None
 
 

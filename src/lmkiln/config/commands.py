@@ -6,11 +6,12 @@ from pydantic import AfterValidator, Field
 
 from lmkiln.config import limits
 from lmkiln.config.limits import at_most
-from lmkiln.config.options import ControlValues, Processes, ReadOptions, RowOptions
+from lmkiln.config.options import Processes, ReadOptions, RowOptions
 from lmkiln.config.values import (
     Amount,
     Bytes,
     Code,
+    Control,
     Count,
     Device,
     Language,
@@ -52,6 +53,16 @@ class ResumeOptions(Options):
 class DemoOptions(Options):
     budget: Amount = option("45s", "How long to train.")
     out: Location | None = option(None, "The run folder. By default runs/demo, or the next free name.")
+
+
+class ControlValues(Options):
+    length: Control | None = option(None, "The output's characters over the input's, from 0 to 2.")
+    levenshtein: Control | None = option(None, "1 replaces no characters; lower rewords more.")
+    word_rank: Control | None = option(None, "Below 1, commoner words than the input's.")
+    depth: Control | None = option(None, "Below 1, shallower syntax than the input's.")
+
+    def values(self) -> dict[str, float]:
+        return self.model_dump(include=set(ControlValues.model_fields), exclude_none=True)
 
 
 class DecodingOptions(Options):

@@ -1,4 +1,4 @@
-"""The options of training and of reading data. `None` means that lmkiln derives the value."""
+"""The options that all tasks share, for training and of reading data. `None` means that lmkiln derives the value."""
 
 from typing import Annotated, Any, Literal
 
@@ -11,10 +11,8 @@ from lmkiln.config.values import (
     Amount,
     Code,
     Column,
-    Control,
     Count,
     Format,
-    Language,
     Launcher,
     Location,
     Locations,
@@ -24,7 +22,6 @@ from lmkiln.config.values import (
     Seed,
     Share,
     SlurmWord,
-    TextMetric,
     option,
 )
 
@@ -59,15 +56,9 @@ class RowOptions(ReadOptions):
 
 
 class DataOptions(RowOptions):
-    sources: Locations = option([], "Files, folders, globs or URLs.")
-    label_kind: Literal["class", "score"] | None = option(None, "Whether labels are classes or real numbers.")
-    pack: bool = option(True, "Fill each row with text. Without it, an encoder gets one record a row.")
-    detokenize: bool = option(False, "Undo Penn Treebank tokenisation in the pairs.")
+    sources: Locations = option([], "Files, folders, globs or URLs.", "data")
     shuffle: bool = option(True, "Visit the data in a new random order each epoch.")
     stream: bool = option(False, "Train while reading, without storing the prepared data.")
-    temperature: Annotated[float, Field(ge=0.05)] | None = option(
-        None, "Languages are sampled by size^(1 / this). Default: 5."
-    )
     weights: Annotated[list[Positive], BeforeValidator(values.listed)] | None = option(
         None, "Each source's share of the training tokens, in the order given."
     )
@@ -96,37 +87,6 @@ class ModelOptions(Options):
     dropout: Share | None = option(None, "Dropout rate.")
     set: Annotated[dict[str, Any], BeforeValidator(values.assignments), AfterValidator(_shallow_enough)] = option(
         {}, "KEY=VALUE for any field of the stock config. Repeatable."
-    )
-
-
-class MaskOptions(Options):
-    rate: Annotated[float, Field(gt=0, lt=1)] | None = option(None, "The share of tokens to predict.")
-    split: Annotated[str, BeforeValidator(values.percentages)] | None = option(
-        None, "The percentages of those that are masked, swapped at random and left alone, such as 80/10/10."
-    )
-    whole_word: bool = option(False, "Choose all of a word's tokens together.")
-
-
-class NoiseOptions(Options):
-    kind: Literal["infill", "span"] | None = option(None, "BART's text infilling, or T5's span corruption.")
-    rate: Annotated[float, Field(gt=0, lt=1)] | None = option(None, "The share of the text that is hidden.")
-    span: Annotated[float, Field(ge=1, le=1000)] | None = option(None, "A hidden span's mean length.")
-    shuffle: bool | None = option(None, "Shuffle the sentences too. By default, unless a record is a line.")
-
-
-class ControlValues(Options):
-    length: Control | None = option(None, "The output's characters over the input's, from 0 to 2.")
-    levenshtein: Control | None = option(None, "1 replaces no characters; lower rewords more.")
-    word_rank: Control | None = option(None, "Below 1, commoner words than the input's.")
-    depth: Control | None = option(None, "Below 1, shallower syntax than the input's.")
-
-    def values(self) -> dict[str, float]:
-        return self.model_dump(include=set(ControlValues.model_fields), exclude_none=True)
-
-
-class ControlOptions(ControlValues):
-    parser: Location | None = option(
-        None, "A spaCy pipeline's name or path, or none. By default, one that is installed."
     )
 
 
@@ -180,26 +140,14 @@ class TrainOptions(Options):
     task: Annotated[str, BeforeValidator(values.class_name)] = option("", "What to train.")
     budget: Amount = option("10min", "90s, 10min, 24h, 2000steps, 500M-tokens or 3epochs.")
     out: Location | None = option(None, "The run folder. By default a new one under runs/.")
-    valid: Locations = option([], "Validation data. Without it a share of the data is held out.")
-    source: Locations = option([], "A file of source lines. Repeat it, with --target, for more directions.")
-    target: Locations = option([], "The file whose lines answer those of --source.")
-    valid_source: Locations = option([], "The same, for validation.")
-    valid_target: Locations = option([], "The same, for validation.")
-    valid_references: Locations = option([], "Alternative targets for one --valid-source.")
-    language: Language | None = option(None, "The data's one language, such as en.")
-    source_language: Language | None = option(None, "Where the files' names don't say.")
-    target_language: Language | None = option(None, "Where the files' names don't say.")
-    prefix: str | None = option(None, "Text to put before each source, such as T5's `summarize:`.")
-    add_vocab: Annotated[Count, at_most(limits.MAX_VOCABULARY)] | None = option(
-        None, "Add up to this many tokens, learnt from the data, to those of --base."
-    )
-    label_smoothing: Share | None = option(None, "By default 0.1 if the data is seen several times.")
-    metric: TextMetric | None = option(None, "What picks an encoder-decoder's best step.")
+    valid: Locations = option([], "Validation data. Without it a share of the data is held out.", "validation data")
     patience: Annotated[int, Field(ge=0)] | None = option(
         None, "Stop after this many validations with no better model; 0 for never."
     )
-    base: Location | None = option(None, "Start from this run folder, model folder or Hub model (NAME[@REVISION]).")
-    tokenizer: Location | None = option(None, "bpe, wordpiece, unigram, bytes, or a tokenizer's name or path.")
+    base: Location | None = option(
+        None, "Start from this run folder, model folder or Hub model (NAME[@REVISION]).", "model"
+    )
+    tokenizer: Location | None = option(None, "bpe, wordpiece, unigram, bytes, or a tokenizer's name or path.", "model")
     lowercase: bool = option(False, "Make a new tokenizer that lower-cases its input.")
     vocab_size: Count | None = option(None, "The size of a new tokenizer's vocabulary.")
     vocab_for: Annotated[str, AfterValidator(values.hardware)] | None = option(
@@ -235,9 +183,6 @@ class TrainOptions(Options):
     data: DataOptions = Field(default_factory=DataOptions)
     clean: CleanOptions = Field(default_factory=CleanOptions)
     model: ModelOptions = Field(default_factory=ModelOptions)
-    mask: MaskOptions = Field(default_factory=MaskOptions)
-    noise: NoiseOptions = Field(default_factory=NoiseOptions)
-    control: ControlOptions = Field(default_factory=ControlOptions)
     lora: LoraOptions = Field(default_factory=LoraOptions)
     optimizer: OptimizerOptions = Field(default_factory=OptimizerOptions)
     schedule: ScheduleOptions = Field(default_factory=ScheduleOptions)

@@ -134,6 +134,7 @@ class Traits:
     warmup: float = 0.0
     dropout_from_passes: float = 2
     smooths_labels: bool = False
+    label_smoothing: float | None = None  # If the user gave it.
     validation_cost: float = 1 / 3
     tuning_share: float = 0.0
     short_rows: int | None = 256  # The least that early rows are cut to.

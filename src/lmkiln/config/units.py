@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lmkiln.config.limits import MAX_NUMBER
-from lmkiln.errors import did_you_mean
+from lmkiln.util.errors import did_you_mean
 
 Unit = Literal["seconds", "steps", "tokens", "epochs"]
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from lmkiln.config.hardware import parse_hardware
 from lmkiln.config.limits import MAX_NUMBER, at_most
 from lmkiln.config.units import parse_count, parse_duration
-from lmkiln.own_code import name_of
+from lmkiln.util.own_code import name_of
 
 
 def _path(value: Any) -> Any:
@@ -137,8 +137,9 @@ TRAINED_TOKENIZERS = ("bpe", "wordpiece", "unigram")
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "llmc", "uint16", "int32"]
 
 
-def option(default: Any, help: str) -> Any:
-    return Field(default=default, description=help)
+def option(default: Any, help: str, names: Literal["data", "validation data", "model"] | None = None) -> Any:
+    """Declares an option. If its values are paths or names of things to read, `names` says of what."""
+    return Field(default=default, description=help, json_schema_extra={"names": names} if names else None)
 
 
 class Options(BaseModel):

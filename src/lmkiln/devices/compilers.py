@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from lmkiln import machine
+from lmkiln.util import machine
 
 _OLDEST_FOR_TRITON = (7, 0)
 

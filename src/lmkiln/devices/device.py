@@ -9,9 +9,9 @@ from typing import TypeVar
 import psutil
 import torch
 
-from lmkiln import machine
 from lmkiln.config.plan import Precision
-from lmkiln.devices.recording import Recorder
+from lmkiln.devices.cuda_graph import Recorder
+from lmkiln.util import machine
 
 M = TypeVar("M", bound=torch.nn.Module)
 DTYPES: dict[Precision, torch.dtype] = {

@@ -9,8 +9,8 @@ from collections.abc import Collection
 import torch
 
 from lmkiln.config.plan import Precision
-from lmkiln.errors import InputError, LmkilnError
-from lmkiln.seat import Seat
+from lmkiln.distributed.ranks import RankInfo
+from lmkiln.util.errors import InputError, LmkilnError
 
 _BUILDS = "https://pytorch.org/get-started/locally/"
 INSTALL_ADVICE = f"Install the torch build for your GPU and driver from {_BUILDS}"
@@ -82,22 +82,22 @@ def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def device_of_rank(name: str, asked: str, seat: Seat) -> str:
-    if seat.size == 1 or name == "cpu":
+def device_of_rank(name: str, asked: str, rank_info: RankInfo) -> str:
+    if rank_info.size == 1 or name == "cpu":
         return name
     if name.startswith("cuda") and ":" not in asked:
         # Slurm can show each task only its own GPU.
-        if 1 < gpu_count() < seat.local_size or (
-            gpu_count() == 1 < seat.local_size and "SLURM_PROCID" not in os.environ
+        if 1 < gpu_count() < rank_info.local_size or (
+            gpu_count() == 1 < rank_info.local_size and "SLURM_PROCID" not in os.environ
         ):
             raise InputError(
-                f"{seat.local_size} processes need a GPU each, and this machine has {gpu_count()}. Start fewer."
+                f"{rank_info.local_size} processes need a GPU each, and this machine has {gpu_count()}. Start fewer."
             )
-        return f"cuda:{seat.local_rank % gpu_count()}"
+        return f"cuda:{rank_info.local_rank % gpu_count()}"
     if asked == "auto":
         return "cpu"
     why = "One process uses all of its cores." if name == "xla" else "For a GPU each, give --device cuda."
-    raise InputError(f"--device {asked} can't be shared by {seat.size} processes. {why}")
+    raise InputError(f"--device {asked} can't be shared by {rank_info.size} processes. {why}")
 
 
 def _gpus_of_the_driver() -> list[str]:

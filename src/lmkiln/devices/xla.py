@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmkiln import machine
 from lmkiln.config.plan import Precision
 from lmkiln.devices.device import DTYPES, Device
 from lmkiln.devices.selection import is_cluster_job, wasted_allocation
-from lmkiln.errors import InputError, import_extra
+from lmkiln.util import machine
+from lmkiln.util.errors import InputError, import_extra
 
 _CPU_WAS_ASKED_FOR = os.environ.get("PJRT_DEVICE") == "CPU"  # Read first, because torch_xla sets it too.
 

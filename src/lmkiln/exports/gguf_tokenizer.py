@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from lmkiln.data.chat_format import ChatFormat, template_of
-from lmkiln.data.tokenizer import SPLIT_PATTERN, TextTokenizer
-from lmkiln.files import read_json
+from lmkiln.data.tokenizers.chat_template import ChatFormat, template_of
+from lmkiln.data.tokenizers.tokenizer import SPLIT_PATTERN, TextTokenizer
+from lmkiln.util.files import read_json
 
 Content = dict[str, Any]  # Of tokenizer.json.
 

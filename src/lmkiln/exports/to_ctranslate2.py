@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from lmkiln.data.framing import Framing
-from lmkiln.data.tokenizer import TextTokenizer
-from lmkiln.data.tokenizer_training import Role
-from lmkiln.errors import InputError
-from lmkiln.exports.probing import Probe
-from lmkiln.files import read_json, write_json
-from lmkiln.inference.exported import FACTS_FILE, ExportedDecoder, ExportedTranslator, Facts
-from lmkiln.models.building import Model
+from lmkiln.data.tokenizers.frames import Framing
+from lmkiln.data.tokenizers.tokenizer import TextTokenizer
+from lmkiln.exports.probe import Probe
+from lmkiln.models.builder import Model
 from lmkiln.models.configs import Config, context_of, own_class_of
-from lmkiln.models.decoding import StockDecoder
+from lmkiln.models.generation.decoder import StockDecoder
+from lmkiln.models.generation.exported import FACTS_FILE, ExportedDecoder, ExportedTranslator, Facts
+from lmkiln.models.kind import ModelKind
+from lmkiln.util.errors import InputError
+from lmkiln.util.files import read_json, write_json
 
 WEIGHT_TYPES = ("f32", "f16", "int8")
 _FAMILIES = (
@@ -38,8 +38,8 @@ _FAMILIES = (
 )
 
 
-def obstacle(config: Config, tokenizer: TextTokenizer, role: Role) -> str | None:
-    if role not in ("decoder", "seq2seq"):
+def obstacle(config: Config, tokenizer: TextTokenizer, model_kind: ModelKind) -> str | None:
+    if not model_kind.generates:
         return "lmkiln writes it for decoders and encoder-decoders"
     if config.model_type not in _FAMILIES or own_class_of(config):
         return f"it has no {own_class_of(config) or config.model_type} models"
@@ -55,7 +55,7 @@ def _narrow_to_seven_bits(variables: dict[str, Any]) -> None:
             scales /= 2
 
 
-def write(place: str, model: Model, tokenizer: TextTokenizer, kind: str, folder: Path) -> None:
+def write(place: str, model: Model, tokenizer: TextTokenizer, model_kind: ModelKind, kind: str, folder: Path) -> None:
     from ctranslate2.converters import TransformersConverter
 
     config, is_decoder = model.config, not model.config.is_encoder_decoder
@@ -97,7 +97,7 @@ def write(place: str, model: Model, tokenizer: TextTokenizer, kind: str, folder:
         write_json(folder / "config.json", settings)
     tokenizer.copy_to(folder)
     facts = Facts(
-        role="decoder" if is_decoder else "seq2seq",
+        role=model_kind.name,
         context=context_of(config),
         vocab_size=len(names),
         stops=sorted(StockDecoder(model, tokenizer).stops),

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from lmkiln.data.tokenizer import TextTokenizer
-from lmkiln.data.tokenizer_training import Role
+from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.exports import gguf_tokenizer
-from lmkiln.exports.probing import Probe, stock_log_probabilities
-from lmkiln.models.building import Model
+from lmkiln.exports.probe import Probe, stock_log_probabilities
+from lmkiln.models.builder import Model
 from lmkiln.models.configs import Config, context_of, own_class_of, shape_of
+from lmkiln.models.kind import ModelKind
 
 WEIGHT_TYPES = ("f16", "q8_0", "f32")
 _LLAMA_ROPE_TYPES = ("default", "llama3", "linear")
@@ -26,8 +26,8 @@ _ACTIVATIONS = {
 }
 
 
-def obstacle(config: Config, tokenizer: TextTokenizer, role: Role) -> str | None:
-    if role != "decoder" or config.model_type not in _ACTIVATIONS or own_class_of(config):
+def obstacle(config: Config, tokenizer: TextTokenizer, model_kind: ModelKind) -> str | None:
+    if not model_kind.generates or config.model_type not in _ACTIVATIONS or own_class_of(config):
         families = ", ".join(_ACTIVATIONS)
         return f"lmkiln writes it for decoders ({families}), and this is a {own_class_of(config) or config.model_type}"
     activation = config.activation_function if config.model_type == "gpt2" else config.hidden_act
@@ -58,10 +58,10 @@ def _rope_divisors(model: Model) -> np.ndarray:
     return np.asarray(plain / scaled, np.float32)
 
 
-def write(place: str, model: Model, tokenizer: TextTokenizer, kind: str, file: Path) -> None:
+def write(place: str, model: Model, tokenizer: TextTokenizer, model_kind: ModelKind, kind: str, file: Path) -> None:
     import gguf
 
-    config, shape = model.config, shape_of(model.config, "decoder")
+    config, shape = model.config, shape_of(model.config, model_kind)
     writer = gguf.GGUFWriter(file, config.model_type)
     writer.add_string("general.quantized_by", "lmkiln")
     writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "f32" else f"MOSTLY_{kind.upper()}"])

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from lmkiln.data.cache import Manifest
-from lmkiln.data.verifying import looks_whole, verified
-from lmkiln.events import Reporter
-from lmkiln.files import remove, staged
+from lmkiln.data.cache.checksums import looks_whole, verified
+from lmkiln.data.cache.entries import Manifest
 from lmkiln.mining.vectors import IN_A_FILE, Vectors
+from lmkiln.util.events import Reporter
+from lmkiln.util.files import remove, staged
 
 _CANDIDATES = 32  # Enough to leave eight once a passage's own overlapping runs are set aside.
 _MOST_COMPARED_EXACTLY = 200_000

@@ -10,14 +10,14 @@ from itertools import islice
 from statistics import fmean
 from typing import Any, BinaryIO
 
-from lmkiln import machine
 from lmkiln.config.commands import MineOptions
-from lmkiln.data.corpus import Corpus
-from lmkiln.errors import InputError
-from lmkiln.hub import locate
+from lmkiln.data.reading.corpus import Corpus
+from lmkiln.hub.names import locate
 from lmkiln.mining.neighbours import index_kind, nearest
 from lmkiln.mining.passages import Passage, Passages, split
 from lmkiln.mining.vectors import embed
+from lmkiln.util import machine
+from lmkiln.util.errors import InputError
 
 _ENGLISH_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

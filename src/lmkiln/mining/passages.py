@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lmkiln.config.commands import MineOptions
-from lmkiln.data.cache import Manifest
-from lmkiln.data.corpus import Corpus
-from lmkiln.data.verifying import verified
-from lmkiln.files import staged
+from lmkiln.data.cache.checksums import verified
+from lmkiln.data.cache.entries import Manifest
+from lmkiln.data.reading.corpus import Corpus
+from lmkiln.util.files import staged
 
 _MOST_PUNCTUATION = 0.1
 _SHARED_WORDS = 8  # A sentence that shares a run of this many with a test set is left out too.

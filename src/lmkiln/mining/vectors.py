@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from lmkiln.data.cache import Manifest
-from lmkiln.data.verifying import looks_whole, verified
+from lmkiln.data.cache.checksums import looks_whole, verified
+from lmkiln.data.cache.entries import Manifest
 from lmkiln.devices.selection import choose_device
-from lmkiln.events import Reporter
-from lmkiln.files import checksum, staged
-from lmkiln.hub import explain_loading
+from lmkiln.hub.names import explain_loading
+from lmkiln.hub.snapshots import local_folder
 from lmkiln.mining.passages import Passages
-from lmkiln.snapshots import local_folder
+from lmkiln.util.events import Reporter
+from lmkiln.util.files import checksum, staged
 
 IN_A_FILE = 4096
 
@@ -44,7 +44,7 @@ def embed(passages: Passages, place: str, device: str, reporter: Reporter) -> Ve
         reporter.phase("loading the model")
         from sentence_transformers import SentenceTransformer
 
-        from lmkiln.models.building import quiet_transformers
+        from lmkiln.models.builder import quiet_transformers
 
         with quiet_transformers(), explain_loading(place, "model"):
             model = SentenceTransformer(source, device=choose_device(device)[0], trust_remote_code=False)

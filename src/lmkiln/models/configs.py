@@ -1,50 +1,26 @@
 """Stock transformers configs: new from a shape, or read from a folder or the Hub, and checked either way."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
+import transformers
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForMaskedLM,
-    AutoModelForSeq2SeqLM,
-    AutoModelForSequenceClassification,
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.models.auto import modeling_auto
 
-from lmkiln import own_code
 from lmkiln.config.options import ModelOptions
 from lmkiln.config.plan import Shape
-from lmkiln.data.tokenizer import TextTokenizer
-from lmkiln.data.tokenizer_training import Role
-from lmkiln.errors import InputError, did_you_mean
-from lmkiln.hub import explain_loading
+from lmkiln.data.tokenizers.tokenizer import TextTokenizer
+from lmkiln.hub.names import explain_loading
+from lmkiln.models.kind import ModelKind
+from lmkiln.util import own_code
+from lmkiln.util.errors import InputError, did_you_mean
 
 Config = Any  # transformers' annotations don't describe what its Auto classes return.
 
-AUTO_CLASSES: dict[Role, Any] = {
-    "decoder": AutoModelForCausalLM,
-    "encoder": AutoModelForMaskedLM,
-    "classifier": AutoModelForSequenceClassification,
-    "seq2seq": AutoModelForSeq2SeqLM,
-}
-_MASKED = set(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES)
-_TWO_SIDED = set(modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)
-_ARCHITECTURES: dict[Role, set[str]] = {
-    "decoder": set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) - _MASKED - _TWO_SIDED,
-    "encoder": _MASKED - _TWO_SIDED,
-    "classifier": set(modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES) - _TWO_SIDED,
-    "seq2seq": _TWO_SIDED,
-}
-_WANTED: dict[Role, str] = {
-    "decoder": "a decoder, such as GPT-2 or Llama",
-    "encoder": "an encoder, such as BERT or RoBERTa",
-    "classifier": "an encoder or a decoder, such as BERT or GPT-2",
-    "seq2seq": "an encoder-decoder, such as BART or T5",
-}
 # These number their positions from one past the padding token's id.
 _OFFSET_POSITIONS = ("roberta", "camembert", "data2vec-text", "longformer", "mpnet", "ibert", "xmod", "luke")
 _ALWAYS_GIVEN = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
@@ -66,25 +42,23 @@ def _own_class(name: str) -> Any:
     return kind
 
 
-def model_class(config: Config, role: Role) -> Any:
-    return _own_class(name) if (name := own_class_of(config)) else AUTO_CLASSES[role]
+def model_class(config: Config, kind: ModelKind) -> Any:
+    return _own_class(name) if (name := own_class_of(config)) else getattr(transformers, kind.auto_class)
 
 
-def from_config(config: Config, role: Role) -> Any:
-    kind = model_class(config, role)
-    return (kind._from_config if own_class_of(config) else kind.from_config)(config, dtype=torch.float32)
+def from_config(config: Config, kind: ModelKind) -> Any:
+    maker = model_class(config, kind)
+    return (maker._from_config if own_class_of(config) else maker.from_config)(config, dtype=torch.float32)
 
 
-def new_config(
-    shape: Shape, tokenizer: TextTokenizer | None, overrides: Mapping[str, Any], role: Role = "decoder"
-) -> Config:
+def new_config(shape: Shape, tokenizer: TextTokenizer | None, overrides: Mapping[str, Any], kind: ModelKind) -> Config:
     own = _own_class(shape.arch) if own_code.is_own(shape.arch) else None
-    if not own and shape.arch not in _ARCHITECTURES[role]:
-        hint = did_you_mean(shape.arch, _ARCHITECTURES[role])
-        raise InputError(f"--model.arch {shape.arch} is not in transformers as {_WANTED[role]}.{hint}")
+    if not own and shape.arch not in kind.architectures():
+        hint = did_you_mean(shape.arch, kind.architectures())
+        raise InputError(f"--model.arch {shape.arch} is not in transformers as {kind.wanted}.{hint}")
     defaults = own.config_class() if own else AutoConfig.for_model(shape.arch)
     # A decoder needs no padding index, which would freeze that row of the embedding.
-    pad_id = None if role == "decoder" else tokenizer.pad_id if tokenizer else 1
+    pad_id = (tokenizer.pad_id if tokenizer else 1) if kind.tokenizer.pads else None
     wanted = {
         "vocab_size": shape.vocab_size,
         "hidden_size": shape.width,
@@ -110,8 +84,8 @@ def new_config(
     fields: dict[str, Any] = {defaults.attribute_map.get(key, key): value for key, value in wanted.items()}
     fields = {key: value for key, value in fields.items() if key in known or (own and key in _ALWAYS_GIVEN)}
     fields |= _tuned_fields(shape.model_copy(update={"arch": defaults.model_type}))
-    fields |= {"lmkiln_class": shape.arch, "lmkiln_role": role} if own else {}
-    return _configured(defaults, fields, overrides, role, shape.dropout or None, shape.has_stock_pass)
+    fields |= {"lmkiln_class": shape.arch, "lmkiln_role": kind.name} if own else {}
+    return _configured(defaults, fields, overrides, kind, shape.dropout or None, shape.has_stock_pass)
 
 
 def _tuned_fields(shape: Shape) -> dict[str, Any]:
@@ -141,50 +115,26 @@ def read_config(place: str) -> Config:
         return AutoConfig.from_pretrained(place, trust_remote_code=False)
 
 
-def role_of(config: Config) -> Role | None:
-    """What a trained model is, or None if lmkiln has no use for it."""
-    if own_class_of(config):
-        return cast(Role, config.lmkiln_role)
-    if config.is_encoder_decoder:
-        is_classifier = any(name.endswith("Classification") for name in config.architectures or ())
-        return "seq2seq" if config.model_type in _TWO_SIDED and not is_classifier else None
-    if any(name.endswith("ForSequenceClassification") for name in config.architectures or ()):
-        return "classifier"
-    if config.model_type in _MASKED:
-        return "decoder" if getattr(config, "is_decoder", False) else "encoder"
-    return "decoder" if config.model_type in _ARCHITECTURES["decoder"] else None
-
-
 def base_config(
-    place: str,
-    role: Role,
-    options: ModelOptions | None = None,
-    least_dropout: float = 0.0,
-    has_stock_pass: bool = False,
+    config: Config, place: str, kind: ModelKind, options: ModelOptions, shape: Shape | None = None
 ) -> Config:
-    config = read_config(place)
-    actual = role_of(config)
-    if actual != role and not (
-        role == "classifier" and actual and not own_class_of(config) and config.model_type in _ARCHITECTURES[role]
-    ):
-        kind = "encoder-decoder" if actual == "seq2seq" else actual or "model"
-        raise InputError(f"{place} is a {config.model_type} {kind}, but this needs {_WANTED[role]}.")
-    if options is None:
-        return config
+    """Returns a trained model's config, with the --model options and the plan's dropout applied."""
+    least_dropout = shape.dropout if shape else 0.0
+    has_stock_pass = bool(shape and shape.has_stock_pass)
     if options.context and options.context > context_of(config):
         raise InputError(
             f"--model.context {options.context} is longer than the {context_of(config)} positions of {place}. "
             "Leave it out."
         )
     dropout = least_dropout if options.dropout is None and least_dropout > _dropout_of(config) else options.dropout
-    return _configured(config, config.to_dict(), options.set, role, dropout, has_stock_pass)
+    return _configured(config, config.to_dict(), options.set, kind, dropout, has_stock_pass)
 
 
 def _configured(
     like: Config,
     fields: dict[str, Any],
     overrides: Mapping[str, Any],
-    role: Role,
+    kind: ModelKind,
     dropout: float | None,
     has_stock_pass: bool,
 ) -> Config:
@@ -203,13 +153,13 @@ def _configured(
             raise InputError(f"--model.set {key}: the {like.model_type} config has no such field.{hint}")
     try:
         config = type(like)(**fields)
-        if dropout is not None and (has_stock_pass or role == "classifier" or not has_fast_forward(config)):
-            names = ("dropout", "dropout_rate") if role == "seq2seq" else _DROPOUT_FIELDS
+        if dropout is not None and (has_stock_pass or kind.has_new_head or not has_fast_forward(config)):
+            names = ("dropout", "dropout_rate") if kind.is_encoder_decoder else _DROPOUT_FIELDS
             config.update({key: dropout for key in names if key in known and key not in overrides})
         heads = config.num_attention_heads
         if heads % (getattr(config, "num_key_value_heads", None) or heads):
             raise ValueError(f"num_key_value_heads must divide the {heads} attention heads")
-        _count_parameters(config, role)
+        _count_parameters(config, kind)
     except Exception as error:  # Each config and model checks its fields in its own way.
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"These --model options don't make a {like.model_type} model: {cause}") from error
@@ -229,7 +179,7 @@ def has_fast_forward(config: Config) -> bool:
     return bool(activation == "silu" and rope["rope_type"] == "default" and is_global and not unusual)
 
 
-def shape_of(config: Config, role: Role) -> Shape:
+def shape_of(config: Config, kind: ModelKind) -> Shape:
     mlp = next(
         filter(
             None, (getattr(config, name, None) for name in ("intermediate_size", "ffn_dim", "encoder_ffn_dim", "d_ff"))
@@ -245,7 +195,7 @@ def shape_of(config: Config, role: Role) -> Shape:
         mlp=mlp or 4 * config.hidden_size,
         context=context_of(config),
         vocab_size=config.vocab_size,
-        parameters=_count_parameters(config, role),
+        parameters=_count_parameters(config, kind),
         dropout=_dropout_of(config),
         began_tuned=getattr(config, "lmkiln_initialisation", None) == "tuned",
     )
@@ -257,9 +207,9 @@ def _dropout_of(config: Config) -> float:
     return float(max(getattr(config, name, None) or 0 for name in _DROPOUT_FIELDS))
 
 
-def _count_parameters(config: Config, role: Role) -> int:
+def _count_parameters(config: Config, kind: ModelKind) -> int:
     with torch.device("meta"):
-        return int(from_config(config, role).num_parameters())
+        return int(from_config(config, kind).num_parameters())
 
 
 def _position_offset(arch: str, pad_id: int | None) -> int:

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lmkiln.models.building import Model, aimed_biases
-from lmkiln.models.counting import count_bigrams, count_partners, fit_bigrams, fit_partners, normalised
-from lmkiln.models.kernels.products import Products
+from lmkiln.models.builder import Model, aimed_biases
+from lmkiln.models.cooccurrence import count_bigrams, count_partners, fit_bigrams, fit_partners, normalised
+from lmkiln.models.kernels.matmuls import Matmuls
 
 _LOOKING_BACK = 6.0  # What a decoder's head adds to the attention score of the position that it is aimed at.
 _FIRST_OUTPUT_GAIN = 0.2
@@ -20,11 +20,11 @@ _COUNTED_SHARE = 0.9  # Of a shared embedding. The random rest keeps translation
 
 
 @torch.no_grad()
-def start_decoder(model: Model, passages: Iterable[np.ndarray], products: Products, seed: int) -> None:
+def start_decoder(model: Model, passages: Iterable[np.ndarray], matmuls: Matmuls, seed: int) -> None:
     """Its blocks are still the identity, so it begins as the best bigram model that its width can hold."""
     embedding, output = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     torch.manual_seed(seed)
-    inputs, outputs = fit_bigrams(count_bigrams(passages, len(embedding)), embedding.shape[1], products)
+    inputs, outputs = fit_bigrams(count_bigrams(passages, len(embedding)), embedding.shape[1], matmuls)
     embedding.copy_(inputs)
     output.copy_(outputs)
     _aim_heads_back(model, inputs.mean(0))
@@ -42,12 +42,12 @@ def _aim_heads_back(model: Model, mean: Tensor) -> None:
 
 
 @torch.no_grad()
-def start_encoder(model: Model, passages: Iterable[np.ndarray], products: Products, seed: int) -> None:
+def start_encoder(model: Model, passages: Iterable[np.ndarray], matmuls: Matmuls, seed: int) -> None:
     """Half of each vector says what follows a token, and half what goes before it."""
     embedding, output = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     torch.manual_seed(seed)
     counts, half = count_bigrams(passages, len(embedding)), embedding.shape[1] // 2
-    seen, fits = counts.sum(1), [fit_bigrams(table, half, products) for table in (counts.T.contiguous(), counts)]
+    seen, fits = counts.sum(1), [fit_bigrams(table, half, matmuls) for table in (counts.T.contiguous(), counts)]
     inputs, outputs = (torch.cat(halves, 1) for halves in zip(*fits, strict=True))
     embedding.copy_(normalised(inputs - seen @ inputs / seen.sum()).where(seen[:, None] > 0, embedding.cpu()))
     output.copy_(outputs - outputs.mean(0))

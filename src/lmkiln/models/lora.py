@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lmkiln.config.options import LoraOptions
-from lmkiln.errors import InputError, did_you_mean, import_extra
-from lmkiln.models.building import Model
+from lmkiln.models.builder import Model
+from lmkiln.util.errors import InputError, did_you_mean, import_extra
 
 
 def has_adapters(model: Model) -> bool:

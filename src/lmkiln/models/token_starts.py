@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lmkiln.models.building import Model
+from lmkiln.models.builder import Model
 
 
 @torch.no_grad()

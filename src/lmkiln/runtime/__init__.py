@@ -1,1 +1,1 @@
-"""Processes: a supervisor that imports no torch, and the worker that it watches."""
+"""Holds the one name that Slurm jobs queued by earlier versions still call."""

@@ -6,8 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from lmkiln.config.limits import MAX_DOCUMENT_CHARACTERS
-from lmkiln.errors import InputError
 from lmkiln.scoring.simplicity import sari, surface_figures
+from lmkiln.util.errors import InputError
 
 # sacreBLEU's own choices for Japanese and Korean need MeCab.
 _BLEU_TOKENIZERS = {"zh": "zh", "ja": "char", "ko": "char", "th": "char"}

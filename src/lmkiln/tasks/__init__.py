@@ -1,35 +1,63 @@
-"""One file a task: from records to batches, a loss and metrics. Importing this package imports no torch."""
+"""The registry of tasks. Each has a folder with all that is its own. Importing this package imports no torch."""
 
-from lmkiln import own_code
-from lmkiln.errors import InputError, did_you_mean
-from lmkiln.tasks.base import Task
-from lmkiln.tasks.causal import Causal
-from lmkiln.tasks.chat import Chat
-from lmkiln.tasks.classify import Classify
-from lmkiln.tasks.denoise import Denoise
-from lmkiln.tasks.masked import Masked
-from lmkiln.tasks.seq2seq import Seq2Seq
-from lmkiln.tasks.simplify import Simplify
+import pkgutil
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
-__all__ = ["TASKS", "Task", "task_class"]
+from lmkiln.config.loader import merged_options
+from lmkiln.config.options import TrainOptions
+from lmkiln.tasks import causal, chat, classify, denoise, masked, seq2seq, simplify
+from lmkiln.tasks.base import BaseTask, ExampleTask, Task
+from lmkiln.tasks.example_batches import OwnExampleBatches
+from lmkiln.tasks.recipe import OwnExampleRecipe, Recipe
+from lmkiln.tasks.spec import TaskSpec
+from lmkiln.tasks.text_batches import TEXT_OPTIONS, TextBatches
+from lmkiln.util import own_code
+from lmkiln.util.errors import InputError, did_you_mean
 
-TASKS: dict[str, type[Task]] = {
-    "causal": Causal,
-    "masked": Masked,
-    "classify": Classify,
-    "chat": Chat,
-    "denoise": Denoise,
-    "seq2seq": Seq2Seq,
-    "simplify": Simplify,
+__all__ = ["DEFAULT_TASK", "TASKS", "AllOptions", "ExampleTask", "Task", "find_task", "suite_named"]
+
+# A finished model is used through the first of these that trains its kind.
+TASKS: dict[str, TaskSpec] = {
+    "causal": causal.SPEC,
+    "masked": masked.SPEC,
+    "classify": classify.SPEC,
+    "chat": chat.SPEC,
+    "seq2seq": seq2seq.SPEC,
+    "denoise": denoise.SPEC,
+    "simplify": simplify.SPEC,
 }
+DEFAULT_TASK = "causal"  # The demo trains it, and the doctor tries devices with it.
+
+# A command may name any task's options. Those of another task than its own are refused later, with the reason.
+AllOptions: type[TrainOptions] = merged_options([spec.options for spec in TASKS.values()])
 
 
-def task_class(name: str) -> type[Task]:
+def find_task(name: str) -> TaskSpec:
+    """Returns a built-in task, or a user's own from code that has been allowed."""
     if own_code.is_own(name):
-        return own_code.find(name, Task, "lmkiln.Task")
+        return _spec_of_class(own_code.find(name, BaseTask, "lmkiln.Task or lmkiln.ExampleTask"))
     if name not in TASKS:
         problem = f"There is no task {name!r}.{did_you_mean(name, TASKS)}" if name else "No task was given."
         raise InputError(
             f"{problem} The tasks are: {', '.join(TASKS)}, or FILE.py:Class. For example: lmkiln train causal books/"
         )
     return TASKS[name]
+
+
+def _spec_of_class(task: type[BaseTask]) -> TaskSpec:
+    """A subclass of a built-in task keeps all that was tuned around that."""
+    built_in = {spec.task: spec for spec in TASKS.values()}
+    if parent := next((each for each in task.__mro__ if each in built_in), None):
+        return replace(built_in[parent], task=task, counts_repay_vocabulary=False)
+    if issubclass(task, ExampleTask):
+        return TaskSpec(task, OwnExampleBatches, OwnExampleRecipe, shared_options=("data.weights",))
+    pipeline = "fill-mask" if task.role == "encoder" else "text-generation"
+    return TaskSpec(task, TextBatches, Recipe, shared_options=TEXT_OPTIONS, pipeline=pipeline)
+
+
+def suite_named(name: str) -> Callable[..., dict[str, Any]]:
+    suites = {each: path for spec in TASKS.values() for each, path in spec.suites.items()}
+    suite: Callable[..., dict[str, Any]] = pkgutil.resolve_name(suites[name])
+    return suite

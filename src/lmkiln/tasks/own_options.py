@@ -5,21 +5,20 @@ import re
 import sys
 from pathlib import Path
 
-from lmkiln.config.checks import tasks_of_given
-from lmkiln.config.loading import flag
+from lmkiln.config.loader import flag
 from lmkiln.config.options import TrainOptions
-from lmkiln.errors import InputError
-from lmkiln.tasks import TASKS, Task
+from lmkiln.tasks.options import unread_options
+from lmkiln.tasks.spec import TaskSpec
+from lmkiln.util.errors import InputError
 
 
-def refuse_unread_options(kind: type[Task], options: TrainOptions) -> None:
+def refuse_unread_options(spec: TaskSpec, options: TrainOptions) -> None:
     """An option counts as read if a built-in parent reads it, or if the user's code might.
 
     The code is searched and not watched, since it may read an option only hours into the run.
     """
-    # A plain Task prepares and batches its text as `causal` does.
-    parents = {name for name, built_in in TASKS.items() if issubclass(kind, built_in)} or {"causal"}
-    others = [key for key, tasks in tasks_of_given(options).items() if parents.isdisjoint(tasks)]
+    kind = spec.task
+    others = unread_options(spec, options)
     if not others or (words := _words_in_code(kind)) is None:
         return
     for key in others:
@@ -28,7 +27,7 @@ def refuse_unread_options(kind: type[Task], options: TrainOptions) -> None:
             raise InputError(f"{flag(key)} would do nothing: the code of {kind.__name__} never reads it. Leave it out.")
 
 
-def _words_in_code(kind: type[Task]) -> set[str] | None:
+def _words_in_code(kind: type) -> set[str] | None:
     """Returns the words in the files of the class and its parents, and in the modules imported from beside them.
 
     Returns None if the class has no file, as in a notebook.

@@ -4,8 +4,8 @@ import math
 
 from lmkiln.config.plan import Plan, Schedule
 from lmkiln.config.units import Duration, format_seconds, parse_duration
-from lmkiln.tasks.base import Task
-from lmkiln.training.state import TrainState
+from lmkiln.runs.state import TrainState
+from lmkiln.tasks.prepared_task import PreparedTask
 
 _REWARM_SHARE = 0.05
 
@@ -13,7 +13,7 @@ _REWARM_SHARE = 0.05
 class Budget:
     """A time budget ends with the clock or at the plan's limit on passes. The schedule follows whichever is nearer."""
 
-    def __init__(self, state: TrainState, plan: Plan, task: Task) -> None:
+    def __init__(self, state: TrainState, plan: Plan, task: PreparedTask) -> None:
         self._state, self._plan, self._task = state, plan, task
         self.total = parse_duration(state.leg.budget)
         self._most_passes = _most_passes(plan, self.total)
@@ -54,10 +54,12 @@ class Budget:
         state.stage = max(state.stage, sum(stage.start <= self.progress() for stage in plan.stages) - 1)
         stage, left = plan.stages[state.stage], math.inf
         if self.total.unit == "epochs":
-            left = self.total.amount * self._task.blocks_per_epoch(plan) - state.position
+            left = self.total.amount * self._task.batches.blocks_per_epoch(plan) - state.position
         elif self.total.unit == "tokens":
             left = (self.total.amount - state.tokens) / plan.tokens_per_block
-        return max(1, math.ceil(min(self._task.blocks_in_step(plan, state.position, stage.tokens), left))), stage.length
+        return max(
+            1, math.ceil(min(self._task.batches.blocks_in_step(plan, state.position, stage.tokens), left))
+        ), stage.length
 
     def rate_factor(self, blocks: int) -> float:
         """The next step's rate as a share of its peak."""
@@ -86,11 +88,11 @@ class Budget:
         share = self._one_step(self.total, blocks) / max(self.total.amount - self._state.leg.start, 1e-9)
         if math.isinf(self._most_passes):  # A stream would have to be read through to count its blocks.
             return share
-        return max(share, blocks / self._task.blocks_per_epoch(self._plan) / self._most_passes)
+        return max(share, blocks / self._task.batches.blocks_per_epoch(self._plan) / self._most_passes)
 
     def _one_step(self, measure: Duration, blocks: int) -> float:
         if measure.unit == "epochs":
-            return blocks / self._task.blocks_per_epoch(self._plan)
+            return blocks / self._task.batches.blocks_per_epoch(self._plan)
         sizes = {
             "seconds": max(self.step_seconds, 1e-3),
             "steps": 1,

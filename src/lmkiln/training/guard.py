@@ -2,8 +2,8 @@
 
 import math
 
-from lmkiln.errors import LmkilnError
-from lmkiln.training.state import GuardState
+from lmkiln.runs.state import GuardState
+from lmkiln.util.errors import LmkilnError
 
 BAD_STEPS_BEFORE_ROLLBACK = 5
 MOST_ROLLBACKS = 2

@@ -9,27 +9,27 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from lmkiln.clock import AwakeClock
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import Plan
 from lmkiln.config.units import parse_duration
-from lmkiln.data.rows import Batch
-from lmkiln.errors import LmkilnError
-from lmkiln.events import Reporter
-from lmkiln.files import remove
-from lmkiln.run_folder import RunFolder
-from lmkiln.tasks.base import Task
+from lmkiln.data.batching.batch import Batch
+from lmkiln.distributed.fsdp import local
+from lmkiln.runs.folder import RunFolder
+from lmkiln.runs.loss_scale import LossScale
+from lmkiln.runs.state import FirstStep, Leg, TrainState
+from lmkiln.tasks.prepared_task import PreparedTask
 from lmkiln.training import guard
 from lmkiln.training.budget import Budget, crossed, share_used
-from lmkiln.training.checking import WrongNumbers
-from lmkiln.training.keeping import Keeper
+from lmkiln.training.device_check import WrongNumbers
 from lmkiln.training.look_ahead import LookAhead
-from lmkiln.training.loss_scale import LossScale
-from lmkiln.training.sharding import local
-from lmkiln.training.state import FirstStep, Leg, TrainState
-from lmkiln.training.stepping import Stepper
+from lmkiln.training.step import Stepper
 from lmkiln.training.validation import Validator, prefixed
 from lmkiln.training.verdict import Judge
+from lmkiln.training.writer import RunWriter
+from lmkiln.util.clock import AwakeClock
+from lmkiln.util.errors import LmkilnError
+from lmkiln.util.events import Reporter
+from lmkiln.util.files import remove
 
 _LEAST_SECONDS_BETWEEN_CHECKPOINTS = 30
 _CHECKPOINT_SHARE, _VALIDATION_SHARE, _SAMPLE_SHARE = 0.01, 0.1, 0.005
@@ -44,7 +44,7 @@ class Trainer:
         self,
         run: RunFolder,
         options: TrainOptions,
-        task: Task,
+        task: PreparedTask,
         plan: Plan,
         stepper: Stepper,
         reporter: Reporter,
@@ -54,7 +54,7 @@ class Trainer:
         self.reporter, self.clock, self.group = reporter, clock, stepper.group
         self._model_folder = run.model
         self.validator = Validator(task, plan, stepper)
-        self.keeper = Keeper(run, task, plan, stepper, self.validator, reporter)
+        self.writer = RunWriter(run, task, plan, stepper, self.validator, reporter)
         self._batches = LookAhead(task, plan, stepper.group)
         self.state = TrainState(leg=Leg(budget=options.budget))
         self.trying: str | None = None  # The automatic choice to give up if the first step fails.
@@ -69,7 +69,7 @@ class Trainer:
         self.state.seconds, self._is_stopping = float(told[0, 0]), bool(told[:, 1].any())
         return self.state.seconds
 
-    def rehearse(self, batches: list[Batch]) -> None:
+    def take_dry_steps(self, batches: list[Batch]) -> None:
         """Each step, the largest last, at a rate of zero, and an evaluation. `begin` rehearses the save."""
         stepper = self.stepper
         for batch in batches:
@@ -79,12 +79,12 @@ class Trainer:
             if math.isfinite(norm):
                 stepper.optimizer.step(0.0, 1, norm)
             if stepper.device.traces:
-                stepper.assess(batch)
+                stepper.eval_step(batch)
         for tensor in stepper.optimizer.state.values():
             local(tensor).zero_()
         stepper.device.end_graph()
         started = self._now()
-        stepper.assess(batch)
+        stepper.eval_step(batch)
         tokens = min(self.plan.validation.tokens, self.task.data.valid_tokens)
         self._validation_seconds = (self._now() - started) * 3 * self.plan.validation.cost * tokens / batch.size
 
@@ -92,16 +92,16 @@ class Trainer:
         """Load the newest whole checkpoint, or write the first."""
         self.reporter.phase("starting", opaque=True)
         started = self._now()
-        if saved := self.keeper.restore():
+        if saved := self.writer.restore():
             self._save_seconds, self.state = 2 * (self._now() - started), saved
             self.clock.set(self.clock.now() + saved.seconds)
             self.reporter.say(f"Resuming from step {saved.step:,}.")
-            self.keeper.note(saved, resumed=self.group.size)
+            self.writer.note(saved, resumed=self.group.size)
         else:
             self.state.frozen = self.stepper.frozen
             if not self.plan.setup.is_sharded:  # That was primed while it was whole.
-                self.task.prime(self.stepper.model, self.plan)
-                self.group.copy_leaders(list(self.stepper.optimizer.parameters.values()))
+                self.task.recipe.initialise_from_data(self.stepper.model, self.plan)
+                self.group.broadcast_tensors(list(self.stepper.optimizer.parameters.values()))
                 self.stepper.device.end_graph()
         state, total = self.state, parse_duration(self.options.budget)
         if self.stepper.loss_scale:
@@ -117,7 +117,7 @@ class Trainer:
         self._budget = Budget(state, self.plan, self.task)
         self._saved_at = state.seconds
         if not saved and not self.options.dry_run:
-            self.keeper.note(state, ledger=self.task.account(self.plan))
+            self.writer.note(state, ledger=self.task.batches.ledger(self.plan))
             self._checkpoint()
 
     def _extend(self) -> None:
@@ -126,7 +126,7 @@ class Trainer:
             self._record(state.last_row)
         if self.validator.best and state.step:
             self._validate(self.plan.block_length)  # The finished model may remain the best.
-        self.keeper.note(state, earlier_budget=state.leg.budget, budget=self.options.budget)
+        self.writer.note(state, earlier_budget=state.leg.budget, budget=self.options.budget)
         start = state.used(parse_duration(self.options.budget).unit)
         state.leg = Leg(budget=self.options.budget, start=start, start_factor=state.factor if state.step else None)
         state.progress, state.last_row, state.validations_since_best = 0.0, None, 0
@@ -221,7 +221,7 @@ class Trainer:
         state, plan = self.state, self.plan
         self._checkpoint()
         # In case validation fails. An earlier model stays until its successor is known to be sound.
-        is_saved = not self.group.leaders(self._model_folder.exists()) and self._save_unvalidated_model()
+        is_saved = not self.group.broadcast(self._model_folder.exists()) and self._save_unvalidated_model()
         self.reporter.phase("final validation")
         started = self._now()
         metrics = self.validator.measure(plan.block_length)
@@ -243,7 +243,7 @@ class Trainer:
             self.reporter.notice(verdict.notice)
         if is_tuned := self._tune():
             metrics = self.validator.measure(plan.block_length)
-        self.keeper.save_model(state, metrics, weights=is_tuned or not is_last or not is_saved)
+        self.writer.save_model(state, metrics, weights=is_tuned or not is_last or not is_saved)
         self._now()
         initial = prefixed("initial_valid", state.initial_metrics or {})
         ending = {
@@ -258,7 +258,7 @@ class Trainer:
         """Saves the present weights as the run's model, unless they are ruined. Returns whether it did."""
         if not self.validator.gives_numbers():
             return False
-        self.keeper.save_model(self.state, {})
+        self.writer.save_model(self.state, {})
         return True
 
     def _tune(self) -> bool:
@@ -273,14 +273,14 @@ class Trainer:
             return not total.is_time or times[-1] + (trials + 1) * trial + self._save_seconds < total.amount
 
         with self.stepper.plain_model() as model:
-            return self.task.tune(model, self.plan, has_time)
+            return self.task.recipe.tune(model, self.plan, has_time)
 
     def sample(self) -> str:
         self.reporter.phase("writing a sample", opaque=True, unsaved=True)
         self.stepper.device.seed(self.options.seed)
         with self.stepper.plain_model() as model:
             text = self.task.sample(model)
-        self.keeper.note(self.state, sample=text)
+        self.writer.note(self.state, sample=text)
         return text
 
     def _sample_if_due(self, validated: bool) -> bool:
@@ -302,7 +302,7 @@ class Trainer:
         self._now()
         amounts = (options.budget, options.evaluate_every, options.checkpoint_every, self.plan.schedule.warmup)
         if not self.task.data.is_stream or any("epoch" in str(amount).lower() for amount in amounts):
-            state.epochs = state.position / self.task.blocks_per_epoch(self.plan)
+            state.epochs = state.position / self.task.batches.blocks_per_epoch(self.plan)
 
     def _is_spent(self) -> bool:
         validation, budget = self.plan.validation, self._budget
@@ -318,11 +318,11 @@ class Trainer:
         return validations * _VALIDATION_MARGIN * self._validation_seconds + 2 * self._save_seconds + 0.2
 
     def _record(self, row: Row) -> None:
-        self.keeper.record(row)
+        self.writer.record(row)
         state, total = self.state, parse_duration(self.options.budget)
         if not self._noted_at or state.seconds >= 1.02 * self._noted_at + 1:
             self._noted_at = state.seconds
-            self.keeper.note(state, memory=self.stepper.device.memory_in_use())
+            self.writer.note(state, memory=self.stepper.device.memory_in_use())
         fraction = share_used(state, self.plan, total)
         self.reporter.emit("step", **row, fraction=fraction, budget_seconds=total.amount if total.is_time else None)
 
@@ -370,7 +370,7 @@ class Trainer:
     def _checkpoint(self) -> None:
         self.reporter.phase("saving", opaque=True, unsaved=self.state.step > 0)
         started = self._now()
-        self.keeper.checkpoint(self.state)
+        self.writer.checkpoint(self.state)
         self._saved_at = self._now()
         self._save_seconds = self._saved_at - started
 
@@ -379,12 +379,12 @@ class Trainer:
         state, record = self.state, self.state.guard
         record.bad_in_a_row = 0
         if row["skipped"] == "spike" and record.last_good:
-            earlier = self.task.batch(self.plan, *record.last_good)
-            if not guard.is_spike(self.stepper.assess(earlier)[0] / max(1, earlier.targets), record):
+            earlier = self.task.batches.batch(self.plan, *record.last_good)
+            if not guard.is_spike(self.stepper.eval_step(earlier)[0] / max(1, earlier.targets), record):
                 record.usual_loss = row["loss"]  # The model is sound: it is the text that has changed.
                 return
         self.reporter.phase("rolling back", opaque=True)
-        saved = self.keeper.roll_back(not record.rollbacks) if record.rollbacks < guard.MOST_ROLLBACKS else None
+        saved = self.writer.roll_back(not record.rollbacks) if record.rollbacks < guard.MOST_ROLLBACKS else None
         if saved is None:
             self._record(row)
             raise guard.diverged(

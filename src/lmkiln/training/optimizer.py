@@ -10,10 +10,10 @@ from torch.optim.adamw import adamw
 
 from lmkiln.config.plan import Precision, Rates
 from lmkiln.devices.device import DTYPES
-from lmkiln.devices.group import Group
-from lmkiln.models.building import Model, output_layer
-from lmkiln.models.kernels.products import products_for
-from lmkiln.training.sharding import is_sharded, joined_rows, local, own_rows
+from lmkiln.distributed.fsdp import is_sharded, joined_rows, local, own_rows
+from lmkiln.distributed.group import Group
+from lmkiln.models.builder import Model, output_layer
+from lmkiln.models.kernels.matmuls import matmuls_for
 
 # Each round's odd quintic. The three are minimax fits that take singular values from 0.02 to within 0.1 of 1.
 _NEWTON_SCHULZ = {
@@ -144,7 +144,7 @@ class Optimizer:
 
 def orthogonalise(matrices: Tensor, precision: Precision, rounds: int) -> Tensor:
     """For each of a stack, a matrix with the same singular vectors and singular values near 1."""
-    multiply, dtype = products_for(precision).multiply, DTYPES[precision]
+    multiply, dtype = matmuls_for(precision).multiply, DTYPES[precision]
     x: Tensor = (matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
     tall = x.shape[1] > x.shape[2]
     least = max(1e-12, torch.finfo(dtype).tiny)  # A gradient can be zero, and in fp16 so is 1e-12.

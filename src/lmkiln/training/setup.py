@@ -5,11 +5,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from lmkiln import machine
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import Compiler, Precision, Setup, Workload
 from lmkiln.config.units import parse_duration
-from lmkiln.data.tokenizer_training import Role
 from lmkiln.devices.compilers import Obstacle, compile_obstacle, cpu_compiler_remedy
 from lmkiln.devices.device import Device, is_out_of_memory
 from lmkiln.devices.selection import (
@@ -21,12 +19,14 @@ from lmkiln.devices.selection import (
     why_on_the_cpu,
 )
 from lmkiln.devices.xla import XlaDevice, missing_tpu_problem
-from lmkiln.errors import InputError, LmkilnError
-from lmkiln.events import Reporter
+from lmkiln.distributed.ranks import RankInfo
+from lmkiln.models.forward.trial_model import TrialModel
 from lmkiln.models.kernels.build import BuildError
-from lmkiln.own_code import is_own
-from lmkiln.seat import Seat
-from lmkiln.training.checking import Probe, WrongNumbers
+from lmkiln.training.device_check import Probe, WrongNumbers
+from lmkiln.util import machine
+from lmkiln.util.errors import InputError, LmkilnError
+from lmkiln.util.events import Reporter
+from lmkiln.util.own_code import is_own
 
 _KERNELS_REPAY_AFTER_SECONDS = 12
 _BF16_WORTH_IT = 1.5  # Matrix products are only part of a step, and bf16 adds conversions.
@@ -57,8 +57,8 @@ class SetupChooser:
     options: TrainOptions
     avoid: Collection[str]
     reporter: Reporter
-    role: Role = "decoder"
-    seat: Seat = field(default_factory=Seat)
+    trial: TrialModel
+    rank_info: RankInfo = field(default_factory=RankInfo)
     reasons: dict[str, str] = field(default_factory=dict)
     has_moved: bool = False  # Whether a resumed run is now on another kind of device.
 
@@ -66,17 +66,17 @@ class SetupChooser:
         """The checked device with the recorded setup, or for a new run with the plainest."""
         asked = self.options.device
         name, reason = (asked, "given") if asked == "xla" else choose_device(asked, self.avoid)
-        name = device_of_rank(name, asked, self.seat)
+        name = device_of_rank(name, asked, self.rank_info)
         if asked == "auto" and name == "cpu":
             self._explain_the_cpu(recorded)
-        setup = Setup(device=name, threads=self._threads(recorded), processes=self.seat.size)
+        setup = Setup(device=name, threads=self._threads(recorded), processes=self.rank_info.size)
         torch.set_num_threads(setup.threads)
         if not recorded or recorded.device != name:
             self.reasons["device"] = reason
         self.reporter.phase(f"checking {name}", trying="device" if asked == "auto" and name != "cpu" else None)
         # The device comes first: autograd counts the devices at its first backward pass.
-        self.device = XlaDevice() if name == "xla" else Device(name, self.seat.local_size)
-        self._probe = Probe(self.role)
+        self.device = XlaDevice() if name == "xla" else Device(name, self.rank_info.local_size)
+        self._probe = Probe(self.trial)
         if problem := missing_tpu_problem() if name == "xla" else unsupported_gpu_problem(name):
             self.reporter.notice(problem)
         self._check(setup, f"--device {name}", asked == "auto" and name != "cpu")
@@ -95,7 +95,7 @@ class SetupChooser:
 
     def _threads(self, recorded: Setup | None) -> int:
         # The order of sums, and so the last bits, can depend on the number of threads.
-        if not recorded or recorded.processes != self.seat.size or parse_duration(self.options.budget).is_time:
+        if not recorded or recorded.processes != self.rank_info.size or parse_duration(self.options.budget).is_time:
             return machine.thread_count()
         if recorded.threads > 4 * machine.usable_cores():
             self.reporter.notice(f"The run began with {recorded.threads} threads, too many here. Last bits may differ.")

@@ -5,23 +5,23 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from lmkiln.clock import AwakeClock
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import Plan, Setup
 from lmkiln.config.units import format_bytes, parse_duration
-from lmkiln.data.rows import Batch
+from lmkiln.data.batching.batch import Batch
 from lmkiln.devices.device import Device, is_out_of_memory, moved
-from lmkiln.devices.group import Group
-from lmkiln.errors import InputError
-from lmkiln.events import Reporter
-from lmkiln.models.building import Model
-from lmkiln.run_folder import RunFolder
-from lmkiln.tasks.base import Task
-from lmkiln.training import memory
+from lmkiln.distributed.group import Group
+from lmkiln.models.builder import Model
+from lmkiln.planning import memory
+from lmkiln.planning.planner import Planner, flops_per_token
+from lmkiln.runs.folder import RunFolder
+from lmkiln.tasks.prepared_task import PreparedTask
 from lmkiln.training.loop import Trainer
-from lmkiln.training.planning import Planner, flops_per_token
 from lmkiln.training.setup import SetupChooser
-from lmkiln.training.stepping import Stepper
+from lmkiln.training.step import Stepper
+from lmkiln.util.clock import AwakeClock
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
 
 _FIRST_GUESS_OF_EFFICIENCY = {"fp32": 0.5, "int16": 0.6, "bf16": 0.25, "fp16": 0.25}  # Of a matrix product's speed.
 _TIME_IN_PASSES = 0.8  # The rest of a time budget goes to the optimizer, validation and saving.
@@ -31,14 +31,16 @@ _TIME_IN_PASSES = 0.8  # The rest of a time budget goes to the optimizer, valida
 class Startup:
     run: RunFolder
     options: TrainOptions
-    task: Task
+    task: PreparedTask
     avoid: Collection[str]
     reporter: Reporter
     clock: AwakeClock
     group: Group
 
     def trainer(self) -> Trainer:
-        chooser = SetupChooser(self.options, self.avoid, self.reporter, self.task.role, self.group.seat)
+        chooser = SetupChooser(
+            self.options, self.avoid, self.reporter, self.task.recipe.trial_model(), self.group.rank_info
+        )
         plan = recorded = self.run.plan()
         device, setup = chooser.start(plan.setup if plan else None)
         self.group.join(device.torch, self.reporter)
@@ -64,12 +66,12 @@ class Startup:
         trainer.trying = chooser.riskiest(setup)
         self.reporter.phase("rehearsing", opaque=True, trying=trainer.trying)
         stepper.micro_batches.fit(self.task)
-        trainer.rehearse([self._micro_batch(plan, length) for length in stepper.micro_batches.lengths])
+        trainer.take_dry_steps([self._micro_batch(plan, length) for length in stepper.micro_batches.lengths])
         if self.group.is_leader:
             record_plan()
         if not recorded:
             self.reporter.say(plan.describe())
-            self.task.account(plan)  # Tells of any truncation now, and not only at the end.
+            self.task.batches.ledger(plan)  # Tells of any truncation now, and not only at the end.
         return trainer
 
     def _agree(self, setup: Setup) -> None:
@@ -84,27 +86,27 @@ class Startup:
     def _micro_batch(self, plan: Plan, length: int) -> Batch:
         """For this rank."""
         rows = math.ceil(min(plan.batch_tokens / self.group.size, plan.setup.micro_batch_tokens) / length)
-        return self.task.rehearsal_batch(rows, length)
+        return self.task.batches.dry_batch(rows, length)
 
     def _new_plan(self, chooser: SetupChooser, device: Device, setup: Setup) -> tuple[Plan, Stepper]:
         options, task, budget = self.options, self.task, parse_duration(self.options.budget)
         self.reporter.phase("planning", opaque=True)
-        base = task.base_shape() if options.base else None
+        base = task.recipe.base_shape() if options.base else None
         planner = Planner(
             options,
             task.data.tokens,
             task.data.tokenizer.size,
-            task.settle,
+            task.recipe.resolve_shape,
             base,
             device.efficient_batch_tokens * self.group.size,
-            task.traits(),
+            task.recipe.traits(),
             task.data.valid_tokens,
         )
         planner.reasons["vocabulary"] = task.data.basis.vocabulary_reason
         plan = planner.plan(setup, budget.amount * device.nominal_flops if budget.is_time else None)
         nominal = plan.expected_tokens * flops_per_token(plan.model, plan.block_length) / device.nominal_flops
         seconds = budget.amount if budget.is_time else nominal
-        has_kernels = task.has_fused_kernels(plan.model)
+        has_kernels = task.recipe.has_fused_kernels(plan.model)
         chooser.choose_precision(setup, seconds, may_time=budget.is_time)
         chooser.choose_compiler(setup, seconds, has_kernels, not planner.traits.row_lengths)
 
@@ -119,7 +121,7 @@ class Startup:
 
         def plan_at(speed: float) -> Plan:
             share, left = _TIME_IN_PASSES - planner.traits.tuning_share, max(budget.amount - self.clock.now(), 0.1)
-            return planner.plan(setup, self.group.leaders(speed * gain * share * max(left - lost, left / 4)))
+            return planner.plan(setup, self.group.broadcast(speed * gain * share * max(left - lost, left / 4)))
 
         # A first guess picks a model to time, and that model's real speed picks the plan.
         peak = device.matmul_rate(setup.precision) * self.group.size * device.cores
@@ -142,7 +144,7 @@ class Startup:
         while len(times) < max(2, fewest) or (len(times) < 6 and sum(times) < min(0.6, budget_seconds / 100)):
             started = time.perf_counter()
             stepper.gradients(batch, 0)
-            times.append(self.group.leaders(time.perf_counter() - started))
+            times.append(self.group.broadcast(time.perf_counter() - started))
             if min(times) > budget_seconds / 20 and len(times) >= fewest:
                 break
         flops = self.group.size * batch.size * flops_per_token(plan.model, length)
@@ -162,13 +164,13 @@ class Startup:
     def _stepper(self, plan: Plan, device: Device, model: Model | None = None) -> Stepper:
         if self.group.size > 1:
             reason = memory.choose_parallelism(plan, device, self.options.parallel)
-            plan.setup.parallel, plan.reasons["processes"] = self.group.leaders((plan.setup.parallel, reason))
+            plan.setup.parallel, plan.reasons["processes"] = self.group.broadcast((plan.setup.parallel, reason))
         memory.refuse_if_too_large(plan, device)
         try:
-            model = model or self.task.model(plan.model)
+            model = model or self.task.recipe.model(plan.model)
             if plan.setup.is_sharded:  # It reaches the device a layer at a time, as it is split.
-                self.task.prime(model, plan)
-            objective = self.task.objective(model if plan.setup.is_sharded else moved(model, device.torch), plan)
+                self.task.recipe.initialise_from_data(model, plan)
+            objective = self.task.recipe.objective(model if plan.setup.is_sharded else moved(model, device.torch), plan)
             return Stepper(objective, plan, device, self.options.seed, self.reporter, self.group)
         except Exception as error:
             if not is_out_of_memory(error):

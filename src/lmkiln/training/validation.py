@@ -5,11 +5,12 @@ import math
 from torch import Tensor
 
 from lmkiln.config.plan import Plan
-from lmkiln.models.building import are_finite
-from lmkiln.tasks.base import Metrics, Task
-from lmkiln.training.sharding import is_sharded, local
-from lmkiln.training.state import TrainState
-from lmkiln.training.stepping import Stepper
+from lmkiln.distributed.fsdp import is_sharded, local
+from lmkiln.models.builder import are_finite
+from lmkiln.runs.state import TrainState
+from lmkiln.tasks.base import Metrics
+from lmkiln.tasks.prepared_task import PreparedTask
+from lmkiln.training.step import Stepper
 
 _SHARE_OF_NEWEST = 0.6
 
@@ -28,7 +29,7 @@ def _beside(weight: Tensor, kept: Tensor) -> Tensor:
 
 
 class Validator:
-    def __init__(self, task: Task, plan: Plan, stepper: Stepper) -> None:
+    def __init__(self, task: PreparedTask, plan: Plan, stepper: Stepper) -> None:
         self._task, self._plan, self._stepper, self._weights = task, plan, stepper, stepper.optimizer.parameters
         self.best = {name: _kept(x) for name, x in self._weights.items() if plan.validation.keep_best}
         self.average = {name: x.clone() for name, x in self.best.items() if plan.validation.averages}
@@ -36,22 +37,24 @@ class Validator:
     def measure(self, length: int) -> Metrics:
         """Weights that are not finite get a loss of NaN, even if the validation data never meets them."""
         with self._stepper.plain_model() as model:
-            metrics = self._task.validate(self._stepper.assess, model, self._plan, length) | self._task.metrics(model)
+            metrics = self._task.validate(self._stepper.eval_step, model, self._plan, length)
         if not self._has_finite_weights():
             metrics["loss"] = math.nan
-        return self._stepper.group.leaders({name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()})
+        return self._stepper.group.broadcast(metrics)
 
     def _has_finite_weights(self) -> bool:
         return bool(self._stepper.group.numbers([are_finite(map(local, self._weights.values()))]).all())
 
     def gives_numbers(self) -> bool:
         """Whether the weights, and their loss on two rows, are finite. It costs far less than validating."""
-        rows = self._task.rehearsal_batch(2, self._plan.block_length)
-        return self._has_finite_weights() and math.isfinite(self._stepper.assess(rows)[0])
+        rows = self._task.batches.dry_batch(2, self._plan.block_length)
+        return self._has_finite_weights() and math.isfinite(self._stepper.eval_step(rows)[0])
 
     def beats(self, metrics: Metrics, other: Metrics | None) -> bool:
-        badness = self._task.badness
-        return math.isfinite(metrics["loss"]) and (other is None or badness(metrics) <= badness(other))
+        selection_metric = self._task.recipe.selection_metric
+        return math.isfinite(metrics["loss"]) and (
+            other is None or selection_metric(metrics) <= selection_metric(other)
+        )
 
     def note(self, metrics: Metrics, state: TrainState) -> None:
         """Takes account of the present weights, which scored these metrics."""

@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 
 from lmkiln.config.plan import Plan
-from lmkiln.tasks.base import Metrics, Task
+from lmkiln.runs.state import TrainState
+from lmkiln.tasks.base import Metrics
+from lmkiln.tasks.prepared_task import PreparedTask
 from lmkiln.training import guard
-from lmkiln.training.state import TrainState
-from lmkiln.training.stepping import Stepper
+from lmkiln.training.step import Stepper
 
 _NOISE_OF_ONE_BATCH = 0.02  # As a share of an untrained model's loss.
 
@@ -23,13 +24,13 @@ class Judge:
     """Only a base model is validated before training. For a new one that would take time from the budget, so its
     first step's loss stands in, unless the task knows what an untrained model scores."""
 
-    def __init__(self, task: Task, plan: Plan, stepper: Stepper, state: TrainState, last: Metrics) -> None:
+    def __init__(self, task: PreparedTask, plan: Plan, stepper: Stepper, state: TrainState, last: Metrics) -> None:
         """Made while the last weights, which scored `last`, are still in place."""
         self._task = task
         self._plan = plan
         self._state = state
         self._last = last
-        self._start = state.initial_metrics or task.untrained_metrics(plan)
+        self._start = state.initial_metrics or task.recipe.untrained_metrics(plan)
         self._chance_loss = math.log(plan.model.vocab_size)
         if self._start:
             self._start_loss = self._start["loss"]
@@ -45,14 +46,16 @@ class Judge:
             return True
         if first is None or not _has_risen(self._start_loss, loss):
             return False
-        batch = self._task.batch(self._plan, first.position, first.blocks, first.length)
-        return _has_risen(first.loss, stepper.assess(batch)[0] / max(1, batch.targets))
+        batch = self._task.batches.batch(self._plan, first.position, first.blocks, first.length)
+        return _has_risen(first.loss, stepper.eval_step(batch)[0] / max(1, batch.targets))
 
     def _is_worse(self, kept: Metrics) -> bool:
         if self._diverged:
             return kept["loss"] > self._start_loss
         if self._start:  # The loss can rise while the task's own metric improves.
-            return kept["loss"] > self._start_loss and self._task.badness(kept) > self._task.badness(self._start)
+            return kept["loss"] > self._start_loss and self._task.recipe.selection_metric(
+                kept
+            ) > self._task.recipe.selection_metric(self._start)
         # A start from counts has fitted the training text, so its first loss says little about other text.
         limit = max(self._start_loss, self._chance_loss) if self._plan.bigram_tokens else self._start_loss
         return kept["loss"] > limit + _NOISE_OF_ONE_BATCH * abs(limit)

@@ -18,7 +18,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading import fingerprint, read_pieces, web
-from lmkiln.errors import InputError
+from lmkiln.util.errors import InputError
 
 TEXT = "".join(f"line {number}\n" for number in range(20_000))
 
@@ -251,8 +251,8 @@ import json, pathlib, sys
 import datasets.config
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading import find_files, read_pieces
-from lmkiln.errors import InputError
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
 
 datasets.config.USE_PARQUET_EXPORT = False  # it would ask a second host
 for source, settings, folder in json.loads(sys.argv[1]):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from lmkiln.data.reading import fingerprint, fingerprints
-from lmkiln.errors import InputError
+from lmkiln.util.errors import InputError
 
 NOISE = random.Random(0).randbytes(4000)
 

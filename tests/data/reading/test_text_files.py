@@ -10,7 +10,7 @@ import pytest
 import zstandard
 
 from lmkiln.data.reading import read_lines
-from lmkiln.errors import InputError
+from lmkiln.util.errors import InputError
 
 TEXT = "The café opened.\nIt was “quiet”.\n\nNobody came.\n"
 EXPECTED = {

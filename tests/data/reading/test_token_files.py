@@ -5,7 +5,7 @@ import pytest
 
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading import read_token_chunks
-from lmkiln.errors import InputError
+from lmkiln.util.errors import InputError
 
 IDS = np.random.default_rng(0).integers(0, 50257, 5000)
 

@@ -1,8 +1,6 @@
 """The one reader: from the sources that a user names to text records or token ids."""
 
 from lmkiln.data.reading.fingerprints import fingerprint
-from lmkiln.data.reading.labelled import read_labelled
-from lmkiln.data.reading.paired import read_paired
 from lmkiln.data.reading.records import read_lines, read_pieces
 from lmkiln.data.reading.sources import find_files
 from lmkiln.data.reading.tokens import read_token_chunks
@@ -16,9 +14,7 @@ __all__ = [
     "SourceFile",
     "find_files",
     "fingerprint",
-    "read_labelled",
     "read_lines",
-    "read_paired",
     "read_pieces",
     "read_token_chunks",
 ]

@@ -17,8 +17,8 @@ from lmkiln.data.reading.compression import BrokenArchive
 from lmkiln.data.reading.content import content_chunks
 from lmkiln.data.reading.encodings import SURELY_UTF8, guess_encoding, initial_encoding
 from lmkiln.data.reading.types import PIECE_CHARACTERS, SourceFile, damage_error
-from lmkiln.errors import InputError
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
 
 BLOCK_BYTES = PIECE_CHARACTERS - 2  # leaves room for a damage mark and a final newline
 

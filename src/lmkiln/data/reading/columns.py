@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from lmkiln.data.reading.types import Row
-from lmkiln.errors import InputError, did_you_mean
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError, did_you_mean
+from lmkiln.util.events import Reporter
 
 TEXT_NAMES = ("text", "content")
 _MOST_NAMES_SHOWN = 30

@@ -9,8 +9,8 @@ from lmkiln.data.reading.compression import MAGIC_BYTES, compression_of, decompr
 from lmkiln.data.reading.remote import remote_chunks
 from lmkiln.data.reading.transport import CHUNK_BYTES, discard
 from lmkiln.data.reading.types import Remote
-from lmkiln.errors import InputError
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
 
 
 def stored_chunks(location: Path | Remote, offset: int, reporter: Reporter) -> Generator[bytes, None, None]:

@@ -14,8 +14,8 @@ from lmkiln.data.reading.headers import Layout, find_layout
 from lmkiln.data.reading.lines import Line, whole_lines
 from lmkiln.data.reading.sizes import TOO_WIDE, first_excess_cell
 from lmkiln.data.reading.types import BLANKS, TOO_LONG, Row, SourceFile
-from lmkiln.errors import InputError
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
 
 _SAMPLE_LINES = 2000
 _SAMPLE_CHARACTERS = 1 << 20

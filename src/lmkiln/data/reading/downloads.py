@@ -15,9 +15,9 @@ from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading import hub
 from lmkiln.data.reading.remote import list_remote, remote_chunks
 from lmkiln.data.reading.types import Found, Remote
-from lmkiln.errors import InputError, LmkilnError
-from lmkiln.events import Reporter
-from lmkiln.files import remove, staged
+from lmkiln.util.errors import InputError, LmkilnError
+from lmkiln.util.events import Reporter
+from lmkiln.util.files import remove, staged
 
 _INDEX = "index.json"
 _ABANDONED_SECONDS = 24 * 3600

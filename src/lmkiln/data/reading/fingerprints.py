@@ -8,8 +8,8 @@ from pathlib import Path
 from lmkiln.data.reading.content import stored_chunks
 from lmkiln.data.reading.transport import without_credentials
 from lmkiln.data.reading.types import Remote, SourceFile
-from lmkiln.errors import InputError
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
 
 FULL_HASH_BYTES = 10**9
 _SAMPLE_BYTES = 1 << 14

@@ -10,7 +10,7 @@ from lmkiln.data.reading.content import content_chunks
 from lmkiln.data.reading.encodings import initial_encoding
 from lmkiln.data.reading.tokens import has_llmc_header, headerless_format
 from lmkiln.data.reading.types import BLANKS, TOKEN_FORMATS, Found, Remote
-from lmkiln.events import Reporter
+from lmkiln.util.events import Reporter
 
 HEAD_BYTES = 1 << 13
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.object_stores import list_objects, object_store_errors
 from lmkiln.data.reading.types import Found
-from lmkiln.errors import InputError, did_you_mean, import_extra
+from lmkiln.util.errors import InputError, did_you_mean, import_extra
 
 _DATA_SET = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/?")
 

@@ -14,8 +14,8 @@ from lmkiln.data.reading.blocks import DAMAGE, MARK_LENGTH, Block, Mark, read_bl
 from lmkiln.data.reading.lines import whole_lines
 from lmkiln.data.reading.sizes import TOO_MANY_VALUES, has_too_many_values
 from lmkiln.data.reading.types import BLANKS, TOO_LONG, Cursor, Row, SourceFile
-from lmkiln.errors import InputError
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
 
 _DECODER = json.JSONDecoder(strict=False)  # allows a raw tab in a string
 _NOT_BLANK = re.compile(f"[^{BLANKS}\ufeff]")

@@ -10,8 +10,8 @@ from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.columns import is_prose, listed, matching
 from lmkiln.data.reading.tables import Unusable, read_rows, refusal, text_of
 from lmkiln.data.reading.types import BLANKS, Record, Row, SourceFile
-from lmkiln.errors import InputError, did_you_mean
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError, did_you_mean
+from lmkiln.util.events import Reporter
 
 _SAMPLE_ROWS = 200
 _USUAL_TEXTS = (

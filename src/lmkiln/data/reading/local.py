@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from lmkiln.data.reading.types import Found, is_hidden
-from lmkiln.errors import InputError, did_you_mean
-from lmkiln.files.provenance import belongs_to_a_run, is_cache_entry
+from lmkiln.util.errors import InputError, did_you_mean
+from lmkiln.util.files.provenance import belongs_to_a_run, is_cache_entry
 
 
 def list_local(source: str) -> list[Found]:

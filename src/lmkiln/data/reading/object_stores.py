@@ -16,7 +16,7 @@ from lmkiln.data.reading.transport import (
     gated_error,
 )
 from lmkiln.data.reading.types import Found, Remote
-from lmkiln.errors import InputError
+from lmkiln.util.errors import InputError
 
 _OBJECT_BLOCK_BYTES = 8 << 20
 

@@ -11,8 +11,8 @@ from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
 from lmkiln.data.reading.transport import BUSY_STATUSES, Interrupted
-from lmkiln.errors import Stopped, Unreachable
-from lmkiln.events import Reporter
+from lmkiln.util.errors import Stopped, Unreachable
+from lmkiln.util.events import Reporter
 
 PATIENCE_SECONDS = 360.0
 # For an address that has never answered, and so may be misspelt.

@@ -6,8 +6,8 @@ from typing import Any
 from lmkiln.config.limits import MAX_ROW_CHARACTERS
 from lmkiln.data.reading.remote import seekable
 from lmkiln.data.reading.types import TOO_LONG, Remote, Row, SourceFile
-from lmkiln.errors import InputError, import_extra
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError, import_extra
+from lmkiln.util.events import Reporter
 
 _BATCH_BYTES = 1 << 22
 _MOST_BATCH_ROWS = 256

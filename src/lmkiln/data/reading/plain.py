@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.blocks import DAMAGE, MARK_LENGTH, Block, read_blocks
 from lmkiln.data.reading.types import BLANKS, PIECE_CHARACTERS, Cursor, Piece, SourceFile
-from lmkiln.events import Reporter
+from lmkiln.util.events import Reporter
 
 
 def text_pieces(

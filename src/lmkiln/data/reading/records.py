@@ -13,8 +13,8 @@ from lmkiln.data.reading.plain import text_pieces
 from lmkiln.data.reading.tables import table_pieces
 from lmkiln.data.reading.transport import CHUNK_BYTES
 from lmkiln.data.reading.types import Piece, SourceFile
-from lmkiln.errors import InputError
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
 
 
 def read_pieces(

@@ -14,7 +14,7 @@ from lmkiln.data.reading import hub
 from lmkiln.data.reading.object_stores import list_objects, read_object
 from lmkiln.data.reading.transport import CHUNK_BYTES, Interrupted, is_http, public_name
 from lmkiln.data.reading.types import Found, Remote
-from lmkiln.events import Reporter
+from lmkiln.util.events import Reporter
 
 _LEAST_REQUEST_BYTES = 1 << 20
 

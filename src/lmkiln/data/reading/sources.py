@@ -14,8 +14,8 @@ from lmkiln.data.reading.local import list_local, without_our_files
 from lmkiln.data.reading.remote import list_remote
 from lmkiln.data.reading.transport import check_supported, public_name
 from lmkiln.data.reading.types import TOKEN_FORMATS, Found, Listing, Remote, SourceFile
-from lmkiln.errors import InputError, import_extra
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError, import_extra
+from lmkiln.util.events import Reporter
 
 
 def find_files(

@@ -13,8 +13,8 @@ from lmkiln.data.reading.delimited import delimited_rows
 from lmkiln.data.reading.json_rows import json_rows
 from lmkiln.data.reading.parquet import parquet_rows
 from lmkiln.data.reading.types import BLANKS, PIECE_CHARACTERS, Cursor, Piece, Row, SourceFile, damage_error
-from lmkiln.errors import InputError
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
 
 _SAMPLE_ROWS = 200
 _SAMPLE_CHARACTERS = 1 << 22

@@ -11,8 +11,8 @@ from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.compression import MAGIC_BYTES, BrokenArchive, compression_of
 from lmkiln.data.reading.content import content_chunks, stored_chunks, take
 from lmkiln.data.reading.types import SourceFile
-from lmkiln.errors import InputError
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
 
 CHUNK_IDS = 1_000_000
 _HEADER_BYTES = 1024

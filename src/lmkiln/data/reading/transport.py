@@ -5,8 +5,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from lmkiln.data.reading.types import Remote
-from lmkiln.errors import InputError, import_extra
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError, import_extra
+from lmkiln.util.events import Reporter
 
 CHUNK_BYTES = 1 << 16
 TIMEOUT_SECONDS = 30.0

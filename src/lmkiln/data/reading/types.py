@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmkiln.config.limits import MAX_ROW_CHARACTERS
-from lmkiln.errors import InputError
+from lmkiln.util.errors import InputError
 
 PIECE_CHARACTERS = 1 << 20
 TOKEN_FORMATS = ("llmc", "uint16", "int32")
@@ -67,6 +67,7 @@ class Record(NamedTuple):
     label: str | None = None
     group: int = 0  # Records of one group are sampled together.
     dropped: str | None = None
+    fields: dict[str, Any] | None = None  # The whole row, for a user's own task.
 
 
 class Row(NamedTuple):

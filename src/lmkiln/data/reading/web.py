@@ -24,8 +24,8 @@ from lmkiln.data.reading.transport import (
     without_credentials,
 )
 from lmkiln.data.reading.types import Found, Remote
-from lmkiln.errors import InputError
-from lmkiln.events import Reporter
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
 
 
 def list_http(url: str, outage: Outage) -> list[Found]:

@@ -8,8 +8,8 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from lmkiln.files import cache_folder, staged
-from lmkiln.machine import find_compiler
+from lmkiln.util.files import cache_folder, staged
+from lmkiln.util.machine import find_compiler
 
 _FLAGS = ["-O3", "-std=c++17", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"]
 _DEADLINE_SECONDS = 300
@@ -36,7 +36,7 @@ def build_meanwhile() -> None:
     """Importing torch keeps one core busy for longer than building takes on another."""
 
     def build() -> None:
-        for name in ("products", "cpu"):
+        for name in ("matmuls", "cpu"):
             with suppress(BuildError):
                 _built(name, bf16=False)
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from lmkiln.config.plan import Precision
 from lmkiln.devices.device import DTYPES
-from lmkiln.models.compiling import compiled
-from lmkiln.models.inputs import Inputs
+from lmkiln.models.compilation import compiled
+from lmkiln.models.forward.inputs import Inputs
 from lmkiln.models.kernels import flash
-from lmkiln.models.kernels.products import products_for
+from lmkiln.models.kernels.matmuls import matmuls_for
 
 Gains = tuple[Tensor, Tensor] | tuple[None, None]  # Of the queries' and keys' norms, if they have any.
 
@@ -62,7 +62,7 @@ def _norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 class TorchKernels:
     def __init__(self, precision: Precision) -> None:
-        self.dtype, self.products = DTYPES[precision], products_for(precision)
+        self.dtype, self.matmuls = DTYPES[precision], matmuls_for(precision)
 
     def add_norm(
         self, stream: Tensor, update: Tensor | None, gain: Tensor, eps: float, centred: bool = False

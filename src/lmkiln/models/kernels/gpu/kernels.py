@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lmkiln.models.compiling import compiled
+from lmkiln.models.compilation import compiled
 from lmkiln.models.kernels.gpu import short_attention
 from lmkiln.models.kernels.gpu.cross_entropy import cross_entropy
 from lmkiln.models.kernels.gpu.rotary import SplitHeads

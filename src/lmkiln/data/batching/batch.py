@@ -1,0 +1,142 @@
+"""The arrays of one step, and how they are divided among ranks and micro-batches."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from lmkiln.util.errors import InputError
+
+NO_TARGET = -100
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Arrays of [rows, length]. A label is the target at its own position: nothing shifts it again.
+
+    A classifier's labels are [rows]. An `ExampleTask`'s arrays may have any shape after their rows.
+    """
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    starts: np.ndarray  # The column at which each token's document starts in its row.
+    extra: Mapping[str, np.ndarray] = field(default_factory=dict)  # Further inputs, by transformers' names.
+    text_tokens: int | None = None  # How much of the data it holds, where that is not its targets.
+    is_fixed: bool = False  # Whether the work on it must not depend on its content.
+    rows_together: int = 1  # So many rows in turn are never parted, by a micro-batch or by a rank.
+    loss_divisor: int | None = None  # What its loss is divided by, where that is not the number of its labels.
+    can_be_padded: bool = True  # Whether lmkiln knows what may be added to each array without changing the loss.
+
+    @classmethod
+    def of(cls, inputs: Sequence[Sequence[int]], labels: Sequence[Sequence[int]]) -> "Batch":
+        """From rows of any lengths. `labels[i][j]` is what position j of row i must predict, or NO_TARGET."""
+        if not inputs or list(map(len, inputs)) != list(map(len, labels)):
+            raise ValueError("a batch needs at least one row, and as many labels as inputs in each")
+        lengths = np.array([len(row) for row in inputs])[:, None]
+        starts = np.where(np.arange(lengths.max()) < lengths, 0, lengths)
+        return cls(
+            padded(inputs, 0),
+            padded(labels, NO_TARGET),
+            starts,
+            {"attention_mask": 1 * (starts == 0)},
+            int(lengths.sum()),
+        )
+
+    @property
+    def is_packed(self) -> bool:
+        return self.is_fixed or bool(self.starts.any())
+
+    @property
+    def targets(self) -> int:
+        if self.loss_divisor is not None:
+            return self.loss_divisor
+        return len(self.labels) if self.labels.ndim == 1 else int((self.labels != NO_TARGET).sum())
+
+    @property
+    def tokens(self) -> int:
+        return self.targets if self.text_tokens is None else self.text_tokens
+
+    @property
+    def row_size(self) -> int:
+        """With a decoder's own input, both sides count."""
+        sides = (self.input_ids, self.extra.get("decoder_input_ids"))
+        return sum(math.prod(side.shape[1:]) for side in sides if side is not None)
+
+    @property
+    def size(self) -> int:
+        return len(self.input_ids) * self.row_size
+
+    @property
+    def ends(self) -> np.ndarray:
+        """The column after each token's document."""
+        length = self.starts.shape[1]
+        is_last = np.diff(self.starts, axis=1, append=length) > 0
+        ends = np.where(is_last, np.arange(1, length + 1, dtype=np.int64), length)
+        return np.ascontiguousarray(np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1])
+
+    def split(self, tokens: int) -> list["Batch"]:
+        """Whole rows, in parts of at most this many tokens, or of the fewest rows that must stay together."""
+        rows = max(1, tokens // self.row_size // self.rows_together) * self.rows_together
+        return [self.rows(slice(start, start + rows)) for start in range(0, len(self.labels), rows)]
+
+    def rows(self, part: slice) -> "Batch":
+        extra = {name: array[part] for name, array in self.extra.items()}
+        arrays = (self.input_ids[part], self.labels[part], self.starts[part])
+        return Batch(*arrays, extra, rows_together=self.rows_together, can_be_padded=self.can_be_padded)
+
+    def share(self, rank: int, ranks: int) -> "Batch":
+        """One rank's rows. Which rows hold the text is not known here, so its count is divided as they are."""
+        if ranks == 1:
+            return self
+        rows = len(self.labels)
+        groups = share_of(math.ceil(rows / self.rows_together), rank, ranks)
+        mine = slice(groups.start * self.rows_together, min(rows, groups.stop * self.rows_together))
+        if self.text_tokens is None or not rows:
+            return self.rows(mine)
+        tokens = self.text_tokens * mine.stop // rows - self.text_tokens * mine.start // rows
+        return replace(self.rows(mine), text_tokens=tokens)
+
+
+def share_of(count: int, rank: int, ranks: int) -> slice:
+    """One rank's part of this many things."""
+    return slice(rank * count // ranks, (rank + 1) * count // ranks)
+
+
+def padded(rows: Sequence[Sequence[int] | np.ndarray], filler: int) -> np.ndarray:
+    array = np.full((len(rows), max(map(len, rows))), filler, np.int64)
+    for index, row in enumerate(rows):
+        array[index, : len(row)] = row
+    return array
+
+
+def padded_examples(examples: Sequence[Mapping[str, Any]], pad_id: int) -> Batch:
+    """Stacks each named array of the examples, padded at the end of every axis. Other values are left out."""
+    unpacked = [{"attention_mask": np.ones_like(example["input_ids"]), **example} for example in examples]
+    fillers = {"input_ids": pad_id, "labels": NO_TARGET}
+    arrays = {}
+    for name in dict.fromkeys(name for each in unpacked for name, x in each.items() if isinstance(x, np.ndarray)):
+        parts = [np.asarray(example[name]) for example in unpacked if name in example]
+        if len(parts) < len(unpacked) or len({part.ndim for part in parts if part.size}) > 1:
+            raise InputError(f"Every example must have {name!r}, with the same number of axes, if any has it.")
+        arrays[name] = _stacked_to_the_largest(parts, fillers.get(name, 0))
+    input_ids = arrays.pop("input_ids")
+    labels = arrays.pop("labels", np.zeros(len(input_ids), np.int64))
+    return Batch(input_ids, labels, np.zeros_like(input_ids), arrays)
+
+
+def _stacked_to_the_largest(parts: list[np.ndarray], filler: int) -> np.ndarray:
+    filled = {row: part for row, part in enumerate(parts) if part.size} or dict(enumerate(parts))
+    shape = map(max, zip(*(part.shape for part in filled.values()), strict=True))
+    is_real = any(part.dtype.kind == "f" for part in filled.values())  # One example may hold 1, and the next 0.5.
+    stack = np.full((len(parts), *shape), filler, np.float32 if is_real else next(iter(filled.values())).dtype)
+    for row, part in filled.items():
+        corner = [slice(row, row + 1), *(slice(size) for size in part.shape)]
+        stack[tuple(corner)] = part
+    return stack
+
+
+def starts_of(opens: np.ndarray) -> np.ndarray:
+    """From where documents open, to the column at which each token's document starts."""
+    return np.maximum.accumulate(np.where(opens, np.arange(opens.shape[1], dtype=np.int64), 0), axis=1)

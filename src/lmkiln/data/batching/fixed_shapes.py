@@ -1,0 +1,54 @@
+"""Batches padded to a few shapes, for a device that compiles each shape that it meets."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lmkiln.data.batching.batch import NO_TARGET, Batch
+
+
+@dataclass(frozen=True)
+class FixedShapes:
+    lengths: list[int]  # Rising. The last is the longest that a row can be.
+    tokens: int
+    row_multiple: int
+    pad_id: int
+
+    def parts(self, batch: Batch) -> list[tuple[Batch, int]]:
+        """Each with the number of its rows that are real."""
+        sides = [batch.input_ids, *batch.extra.values()]
+        longest = max(side.shape[1] for side in sides)
+        length = next((each for each in self.lengths if each >= longest), 2 ** math.ceil(math.log2(longest)))
+        rows = self.tokens // length // (2 if "decoder_input_ids" in batch.extra else 1)
+        rows = max(1, math.ceil(rows / self.row_multiple)) * self.row_multiple
+        return [
+            (replace(padded_to(part, rows, length, length, self.pad_id), is_fixed=True), len(part.labels))
+            for part in batch.split(rows * batch.row_size)
+        ]
+
+
+def padded_to(batch: Batch, rows: int, length: int, target_length: int, pad_id: int) -> Batch:
+    """With the same loss. `target_length` is for a decoder that has an input of its own."""
+    real_rows, real_length = batch.input_ids.shape
+    label_length = target_length if "decoder_input_ids" in batch.extra else length
+
+    def grown(array: np.ndarray, columns: int, filler: int) -> np.ndarray:
+        larger = np.full((rows, columns), filler, array.dtype)
+        larger[:real_rows, : array.shape[1]] = array
+        return larger
+
+    if batch.labels.ndim == 2:
+        labels = grown(batch.labels, label_length, NO_TARGET)
+    else:
+        labels = np.resize(batch.labels, rows)
+        labels[real_rows:] = np.nan if labels.dtype.kind == "f" else NO_TARGET
+    extra = {
+        name: grown(array, label_length, pad_id) if name == "decoder_input_ids" else grown(array, length, 0)
+        for name, array in batch.extra.items()
+    }
+    if "attention_mask" in extra:
+        extra["attention_mask"][real_rows:, 0] = 1  # Every row needs something to attend to.
+    starts = grown(batch.starts, length, real_length)  # A row's padding is a document of its own.
+    starts[real_rows:] = 0
+    return Batch(grown(batch.input_ids, length, pad_id), labels, starts, extra)

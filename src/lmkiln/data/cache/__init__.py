@@ -1,0 +1,1 @@
+"""Keeps prepared data under a hash of all that went into it."""

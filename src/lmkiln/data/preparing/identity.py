@@ -1,0 +1,52 @@
+"""What a run remembers of its data, so that resuming on other data is refused with the difference."""
+
+from pydantic import BaseModel
+
+from lmkiln.data.reading import fingerprint
+from lmkiln.data.reading.corpus import Corpus
+from lmkiln.util.errors import InputError
+
+_HASH_EACH_FILE_BELOW = 200_000_000
+_SHOWN = 5
+
+
+class DataIdentity(BaseModel):
+    corpora: list[str]
+    files: dict[str, tuple[int, str]]  # Size and, for a small corpus, hash.
+    prepared: list[str] = []  # Digests of the ids. Large files are known by their times, which copying changes.
+
+    @classmethod
+    def of(cls, corpora: list[Corpus]) -> "DataIdentity":
+        files = {}
+        for corpus in corpora:
+            small = corpus.stored_bytes < _HASH_EACH_FILE_BELOW
+            for file in corpus.files:
+                files[file.name] = file.size, fingerprint([file], corpus.reporter)[:12] if small else ""
+        return cls(corpora=[corpus.name for corpus in corpora], files=files)
+
+    def check_files(self, corpora: list[Corpus], stream: bool) -> None:
+        if self.corpora == [corpus.name for corpus in corpora]:
+            return
+        before, now = self.files, DataIdentity.of(corpora).files
+        if stream or sorted(before.values()) != sorted(now.values()):
+            changes = [f"new: {name}" for name in now if name not in before]
+            changes += [f"missing: {name}" for name in before if name not in now]
+            changes += [
+                f"changed: {name} ({before[name][0]:,} bytes then, {size:,} now)"
+                for name, (size, _) in now.items()
+                if before.get(name, now[name]) != now[name]
+            ]
+            raise _changed(changes or ["the files' times or contents differ"])
+
+    def check_prepared(self, digests: list[str]) -> None:
+        if digests != self.prepared:
+            raise _changed(["the files have their old sizes, but give other tokens"])
+
+
+def _changed(changes: list[str]) -> InputError:
+    more = [f"and {len(changes) - _SHOWN} more"] if len(changes) > _SHOWN else []
+    lines = "".join(f"  {line}\n" for line in changes[:_SHOWN] + more)
+    return InputError(
+        f"The data has changed since this run started:\n{lines}"
+        "Put the data back to resume, or give another --out for a new run."
+    )

@@ -1,0 +1,204 @@
+"""What preparing any kind of data has in common: finding it, the tokenizer, and what a run remembers of both."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lmkiln.config.options import DataOptions, TrainOptions
+from lmkiln.config.units import format_count
+from lmkiln.data.preparing.identity import DataIdentity
+from lmkiln.data.preparing.ledger import Ledger
+from lmkiln.data.reading.corpus import Corpus
+from lmkiln.data.tokenizers.factory import named_tokenizer, new_tokenizer
+from lmkiln.data.tokenizers.needs import TokenizerNeeds
+from lmkiln.data.tokenizers.survey import Survey
+from lmkiln.data.tokenizers.tokenizer import TextTokenizer
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
+from lmkiln.util.files import DamagedFile, published
+from lmkiln.util.files.contents import sampled_checksum
+from lmkiln.util.files.provenance import record_of
+
+_COPY_OVERLAP, _NOTABLE_OVERLAP = 0.99, 0.005
+
+VocabularyRule = Callable[[int], tuple[int, str]]  # From the characters of text to a size and its reason.
+
+
+@dataclass
+class Basis:
+    """What is settled before anything is tokenized."""
+
+    corpora: Sequence[Corpus]  # The training data's.
+    surveyed: Survey
+    tokenizer: TextTokenizer
+    vocabulary_reason: str
+    identity: DataIdentity
+
+
+@dataclass(frozen=True)
+class Preparation:
+    options: TrainOptions
+    vocabulary: VocabularyRule
+    run: Path
+    known: DataIdentity | None  # What an earlier start saw. The run then also has its own copy of the tokenizer.
+    reporter: Reporter
+    read_only: bool = False
+
+    @property
+    def known_files(self) -> Collection[str]:
+        return self.known.files if self.known else ()
+
+    def readings(self, data: DataOptions | None = None) -> tuple[DataOptions, DataOptions]:
+        """How to read the training data, and the validation data."""
+        data = data or self.options.data
+        return data, data.model_copy(update={"limit": None, "split": "validation"})
+
+    def find(self, reading: DataOptions | None = None) -> tuple[Corpus, Corpus | None]:
+        """The training data, and any validation data."""
+        self.reporter.phase("finding the data", opaque=True)
+        (data, valid_reading), names = self.readings(reading), self.options.valid
+        corpus = Corpus.find(data.sources, data, self.reporter, download=not data.stream, known=self.known_files)
+        valid = Corpus.find(names, valid_reading, self.reporter, known=self.known_files) if names else None
+        self.check([corpus, valid] if valid else [corpus])
+        return corpus, valid
+
+    def check(self, corpora: list[Corpus]) -> None:
+        if self.known:
+            self.known.check_files(corpora, self.options.data.stream)
+
+    def basis(
+        self,
+        corpora: Sequence[Corpus],
+        valid: Sequence[Corpus],
+        surveyed: Survey,
+        needs: TokenizerNeeds,
+        extend: Callable[[TextTokenizer], TextTokenizer] = lambda tokenizer: tokenizer,
+        languages: int = 1,
+    ) -> Basis:
+        _check_overlap(surveyed.overlap, self.reporter)
+        if self.known:
+            return Basis(corpora, surveyed, self._saved_tokenizer(), "", self.known)
+        tokenizer, reason = self._make_tokenizer(surveyed, needs, languages)
+        tokenizer = extend(tokenizer)
+        with published(self.run / "tokenizer", self.reporter.notice) as staging:
+            tokenizer.copy_to(staging)
+        return Basis(corpora, surveyed, tokenizer, reason, DataIdentity.of([*corpora, *valid]))
+
+    def _saved_tokenizer(self) -> TextTokenizer:
+        folder = self.run / "tokenizer"
+        advice = f"Restore it. If the run has saved a model, {self.run / 'model'} holds a copy."
+        for name, saved in (record_of(folder) or {}).items():
+            if sampled_checksum(folder / name) != saved:
+                raise DamagedFile(folder / name, "it fails its checksum", advice)
+        try:
+            return TextTokenizer(folder)
+        except Exception as error:  # tokenizers raises plain Exception.
+            raise DamagedFile(folder, str(error), advice) from None
+
+    def _make_tokenizer(self, surveyed: Survey, needs: TokenizerNeeds, languages: int) -> tuple[TextTokenizer, str]:
+        options, reporter = self.options, self.reporter
+        if name := options.named_tokenizer:
+            tokenizer = named_tokenizer(name, reporter, needs)
+            base = named_tokenizer(options.base, reporter) if options.base and options.tokenizer else None
+            if base and not base.vocabulary().items() <= tokenizer.vocabulary().items():
+                raise InputError(
+                    f"--tokenizer {name} ({tokenizer.size} tokens) gives other ids than the tokenizer that "
+                    f"--base was trained with ({base.size} tokens).\nLeave out --tokenizer."
+                )
+            return tokenizer, f"from {'--tokenizer' if options.tokenizer else '--base'}"
+        size, reason = (
+            (options.vocab_size, "given") if options.vocab_size else self.vocabulary(surveyed.size * languages)
+        )
+        tokenizer = new_tokenizer(surveyed, size, reporter, needs, options.tokenizer or "bpe", options.lowercase)
+        if tokenizer.size < size:
+            reason = f"all that this text supports, of the {size:,} wanted"
+        return tokenizer, reason
+
+    def conclude(self, data: "Prepared", digests: Sequence[str]) -> None:
+        ledger = data.ledger
+        if ledger.unknown_tokens:
+            self.reporter.notice(
+                f"{ledger.unknown_tokens / ledger.kept_tokens:.2%} of the tokens ({ledger.unknown_tokens:,}) are the "
+                "tokenizer's unknown token: it can't spell all of this text. A new BPE tokenizer loses nothing."
+            )
+        if self.known:
+            self.known.check_prepared(list(digests))
+        data.basis.identity.prepared = list(digests)
+
+    def validate_on_training_data(self) -> None:
+        self.reporter.notice("There is too little text to hold any out, so validation uses the training text itself.")
+
+
+class Prepared(ABC):
+    """A run's data, ready to train on."""
+
+    basis: Basis
+    valid_ledger: Ledger | None = None
+    is_stream = False
+
+    @property
+    def tokenizer(self) -> TextTokenizer:
+        return self.basis.tokenizer
+
+    @property
+    @abstractmethod
+    def ledger(self) -> Ledger: ...
+
+    @property
+    @abstractmethod
+    def tokens(self) -> int:
+        """In one epoch."""
+
+    @property
+    @abstractmethod
+    def valid_tokens(self) -> int: ...
+
+    def account(self) -> dict[str, Any]:
+        corpora = self.basis.corpora
+        skipped = sum(
+            (Counter(each) for each in {id(corpus.skipped): corpus.skipped for corpus in corpora}.values()),
+            Counter[str](),
+        )
+        return {
+            **self.ledger.model_dump(),
+            "files": {"read": sum(len(corpus.files) for corpus in corpora), "skipped": dict(skipped)},
+            "valid": self.valid_ledger.model_dump() if self.valid_ledger else None,
+            "valid_overlap": round(self.basis.surveyed.overlap, 6),
+        }
+
+    def describe(self) -> str:
+        files = self.account()["files"]
+        skipped = ", ".join(f"{count} {why.replace('_', ' ')}" for why, count in files["skipped"].items())
+        return (
+            f"Data{' so far' if self.is_stream else ''}: {self.ledger.describe()}\n"
+            f"  files: {files['read']:,}{f' (skipped: {skipped})' if skipped else ''}; "
+            f"tokens: {format_count(self.ledger.kept_tokens)} to train on, "
+            f"{format_count(self.valid_tokens)} for validation"
+        )
+
+
+def _check_overlap(share: float, reporter: Reporter) -> None:
+    if share >= _COPY_OVERLAP:
+        raise InputError(
+            f"The validation data is a copy of training data: {share:.0%} of it overlaps, so its loss would "
+            "mean nothing.\nGive other --valid data, or leave it out and a share will be held out."
+        )
+    if share >= _NOTABLE_OVERLAP:
+        reporter.notice(
+            f"Overlap: {share:.1%} of the validation data is also in the training data, "
+            "so validation loss will look better than it is."
+        )
+
+
+def nothing_left(where: str, ledger: Ledger) -> InputError:
+    return InputError(
+        f"Nothing is left to train on in {where}: {ledger.describe()}.\n"
+        "Check what is read with `lmkiln records`, and loosen any --clean or --data.limit option."
+    )
+
+
+def empty_validation(ledger: Ledger) -> InputError:
+    return InputError(f"The --valid data is empty: {ledger.describe()}.")

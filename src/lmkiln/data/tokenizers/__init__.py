@@ -1,0 +1,1 @@
+"""The second stage of the data pipeline: trains, loads and extends tokenizers."""

@@ -1,0 +1,209 @@
+"""Puts a tokenizer in the cache: one trained on the text, plain bytes, or a published one."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from lmkiln.config.checks import SMALLEST_VOCABULARY
+from lmkiln.data.cache.checksums import verified
+from lmkiln.data.cache.entries import Manifest
+from lmkiln.data.tokenizers.chat_template import REPLY_END, ROLE_TOKENS, TEMPLATE, template_of
+from lmkiln.data.tokenizers.controls import spellings
+from lmkiln.data.tokenizers.extension import add_pieces, add_special_tokens
+from lmkiln.data.tokenizers.frames import FRAMING_FILE, Direction, Framer, Framing
+from lmkiln.data.tokenizers.marian import convert_marian
+from lmkiln.data.tokenizers.needs import PLAIN, TokenizerNeeds
+from lmkiln.data.tokenizers.survey import Survey
+from lmkiln.data.tokenizers.tokenizer import TextTokenizer
+from lmkiln.data.tokenizers.trainer import END_TOKEN, MASK_TOKEN, train_tokenizer
+from lmkiln.hub.names import explain_loading, locate
+from lmkiln.hub.snapshots import is_on_hub, pin
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
+from lmkiln.util.files import checksum, read_json, staged, write_json
+
+_SAMPLE_CHARACTERS_PER_TOKEN = 2000
+_READY = ("tokenizer.json", "tokenizer_config.json")
+_TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "*.model", "*.spm", "chat_template*")
+
+
+def new_tokenizer(
+    survey: Survey, size: int, reporter: Reporter, needs: TokenizerNeeds, kind: str, lowercase: bool
+) -> TextTokenizer:
+    def make(folder: Path) -> None:
+        reporter.phase("training the tokenizer", opaque=True)
+        train_tokenizer(survey.sample(size * _SAMPLE_CHARACTERS_PER_TOKEN), size, needs, kind, lowercase, folder)
+
+    about = f"{size:,} tokens, from {survey.about}"
+    return _tokenizer([survey.name, size, needs.name, kind, lowercase], about, make, reporter)
+
+
+def named_tokenizer(name: str, reporter: Reporter, needs: TokenizerNeeds = PLAIN) -> TextTokenizer:
+    """With any special token added that the model needs and the tokenizer lacks."""
+
+    def make(folder: Path) -> None:
+        source = pin(place, "tokenizer", reporter).fetch_settings(reporter) if is_published else place
+        reporter.phase("loading the tokenizer", opaque=True)
+        if name == "bytes":
+            train_tokenizer([], SMALLEST_VOCABULARY, needs, "bpe", False, folder)
+        else:
+            _import(source, needs, folder)
+
+    place = name if name == "bytes" else locate(name, "tokenizer")
+    is_published = name != "bytes" and is_on_hub(place)
+    key: Any = place
+    if is_published:
+        with suppress(InputError):  # An earlier version's entry has the bare name. If there is none, `make` raises.
+            key = pin(place, "tokenizer", reporter).name
+    elif name != "bytes":
+        path = Path(place)
+        files = [path] if path.is_file() else [file for pattern in _TOKENIZER_FILES for file in path.glob(pattern)]
+        files += [path / FRAMING_FILE, path / "config.json"] if needs.has_frames else []
+        key = sorted(checksum(file) for file in files if file.is_file())
+    return _tokenizer(["named", key, needs.name], name, make, reporter)
+
+
+def framed_tokenizer(
+    tokenizer: TextTokenizer,
+    directions: list[Direction],
+    prefix: str | None,
+    special: list[str],
+    controls: Sequence[str],
+    pieces: int | None,
+    survey: Survey,
+    reporter: Reporter,
+) -> TextTokenizer:
+    """With the tags, special tokens and new pieces that a run needs, and the frame of each of its directions."""
+    tags = Framer(tokenizer).missing_tags(directions, prefix)
+    if tags and Framing.of(tokenizer.folder).family != "lmkiln":
+        reporter.notice(f"The base model gets new language tags: {' '.join(tags)}")
+
+    def make(folder: Path) -> None:
+        reporter.phase("extending the tokenizer", opaque=True)
+        with tempfile.TemporaryDirectory() as name:
+            scratch = Path(name)
+            tokenizer.copy_to(scratch)
+            if pieces:
+                add_pieces(scratch, survey.sample(0), pieces)
+            add_special_tokens(scratch, tags + special + spellings(controls))
+            extended = TextTokenizer(scratch)
+            framer = Framer(extended)
+            frames = [framer.frame(direction, directions, prefix) for direction in directions]
+            frames = [frame.controlled(dict.fromkeys(controls, 1.0), extended) for frame in frames]
+            write_json(scratch / FRAMING_FILE, framer.framing.model_copy(update={"frames": frames}).model_dump())
+            _copy(scratch.iterdir(), folder)
+
+    key = [tokenizer.folder.name, directions, prefix, special, list(controls), pieces, pieces and survey.name]
+    return _tokenizer(key, f"{tokenizer.size:,} tokens and language tags, for {survey.about}", make, reporter)
+
+
+def chat_tokenizer(tokenizer: TextTokenizer, reporter: Reporter) -> TextTokenizer:
+    """With lmkiln's chat template and its tokens, unless it has a template of its own."""
+    if template_of(tokenizer.folder):
+        return tokenizer
+    opening = "{{ bos_token }}" * (len(tokenizer.prompt_ids("a")) > len(tokenizer.ids(["a"])[0]))
+    # Stock apply_chat_template finds the template's tokens by their spelling.
+    settings = {"chat_template": opening + TEMPLATE, "split_special_tokens": False}
+    return extended_tokenizer(tokenizer, [*ROLE_TOKENS.values(), REPLY_END], reporter, settings)
+
+
+def extended_tokenizer(
+    tokenizer: TextTokenizer, special: Sequence[str], reporter: Reporter, settings: dict[str, Any] | None = None
+) -> TextTokenizer:
+    def make(folder: Path) -> None:
+        with tempfile.TemporaryDirectory() as name:
+            scratch = Path(name)
+            tokenizer.copy_to(scratch)
+            add_special_tokens(scratch, special)
+            write_json(scratch / _READY[1], read_json(scratch / _READY[1]) | (settings or {}))
+            _copy(scratch.iterdir(), folder)
+
+    key = [tokenizer.folder.name, list(special), settings]
+    return (
+        _tokenizer(key, f"{tokenizer.size:,} tokens and {len(special)} more", make, reporter) if special else tokenizer
+    )
+
+
+def _tokenizer(key: list[Any], about: str, make: Callable[[Path], None], reporter: Reporter) -> TextTokenizer:
+    def fill(folder: Path) -> Manifest:
+        make(folder)
+        return {}
+
+    return TextTokenizer(verified("tokenizer", key, about, fill, reporter)[0])
+
+
+def _is_ready(source: Path, needs: TokenizerNeeds) -> bool:
+    """Whether it is a plain tokenizer with all that the model needs, which saves importing transformers."""
+    try:
+        config = read_json(source / "tokenizer_config.json")
+        return bool(
+            config["tokenizer_class"] == "PreTrainedTokenizerFast"
+            and "split_special_tokens" in config
+            and not needs.has_frames
+            and (not needs.masks or "mask_token" in config)
+            and {config["eos_token"], config["pad_token"]}
+            <= Tokenizer.from_file(str(source / _READY[0])).get_vocab().keys()
+        )
+    except Exception:  # tokenizers raises plain Exception. The full import will explain what is wrong.
+        return False
+
+
+def _published_framing(place: str, tokenizer: Any) -> Framing:
+    import transformers
+
+    name = type(tokenizer).__name__.removesuffix("Fast").removesuffix("Tokenizer")
+    family = {"MBart": "mbart", "MBart50": "mbart50", "Nllb": "mbart50", "Marian": "marian", "T5": "t5"}.get(name)
+    if Path(place).is_file() or (Path(place).is_dir() and not (Path(place) / "config.json").exists()):
+        return Framing(
+            family=family or "lmkiln", decoder_start=tokenizer.pad_token_id if name in ("T5", "Marian") else None
+        )
+    config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
+    start = getattr(config, "decoder_start_token_id", None)
+    return Framing(family=family or ("plain" if config.is_encoder_decoder else "lmkiln"), decoder_start=start)
+
+
+def _copy(files: Iterable[Path], folder: Path) -> None:
+    for file in files:
+        with staged(folder / file.name) as staging:
+            staging.write_bytes(file.read_bytes())
+
+
+def _import(place: str, needs: TokenizerNeeds, folder: Path) -> None:
+    if needs.has_frames and (Path(place) / FRAMING_FILE).exists():
+        not_the_tokenizers = ("config.json", "generation_config.json", "README.md")
+        files = (file for file in Path(place).glob("[!.]*") if file.name not in not_the_tokenizers and file.is_file())
+        _copy((file for file in files if ".safetensors" not in file.name), folder)
+        return
+    if _is_ready(Path(place), needs):
+        _copy([*(Path(place) / name for name in _READY), *Path(place).glob("chat_template.jinja")], folder)
+        return
+    import transformers
+
+    tokenizer: Any
+    with explain_loading(place, "tokenizer"):
+        if Path(place).is_file():
+            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=place)
+        else:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+        is_marian = type(tokenizer).__name__ == "MarianTokenizer"
+        if not (tokenizer.is_fast or is_marian) or len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+            raise ValueError("it has no vocabulary that the tokenizers library can read")
+    if tokenizer.eos_token is None:
+        tokenizer.add_special_tokens({"eos_token": tokenizer.sep_token or END_TOKEN})
+    if needs.pads and tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    if needs.masks and tokenizer.mask_token is None:
+        tokenizer.add_special_tokens({"mask_token": transformers.AddedToken(MASK_TOKEN, lstrip=True, special=True)})
+        tokenizer.init_kwargs["split_special_tokens"] = tokenizer.split_special_tokens = False
+    with tempfile.TemporaryDirectory() as scratch:
+        tokenizer.save_pretrained(scratch)
+        with explain_loading(place, "tokenizer"):
+            if is_marian:
+                convert_marian(Path(scratch))
+            if needs.has_frames:
+                write_json(Path(scratch) / FRAMING_FILE, _published_framing(place, tokenizer).model_dump())
+        _copy((path for path in Path(scratch).iterdir() if path.is_file()), folder)

@@ -1,0 +1,208 @@
+"""A tokenizer as the data layer uses it: a folder that transformers can load, and fast encoding."""
+
+import json
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, compress
+from operator import not_
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer, models
+
+from lmkiln.data.cache.entries import BOOKKEEPING
+from lmkiln.data.tokenizers.long_texts import enough_of
+from lmkiln.util.files import checksum, name_for, read_json
+from lmkiln.util.machine import thread_count
+
+# Qwen 3.5's split, which llama.cpp also knows. It keeps combining marks, as in Hindi, with their letters.
+SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# No match of SPLIT_PATTERN crosses the edge of one of these words. Python alone counts \x1c-\x1f as space.
+WORD = re.compile(r"[^\S\x1c-\x1f]*+[\S\x1c-\x1f]++(?:[^\S\x1c-\x1f]*[\r\n])?|\s+")
+_UNUSUAL_SPACES = ["\0", *(each for each in map(chr, range(0x3001)) if each.isspace() and each not in " \n")]
+MARIAN_FILES = ("source-tokenizer.json", "target-tokenizer.json")  # It splits the two sides differently.
+_MOST_WORDS, _LONGEST_WORD = 500_000, 40
+_MOST_THREADS_FOR_WORDS = 8  # With more, the library's own threads are faster than one Python loop.
+
+
+@dataclass(frozen=True)
+class Template:
+    """The special tokens that a tokenizer puts around one text, or around and between two."""
+
+    opening: list[int]
+    middle: list[int]
+    closing: list[int]
+    first_type_middle: int  # How many of the middle tokens have the first text's token type.
+    second_type: int
+
+    @property
+    def size(self) -> int:
+        return len(self.opening) + len(self.middle) + len(self.closing)
+
+    def fill(self, first: list[int], second: list[int], length: int) -> tuple[list[int], list[int]]:
+        """Ids and token types, in at most `length` tokens. The longer text is cut first."""
+        room = max(1, length - self.size)
+        first = first[: max(room - len(second), (room + (len(first) > len(second))) // 2)]
+        ids = [*self.opening, *first, *self.middle, *second[: room - len(first)], *self.closing]
+        in_first = len(self.opening) + len(first) + self.first_type_middle
+        return ids, [0] * in_first + [self.second_type] * (len(ids) - in_first)
+
+
+class TextTokenizer:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        files = [
+            folder / name for name in (MARIAN_FILES if (folder / MARIAN_FILES[0]).exists() else ["tokenizer.json"])
+        ]
+        backends = [loaded_backend(file) for file in files]
+        self._backend, self._target_backend = backends[0], backends[-1]
+        config = read_json(folder / "tokenizer_config.json")
+
+        def special(role: str) -> int | None:
+            token = config.get(f"{role}_token")
+            token = token["content"] if isinstance(token, dict) else token
+            return self._backend.token_to_id(token) if token else None
+
+        end, start, unknown = special("eos"), special("bos"), special("unk")
+        start = special("cls") if start is None else start
+        if unknown is None and (spelling := getattr(self._backend.model, "unk_token", None)):
+            unknown = self._backend.token_to_id(spelling)
+        assert end is not None
+        self.end_id: int = end
+        self.start_id: int = end if start is None else start
+        self.unknown_id = None if unknown in (start, end) else unknown
+        self.mask_id, pad = special("mask"), special("pad")
+        self.pad_id: int = end if pad is None else pad
+        self.size: int = max(self._backend.get_vocab().values()) + 1
+        self.dtype = np.dtype("<u2" if self.size <= 2**16 else "<u4")
+        self.name = name_for(*map(checksum, files), end, self.start_id)
+        self._by_word = _splits_as_ours(self._backend) and thread_count() <= _MOST_THREADS_FOR_WORDS
+        self._words: dict[str, str] = {}  # Packed ids as Latin-1, because strings join faster than bytes.
+
+    def copy_to(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in self.folder.glob("[!.]*"):
+            if file.name not in BOOKKEEPING:
+                shutil.copyfile(file, folder / file.name)
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
+
+    def token_id(self, spelling: str) -> int:
+        if (number := self._backend.token_to_id(spelling)) is None:
+            raise KeyError(f"The tokenizer has no token {spelling!r}.")
+        return int(number)
+
+    def spelling(self, token: int) -> str:
+        return str(self._backend.id_to_token(token) or "")
+
+    @cached_property
+    def special_ids(self) -> list[int]:
+        added = self._backend.get_added_tokens_decoder()
+        named = {self.start_id, self.end_id, self.pad_id}
+        named |= {number for number in (self.mask_id, self.unknown_id) if number is not None}
+        return sorted({number for number, token in added.items() if token.special} | named)
+
+    @cached_property
+    def single(self) -> Template:
+        return self._template(None)
+
+    @cached_property
+    def pair(self) -> Template:
+        return self._template("b")
+
+    def _template(self, second: str | None) -> Template:
+        encoding = self._backend.encode("a", second)
+        ids, types = encoding.ids, encoding.type_ids
+        own = [index for index, special in enumerate(encoding.special_tokens_mask) if not special]
+        if not own:
+            return Template([], [], [], 0, 0)
+        middle = [index for index in range(own[0], own[-1]) if index not in own]
+        first_type = sum(not types[index] for index in middle)
+        return Template(ids[: own[0]], [ids[index] for index in middle], ids[own[-1] + 1 :], first_type, types[-1])
+
+    def ids(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
+        return [np.frombuffer(packed, self.dtype).tolist() for packed in self.encode(texts, target)]
+
+    def first_ids(self, texts: Sequence[str], count: int, target: bool = False) -> list[list[int]]:
+        """Returns each text's first `count` ids, without tokenizing all of a long text."""
+        starts = [enough_of(text, count, lambda part: self.ids([part], target)[0]) for text in texts]
+        return [ids[:count] for ids in self.ids(starts, target)]
+
+    def end_of(self, text: str, count: int) -> str:
+        """Returns as much of the text's end as its last `count` ids need."""
+        return enough_of(text, count, lambda part: self.ids([part])[0], from_end=True)
+
+    def encode(self, texts: Sequence[str], target: bool = False) -> list[bytes]:
+        """Each text's ids, packed as `dtype`, with no special tokens added."""
+        if not self._by_word:
+            return self._encode_whole(texts, target)
+        # Most words have been seen before, and looking one up is several times faster than encoding it.
+        if len(self._words) > _MOST_WORDS:
+            self._words.clear()
+        split = list(map(_split_at_spaces, texts))
+        found = [list(map(self._words.get, words)) for words in split]
+        unseen = (compress(words, map(not_, ids)) for words, ids in zip(split, found, strict=True))
+        new = list(set(chain.from_iterable(unseen)))
+        fresh = {word: ids.decode("latin-1") for word, ids in zip(new, self._encode_whole(new), strict=True)}
+        self._words.update((word, ids) for word, ids in fresh.items() if len(word) <= _LONGEST_WORD)
+        return [
+            "".join([known or fresh[word] for known, word in zip(ids, words, strict=True)]).encode("latin-1")
+            for words, ids in zip(split, found, strict=True)
+        ]
+
+    def _encode_whole(self, texts: Sequence[str], target: bool = False) -> list[bytes]:
+        backend = self._target_backend if target else self._backend
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, self.dtype).tobytes() for encoding in encodings]
+
+    def prompt_ids(self, text: str) -> list[int]:
+        """With a start token only if the tokenizer asks for one, or there is nothing else."""
+        plain, marked = (self._backend.encode(text, add_special_tokens=add).ids for add in (False, True))
+        return [self.start_id, *plain] if not plain or plain[0] != marked[0] == self.start_id else list(plain)
+
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        return str(self._backend.decode(list(ids), skip_special_tokens=not keep_special))
+
+
+def _split_at_spaces(text: str) -> list[str]:
+    """Pieces whose edges no match of SPLIT_PATTERN crosses. Plain text needs no regular expression for that."""
+    if len(text) < 1000 or any(character in text for character in _UNUSUAL_SPACES):
+        return WORD.findall(text)
+    marked = text.replace(" ", "\0 ").replace("\n", "\n\0").replace(" \0", " ").replace("\n\0\0", "\n")
+    pieces = marked.replace("\n\0\n", "\n\n").replace("\n\0\n", "\n\n").split("\0")
+    return list(filter(None, pieces))
+
+
+def loaded_backend(file: Path) -> Tokenizer:
+    backend = Tokenizer.from_file(str(file))
+    backend.no_padding()
+    backend.no_truncation()
+    backend.encode_special_tokens = True  # A special token's spelling in the text stays text.
+    # A Unigram model would still find that spelling among its own pieces.
+    if isinstance(backend.model, models.Unigram):
+        content = json.loads(backend.to_str())
+        special = {token["content"] for token in content["added_tokens"] if token["special"]}
+        pieces = content["model"]["vocab"]
+        lowest = min(score for _, score in pieces)
+        content["model"]["vocab"] = [[x, 100 * lowest if x in special else score] for x, score in pieces]
+        backend.model = Tokenizer.from_str(json.dumps(content)).model
+    return backend
+
+
+def _splits_as_ours(backend: Tokenizer) -> bool:
+    if backend.normalizer or not backend.pre_tokenizer:
+        return False
+    steps = json.loads(backend.pre_tokenizer.__getstate__()).get("pretokenizers", [])
+    return (
+        [step["type"] for step in steps] == ["Split", "ByteLevel"]
+        and steps[0]["pattern"] == {"Regex": SPLIT_PATTERN}
+        and not steps[1]["add_prefix_space"]
+        and all(token.special for token in backend.get_added_tokens_decoder().values())
+    )

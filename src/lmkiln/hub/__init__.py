@@ -1,0 +1,1 @@
+"""Finds models and tokenizers by name, and downloads those on the Hugging Face Hub."""

@@ -1,0 +1,174 @@
+"""A decoder's summed loss on packed rows, as one module around the stock model."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lmkiln.config.plan import Setup
+from lmkiln.data.batching.batch import Batch
+from lmkiln.models.builder import Model
+from lmkiln.models.configs import has_fast_forward, own_class_of
+from lmkiln.models.forward.inputs import Inputs, arrays_of
+from lmkiln.models.forward.objective import FastObjective, Objective
+from lmkiln.models.forward.output_loss import chunk_size, head_loss, linear_loss
+from lmkiln.models.kernels import flash
+from lmkiln.models.kernels.reference import Layout
+from lmkiln.util.errors import InputError
+
+
+def decoder_loss(model: Model, setup: Setup, dropout: float = 0.0) -> Objective:
+    if own_class_of(model.config):
+        return OwnModelLoss(model, setup)
+    return Qwen3Loss(model, setup, dropout) if has_fast_forward(model.config) else StockLoss(model, setup)
+
+
+class Qwen3Loss(FastObjective):
+    """A faster forward pass over stock Qwen3's own parameters: joined projections and fused kernels."""
+
+    def __init__(self, model: Model, setup: Setup, dropout: float) -> None:
+        super().__init__(model, setup, dropout)
+        self._heads, self._eps = model.config.num_attention_heads, model.config.rms_norm_eps
+        self._uses_flash = flash.can_attend(torch.device(setup.device), self.dtype, model.config.head_dim)
+
+    def loss(self, inputs: Inputs) -> Tensor:
+        backbone = self.model.model
+        layout = Layout(inputs, backbone.rotary_emb.inv_freq, causal=True)
+        stream, update = self._drop(backbone.embed_tokens(inputs["input_ids"].flatten()).float()), None
+        if self.is_compiled:  # Or the first layer would need a graph of its own.
+            stream, update = stream.requires_grad_(), torch.zeros_like(stream, dtype=self.dtype, requires_grad=True)
+        for layer in backbone.layers:
+            stream, update = self._run(layer, (layout,), stream, update)
+        _, hidden = self.kernels.add_norm(stream, update, backbone.norm.weight, self._eps)
+        hidden, targets = self._with_targets(hidden, inputs)
+        return linear_loss(hidden, self.model.lm_head.weight, targets, self.kernels)
+
+    def _layer(self, layer: Any, layout: Layout, stream: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        stream, qkv = self._before_attention(layer, stream, update)
+        gains = layer.self_attn.q_norm.weight, layer.self_attn.k_norm.weight
+        mixed = self.kernels.attention(qkv, gains, layout, self._heads, self._eps)
+        return self._after_attention(layer, stream, mixed)
+
+    def _before_attention(self, layer: Any, stream: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        attention = layer.self_attn
+        stream, hidden = self.kernels.add_norm(stream, update, layer.input_layernorm.weight, self._eps)
+        return stream, self._project(hidden, attention.q_proj, attention.k_proj, attention.v_proj)
+
+    def _after_attention(self, layer: Any, stream: Tensor, mixed: Tensor) -> tuple[Tensor, Tensor]:
+        update = self._drop(self._project(mixed, layer.self_attn.o_proj))
+        stream, hidden = self.kernels.add_norm(stream, update, layer.post_attention_layernorm.weight, self._eps)
+        inner = self.kernels.swiglu(self._project(hidden, layer.mlp.gate_proj, layer.mlp.up_proj))
+        return stream, self._drop(self._project(inner, layer.mlp.down_proj))
+
+
+class StockLoss(Objective):
+    """Any decoder, through its own backbone. Families differ in ways that no config field tells reliably,
+    so some tiny forward passes find out how this one makes its logits and keeps documents apart."""
+
+    def __init__(self, model: Model, setup: Setup) -> None:
+        super().__init__(model, setup)
+        was_training = model.training
+        model.eval()
+        with torch.no_grad():
+            self._head = self._find_head()
+            self._needs_mask = self._documents_leak()
+            self._uses_flash = self._try_flash()
+        model.train(was_training)
+
+    def loss(self, inputs: Inputs) -> Tensor:
+        model = self.model
+        packing = self._flash_packing(inputs) if self._uses_flash else self._packing(inputs, self._needs_mask)
+        with self._stock_pass():
+            hidden = self._hidden(inputs["input_ids"], **packing).flatten(0, 1)
+            hidden, targets = self._with_targets(hidden, inputs)
+            if self._head is not None:
+                return head_loss(hidden, self._head, targets, chunk_size(model.config.vocab_size, model.device))
+        return linear_loss(hidden.to(self.dtype), model.get_output_embeddings().weight, targets, self.kernels)
+
+    def _hidden(self, input_ids: Tensor, **packing: Tensor) -> Tensor:
+        hidden: Tensor = self.model.base_model(input_ids=input_ids, use_cache=False, **packing)[0]
+        return hidden
+
+    def _packing(self, inputs: Inputs, with_mask: bool) -> dict[str, Tensor]:
+        if not inputs.batch.is_packed:
+            return {}
+        starts = inputs["starts"]
+        columns = torch.arange(starts.shape[1], device=starts.device)
+        if not with_mask:
+            return {"position_ids": columns - starts}
+        hidden = (columns > columns[:, None]) | (columns < starts[:, :, None])
+        return {"position_ids": columns - starts, "attention_mask": hidden[:, None] * -1e9}
+
+    def _flash_packing(self, inputs: Inputs) -> dict[str, Tensor]:
+        starts = inputs["starts"]
+        return {
+            "position_ids": torch.arange(starts.shape[1], device=starts.device) - starts,
+            "cu_seq_lens_q": inputs["boundaries"],
+            # Given any mask, transformers builds none. This one would spoil the result of a layer that used it.
+            "attention_mask": torch.full((1, 1, 1, 1), torch.nan, device=starts.device),
+        }
+
+    def _try_flash(self) -> bool:
+        """Whether the model now attends with the flash kernel, which needs no [length, length] mask."""
+        model = self.model
+        if self._needs_mask or not flash.suits(model, torch.device(self.setup.device), self.dtype):
+            return False
+        ids = np.arange(1, 11).reshape(2, 5)
+        batch = Batch(ids, ids, np.array([[0, 0, 2, 2, 2], [0] * 5]))
+        inputs = Inputs.of(batch, arrays_of(batch, with_boundaries=True), model.device)
+        expected = self._hidden(inputs["input_ids"], **self._packing(inputs, with_mask=False))
+        flash.install(model)
+        with suppress(RuntimeError, TypeError, ValueError):
+            found = self._hidden(inputs["input_ids"], **self._flash_packing(inputs))
+            if torch.allclose(found, expected, rtol=1e-3, atol=1e-3):
+                return True
+        model.set_attn_implementation("sdpa")
+        return False
+
+    def _find_head(self) -> Callable[[Tensor], Tensor] | None:
+        """None for a plain matrix, which has the faster loss."""
+        model, ids = self.model, torch.arange(1, 3, device=self.model.device)[None]
+        linear, config = model.get_output_embeddings(), model.config
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        cap = getattr(config, "final_logit_softcapping", None)
+
+        def head(hidden: Tensor) -> Tensor:
+            logits: Tensor = linear(hidden) * scale
+            return torch.tanh(logits / cap) * cap if cap else logits
+
+        if not torch.allclose(head(self._hidden(ids)), model(input_ids=ids).logits, rtol=1e-3, atol=1e-4):
+            raise InputError(f"lmkiln can't reproduce the logits of a {config.model_type} model. Choose another.")
+        return head if cap or scale != 1 or linear.bias is not None else None
+
+    def _documents_leak(self) -> bool:
+        """Whether restarted positions alone fail to separate documents, so that a mask is needed."""
+        ids = np.array([[1, 3], [2, 3]])
+        inputs = self.inputs(Batch(ids, ids, np.array([[0, 1], [0, 1]])))
+        for with_mask in (False, True):
+            with suppress(RuntimeError, TypeError, ValueError):
+                hidden = self._hidden(inputs["input_ids"], **self._packing(inputs, with_mask))
+                if torch.allclose(hidden[0, 1], hidden[1, 1], rtol=1e-5, atol=1e-5):
+                    return with_mask
+        raise InputError(
+            f"A {self.model.config.model_type} model can't keep the documents of a packed row apart. Choose another."
+        )
+
+
+class OwnModelLoss(StockLoss):
+    """A user's class can do anything in its forward pass, so all of that runs, and its logits are taken as they are."""
+
+    def _hidden(self, input_ids: Tensor, **packing: Tensor) -> Tensor:
+        logits: Tensor = self.model(input_ids=input_ids, use_cache=False, **packing).logits
+        return logits
+
+    def _find_head(self) -> Callable[[Tensor], Tensor]:
+        self._hidden(torch.arange(1, 3, device=self.model.device)[None])  # Any error in it shows here, in full.
+        return lambda logits: logits
+
+    def _documents_leak(self) -> bool:
+        with suppress(InputError):
+            return super()._documents_leak()
+        return False  # It ignores positions and masks, so it sees across the documents of a row.

@@ -1,0 +1,182 @@
+"""A task's loss as one module around the stock model."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lmkiln.config.plan import Setup
+from lmkiln.data.batching.batch import Batch
+from lmkiln.devices.device import DTYPES
+from lmkiln.models import lora
+from lmkiln.models.activation_checkpoints import recomputed
+from lmkiln.models.builder import Model
+from lmkiln.models.compilation import compiled, layers_of
+from lmkiln.models.configs import own_class_of
+from lmkiln.models.forward.inputs import Arrays, Inputs, arrays_of
+from lmkiln.models.kernels import flash
+from lmkiln.models.kernels.fused import FusedKernels
+from lmkiln.models.kernels.reference import TorchKernels
+from lmkiln.util.events import Reporter
+
+
+class Objective(nn.Module):
+    """Called with a batch, gives the loss summed over its targets."""
+
+    # Attention with a mask compiles anew when a length is no longer a multiple of this.
+    length_multiple = 8
+
+    def __init__(self, model: Model, setup: Setup) -> None:
+        super().__init__()
+        self.model, self.setup, self.dtype = model, setup, DTYPES[setup.precision]
+        self.kernels = TorchKernels(setup.precision)
+        self.kernels.matmuls.install(model)
+        self.is_compiled = False
+        self._uses_flash = False
+        self._forwards: dict[type, Callable[..., Any]] = {}  # For each kind of layer, once they are taken over.
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.loss(self.inputs(batch))
+
+    def loss(self, inputs: Inputs) -> Tensor:
+        raise NotImplementedError
+
+    def eval_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The loss, and whatever else the task's metrics need: a value or a row for each target."""
+        return self(batch), torch.empty(0)
+
+    def arrays(self, batch: Batch, rounded: bool = False) -> Arrays:
+        return arrays_of(batch, self._uses_flash, rounded)
+
+    def inputs(self, batch: Batch) -> Inputs:
+        return Inputs.of(batch, self.arrays(batch), self.model.device)
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a pass does the same work for all inputs of the same shapes. A user's own code may not."""
+        config = self.model.config
+        skips_layers = any(value for name, value in vars(config).items() if name.endswith("layerdrop"))
+        return not (own_class_of(config) or skips_layers)
+
+    def compile_layers(self) -> None:
+        """The layers are alike, so they share what is compiled."""
+        self._take_over_layers()
+        self._forwards = {kind: compiled(forward) for kind, forward in self._forwards.items()}
+        self._compile_kernels()
+
+    def _compile_kernels(self) -> None:
+        if self.dtype != torch.float32 and flash.is_available(torch.device(self.setup.device)):
+            from lmkiln.models.kernels.gpu.kernels import GpuKernels  # Only torch's GPU builds have Triton.
+
+            self.kernels = GpuKernels(self.setup.precision)
+        self.kernels.compile()
+        self.is_compiled = True
+
+    def _take_over_layers(self) -> None:
+        for layer in layers_of(self.model):
+            self._forwards[type(layer)] = type(layer).forward
+            layer.forward = partial(self._run_stock, layer)
+
+    def _run_stock(self, layer: nn.Module, /, *arguments: Any, **named: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return type(layer).forward(layer, *arguments, **named)
+        if self.is_compiled and arguments and isinstance(arguments[0], Tensor) and arguments[0].is_floating_point():
+            arguments[0].requires_grad_()  # Over a frozen embedding, the first layer would need a graph of its own.
+        forward = partial(self._forwards[type(layer)], layer, **named)
+        if self.setup.recompute_activations:
+            return recomputed(forward, *arguments)
+        return forward(*arguments)
+
+    @contextmanager
+    def _stock_pass(self) -> Iterator[None]:
+        if self.setup.recompute_activations and not self._forwards:
+            self._take_over_layers()
+        config = self.model.config
+        uses_cache = getattr(config, "use_cache", False)
+        if uses_cache:  # A recomputed layer would add its keys to the cache twice.
+            config.use_cache = False
+        try:
+            with torch.autocast(self.model.device.type, self.dtype, enabled=self.dtype != torch.float32):
+                yield
+        finally:
+            if uses_cache:
+                config.use_cache = True
+
+    def _with_targets(self, hidden: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Of flat hidden states, those worth the output layer's cost, with their targets."""
+        if 0 < len(inputs["positions"]) < 0.9 * len(hidden):
+            return hidden.index_select(0, inputs["positions"]), inputs["targets"]
+        return hidden, inputs["labels"].flatten()
+
+
+class FastObjective(Objective):
+    """Our own forward pass over a stock model's parameters. Dropout is on the embedding and each block's output.
+
+    A layer is attention between parts that treat each token alike. Those take flat tensors, [tokens, features],
+    so each compiles once, whatever the rows and their length.
+    """
+
+    length_multiple = 1
+    _layer: Callable[..., Any]
+    _parts: Sequence[str] = ("_before_attention", "_after_attention")
+
+    def __init__(self, model: Model, setup: Setup, dropout: float) -> None:
+        super().__init__(model, setup)
+        self._dropout = dropout
+        if setup.compiler == "kernels":
+            self.kernels = FusedKernels(setup.precision)
+
+    def compile_layers(self) -> None:
+        for name in self._parts:
+            setattr(self, name, compiled(getattr(self, name)))
+        self._compile_kernels()
+
+    def _run(self, module: nn.Module, settings: Sequence[Any], *inputs: Tensor | None) -> Any:
+        layer: Callable[..., Any] = partial(self._layer, module, *settings)
+        if with_whole_weights := getattr(module, "with_whole_weights", None):
+            layer = partial(with_whole_weights, layer)
+        if self.setup.recompute_activations and torch.is_grad_enabled():
+            return recomputed(layer, *inputs)
+        return layer(*inputs)
+
+    def _project(self, hidden: Tensor, *linears: nn.Linear) -> Tensor:
+        def joined(tensors: Sequence[Tensor]) -> Tensor:
+            return (torch.cat([*tensors]) if len(tensors) > 1 else tensors[0]).to(self.dtype)
+
+        bases = [getattr(linear, "base_layer", linear) for linear in linears]
+        biases = [base.bias for base in bases if base.bias is not None]
+        weight = joined([base.weight for base in bases])
+        output = self.kernels.matmuls.linear(hidden, weight, joined(biases) if biases else None)
+        return lora.with_adapters(output, hidden, linears)
+
+    def _layer_norm(self, norm: nn.LayerNorm, x: Tensor) -> Tensor:
+        """In fp32, even where FSDP has gathered the weights in half precision."""
+        bias = None if norm.bias is None else norm.bias.float()
+        return F.layer_norm(x.float(), norm.normalized_shape, norm.weight.float(), bias, norm.eps)
+
+    def _drop(self, x: Tensor) -> Tensor:
+        if not (self.training and self._dropout):
+            return x
+        if self.is_compiled or not x.is_cpu or x.numel() % 8:
+            return F.dropout(x, self._dropout)
+        # A CPU draws random numbers one at a time, so each is made to serve eight values.
+        draws = torch.randint(-(2**63), 2**63 - 1, (x.numel() // 8,)).view(torch.uint8).view(x.shape)
+        dropped = min(255, max(1, round(256 * self._dropout)))
+        return x * (draws >= dropped).to(x.dtype).mul_(256 / (256 - dropped))
+
+
+@torch.no_grad()
+def eval_step(objective: Objective, reporter: Reporter, batch: Batch) -> tuple[float, np.ndarray]:
+    """`Objective.assess`, in micro-batches."""
+    objective.eval()
+    results = []
+    for part in batch.split(objective.setup.micro_batch_tokens):
+        results.append(objective.eval_step(part))
+        reporter.progress()
+    losses, outputs = zip(*results, strict=True)
+    return float(torch.stack(losses).sum()), torch.cat(outputs).cpu().numpy()

@@ -1,0 +1,99 @@
+"""The output layer and its cross-entropy, a chunk of positions at a time, so the full logits never exist."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmkiln.data.batching.batch import NO_TARGET
+from lmkiln.models.activation_checkpoints import recomputed
+from lmkiln.models.kernels.reference import TorchKernels, apply
+
+_ALIGNMENT = 64
+
+
+def chunk_size(vocabulary: int, device: torch.device) -> int:
+    """Positions in a chunk. A CPU wants the logits to stay in cache; a GPU wants few, large launches."""
+    if device.type == "cpu":
+        return max(256, 2**20 // vocabulary)
+    if device.type == "xla":  # Its cores share the positions, so a chunk would be the work of only some.
+        return 2**31
+    return max(256, 2 ** (2**29 // vocabulary).bit_length() // 2)
+
+
+def padding_rows(vocabulary: int, device: torch.device) -> int:
+    """Tensor cores multiply several times as fast when every side is a multiple of 64."""
+    return -vocabulary % _ALIGNMENT if device.type == "cuda" else 0
+
+
+def _output_matrix(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    padding = padding_rows(len(weight), weight.device)
+    return F.pad(weight.to(dtype), (0, 0, 0, padding)) if padding else weight.to(dtype)
+
+
+class _LinearLoss(torch.autograd.Function):
+    """Finds the gradients in the forward pass, while each chunk's logits are still at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, kernels: TorchKernels, smoothing: float
+    ) -> Tensor:
+        matrix, chunk = _output_matrix(weight, hidden.dtype), chunk_size(len(weight), hidden.device)
+        multiply, padding = kernels.matmuls.multiply, len(matrix) - len(weight)
+        d_hidden, d_weight, losses = torch.empty_like(hidden), None, []
+        for part, wanted, d_part in zip(*(x.split(chunk) for x in (hidden, targets, d_hidden)), strict=True):
+            loss, d_logits = kernels.cross_entropy(multiply(part, matrix.T), wanted, smoothing, padding)
+            losses.append(loss)
+            multiply(d_logits, matrix, out=d_part)
+            if ctx.needs_input_grad[1]:
+                d_weight = _add_product(d_weight, d_logits.T, part, kernels)
+        ctx.save_for_backward(d_hidden)
+        # Often the model's largest tensor, so it is scaled in place and handed over.
+        ctx.d_weight = d_weight[: len(weight)] if d_weight is not None and padding else d_weight
+        return torch.cat(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        d_weight, ctx.d_weight = ctx.d_weight, None
+        return ctx.saved_tensors[0] * scale, None if d_weight is None else d_weight.mul_(scale), None, None, None
+
+
+def _add_product(total: Tensor | None, a: Tensor, b: Tensor, kernels: TorchKernels) -> Tensor:
+    """`total + a @ b` in fp32. A sum over thousands of positions can be too large for fp16."""
+    if a.is_cuda and a.dtype != torch.float32:
+        product = torch.mm(a, b, out_dtype=torch.float32)
+        return product if total is None else total.add_(product)
+    if a.dtype == torch.float16:
+        a, b = a.float(), b.float()
+    if total is None:
+        return kernels.matmuls.multiply(a, b).float()
+    if a.dtype == torch.float32:
+        return kernels.matmuls.multiply(a, b, total, out=total)
+    return total.add_(a @ b)
+
+
+def linear_loss(
+    hidden: Tensor, weight: Tensor, targets: Tensor, kernels: TorchKernels, smoothing: float = 0.0
+) -> Tensor:
+    """The summed cross-entropy of `hidden @ weight.T`, with the product in the precision of `hidden`."""
+    if torch.is_grad_enabled():
+        loss: Tensor = apply(_LinearLoss, hidden, weight, targets, kernels, smoothing)
+        return loss
+    matrix, chunk = _output_matrix(weight, hidden.dtype), chunk_size(len(weight), hidden.device)
+    losses = [
+        kernels.cross_entropy(part @ matrix.T, wanted, smoothing, len(matrix) - len(weight))[0]
+        for part, wanted in zip(hidden.split(chunk), targets.split(chunk), strict=True)
+    ]
+    return torch.cat(losses).sum()
+
+
+def head_loss(hidden: Tensor, head: Callable[[Tensor], Tensor], targets: Tensor, chunk: int) -> Tensor:
+    """The same through any output layer, such as one with a bias or a cap. Backward recomputes each chunk."""
+
+    def part_loss(part: Tensor, wanted: Tensor) -> Tensor:
+        return F.cross_entropy(head(part).float(), wanted, ignore_index=NO_TARGET, reduction="sum")
+
+    parts = zip(hidden.split(chunk), targets.split(chunk), strict=True)
+    return torch.stack([recomputed(part_loss, *part) for part in parts]).sum()

@@ -1,0 +1,51 @@
+"""Losses that go through a user's own code: a task's `loss`, or a model's whole forward pass."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmkiln.config.plan import Setup
+from lmkiln.data.batching.batch import Batch
+from lmkiln.models.builder import Model
+from lmkiln.models.forward.inputs import Inputs
+from lmkiln.models.forward.objective import Objective
+from lmkiln.util.errors import InputError
+
+
+def cross_entropy(model: Model, batch: Any) -> Tensor:
+    logits = model(input_ids=batch.input_ids, **batch.extra).logits
+    return F.cross_entropy(logits.flatten(0, -2).float(), batch.labels.flatten(), reduction="sum")
+
+
+class OwnLoss(Objective):
+    def __init__(self, model: Model, setup: Setup, loss: Callable[[Model, Any], Any]) -> None:
+        super().__init__(model, setup)
+        self._loss = loss
+
+    @property
+    def is_repeatable(self) -> bool:
+        return False
+
+    def loss(self, inputs: Inputs) -> Tensor:
+        return self._loss_and_outputs(inputs)[0]
+
+    def eval_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self._loss_and_outputs(self.inputs(batch))
+
+    def _loss_and_outputs(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        tensors: dict[str, Any] = {name: inputs[name] for name in ("input_ids", "labels", "starts")}
+        tensors["extra"] = inputs.extra
+        with self._stock_pass():
+            returned = self._loss(self.model, replace(inputs.batch, **tensors))
+        loss, outputs = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
+        if not isinstance(loss, Tensor) or loss.ndim or (torch.is_grad_enabled() and not loss.requires_grad):
+            raise InputError("A task's loss must return one number, as a tensor that depends on the model's weights.")
+        if outputs is None:
+            return loss.float(), torch.empty(0)
+        if not isinstance(outputs, Tensor) or outputs.shape[:1] != inputs["labels"].shape[:1]:
+            raise InputError("What a task's loss returns beside the loss must be a tensor with an entry for each row.")
+        return loss.float(), outputs.detach().float() if outputs.is_floating_point() else outputs

@@ -1,0 +1,1 @@
+"""The run folder: its options, plan, checkpoints, metrics, model card and report."""

@@ -1,0 +1,1 @@
+"""Processes: a supervisor that imports no torch, and the worker that it watches."""

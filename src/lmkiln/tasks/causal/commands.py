@@ -1,0 +1,79 @@
+"""Uses a finished decoder: to continue text, to chat, or to be scored."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from lmkiln.config.commands import EvaluateOptions, GenerateOptions
+from lmkiln.config.loader import flag
+from lmkiln.data.reading.corpus import Corpus
+from lmkiln.data.tokenizers.chat_template import template_of
+from lmkiln.data.tokenizers.long_texts import portions
+from lmkiln.models.builder import quiet_transformers
+from lmkiln.models.generation.decoder import Decoder, StockDecoder, continue_texts, inputs_at_once, seen_ids
+from lmkiln.models.generation.exported import ExportedDecoder, Facts
+from lmkiln.tasks import chat
+from lmkiln.tasks.causal.multiple_choice import choose_endings, is_multiple_choice
+from lmkiln.tasks.causal.task import CausalBatches
+from lmkiln.tasks.chat.reader import holds_conversations
+from lmkiln.tasks.chat.replies import ChatReplier
+from lmkiln.tasks.commands import ModelCommands, Prompt, Replier, evaluate_task, plain_text, row_length, seed_of
+from lmkiln.util.errors import InputError
+
+_FOR_ENCODER_DECODERS = ("source_language", "target_language", "prefix", "n_best", "score")
+_PROMPTS_AT_ONCE = 16
+
+
+class DecoderCommands(ModelCommands):
+    def generate(
+        self, prompts: Iterable[Prompt | None], targets: Iterable[str] | None, options: GenerateOptions
+    ) -> Iterator[str]:
+        decoder, replier = self._open(options)
+        cut = 0
+        size = options.batch_size or inputs_at_once(_PROMPTS_AT_ONCE, options.beams or 1)
+        for batch in portions(prompts, size, lambda prompt: len(prompt or "")):
+            given = [prompt for prompt in batch if prompt is not None]
+            texts = [] if replier else [plain_text(prompt) or "" for prompt in given]
+            cut += sum(len(seen_ids(decoder, text)) >= decoder.context for text in texts)
+            with quiet_transformers():
+                outputs = iter(replier.replies(given) if replier else continue_texts(decoder, texts, options))
+            yield from ("" if prompt is None else next(outputs) for prompt in batch)
+        if cut := replier.cut_prompts if replier else cut:
+            self.reporter.notice(
+                f"Prompts longer than the context of {decoder.context} tokens: {cut}. The model saw only their ends."
+            )
+
+    def conversation(self, options: GenerateOptions) -> Replier | None:
+        _, replier = self._open(options)
+        return replier.stream if replier else None
+
+    def _open(self, options: GenerateOptions) -> tuple[Decoder, ChatReplier | None]:
+        given = [name for name in _FOR_ENCODER_DECODERS if getattr(options, name) not in (None, 1)]
+        given += [f"control.{name}" for name in options.control.values()]
+        if given:
+            raise InputError(f"{flag(given[0])} is for an encoder-decoder, which {self.place} is not. Leave it out.")
+        decoder: Decoder
+        if Facts.at(self.place):
+            decoder = ExportedDecoder(Path(self.place), options.device, self.reporter)
+        else:
+            decoder = StockDecoder(*self.load(options.device))
+        decoder.seed(seed_of(options))
+        has_template = bool(template_of(decoder.tokenizer.folder))
+        chats = options.chat
+        if chats is None:
+            chats = (has_template and decoder.chats) or options.system is not None
+        if chats and not has_template:
+            raise InputError(
+                "This model has no chat template. Leave out --chat and --system, or see `lmkiln train chat`."
+            )
+        return decoder, ChatReplier(decoder, options) if chats else None
+
+    def evaluate(self, corpus: Corpus, options: EvaluateOptions) -> dict[str, Any]:
+        """The data decides what is scored: a choice among endings, the replies in conversations, or all of a text."""
+        loaded = self.load(options.device)
+        if is_multiple_choice(corpus):
+            length = row_length(loaded.model, options, CausalBatches.longest_default_row)
+            return choose_endings(loaded.model, loaded.tokenizer, corpus, length)
+        has_template = bool(template_of(loaded.tokenizer.folder))
+        chats = has_template and holds_conversations(corpus.files[0], corpus.options, self.reporter)
+        return evaluate_task(chat.SPEC if chats else self.spec, loaded, corpus, options)

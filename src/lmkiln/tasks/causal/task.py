@@ -1,0 +1,79 @@
+"""The causal task: its rows, its metrics, and how a new decoder starts."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lmkiln.config.plan import Plan, Traits
+from lmkiln.data.batching.batch import NO_TARGET, Batch
+from lmkiln.data.batching.blocks import TokenBlocks, blocks_of_share, cut_rows, random_batch, spaced_blocks
+from lmkiln.data.preparing.layouts import NO_EXAMPLES, ExampleList
+from lmkiln.tasks.base import Key, Metrics, Task
+from lmkiln.tasks.batch_source import Results, perplexity
+from lmkiln.tasks.recipe import Recipe
+from lmkiln.tasks.text_batches import TextBatches
+
+if TYPE_CHECKING:
+    from lmkiln.models.builder import Model
+
+
+class Causal(Task):
+    def rows(self, blocks: list[np.ndarray], keys: list[Key], length: int) -> Batch:
+        return cut_rows(blocks, length, self.data.separator, self.tokenizer.start_id)
+
+
+class CausalBatches(TextBatches):
+    longest_default_row = 2048
+
+    def batch_for_rank(self, plan: Plan, position: int, blocks: int, length: int, rank: int, ranks: int) -> Batch:
+        """Each row comes from one block, so a rank reads only the blocks of its own rows."""
+        if type(self.task).rows is not Causal.rows:
+            return super().batch_for_rank(plan, position, blocks, length, rank, ranks)
+        rows_each = math.ceil(self.room(plan.block_length) / length)
+        positions, part = blocks_of_share(position, blocks, rows_each, rank, ranks)
+        ids = self.blocks(plan.block_length).take(positions)
+        return cut_rows(ids, length, self.separator, self.task.tokenizer.start_id, part)
+
+    def dry_batch(self, rows: int, length: int) -> Batch:
+        return random_batch(rows, length, self.task.tokenizer.size)
+
+    def evaluation_batches(self, length: int, most_tokens: int | None) -> Iterator[tuple[ExampleList, Batch]]:
+        for chosen in spaced_blocks(TokenBlocks(self.valid, length, self.separator), most_tokens):
+            blocks = [block for _, block in chosen]
+            yield NO_EXAMPLES, cut_rows(blocks, length, self.separator, self.task.tokenizer.start_id)
+
+    def score(self, model: "Model", results: Results) -> Metrics:
+        """The size of a sample of the text is not known, so its targets are decoded to find that."""
+        self._bytes = self.valid_bytes
+        for result in () if self.valid_bytes else results:
+            labels = result.batch.labels
+            self._bytes += len(self.task.decode(labels[labels != NO_TARGET].tolist()).encode())
+        loss = results.mean_loss()
+        return {"perplexity": perplexity(loss), "bits_per_byte": results.total_loss / max(1, self._bytes) / math.log(2)}
+
+    def counts(self, results: Results) -> Metrics:
+        return {"tokens": results.targets, "bytes": self._bytes}
+
+
+class CausalRecipe(Recipe):
+    batches: CausalBatches
+
+    def traits(self) -> Traits:
+        """The numbers were chosen with the decoder's race in benchmarks/race.py."""
+        return Traits(
+            batch_scale=1 if self.options.base else 1.5,
+            # Only rotary positions are known to work beyond the rows that trained them.
+            brief_run_rows=None if self.options.base or self.options.model.arch else 128,
+            starts_from_counts=self.batches.data.can_be_counted,
+            counted_rate_scale=0.45,
+        )
+
+    def initialise_from_data(self, model: "Model", plan: Plan) -> None:
+        from lmkiln.models.counted_start import start_decoder
+        from lmkiln.models.kernels.matmuls import matmuls_for
+
+        if plan.bigram_tokens:
+            passages = self.batches.data.passages(plan.bigram_tokens)
+            start_decoder(model, passages, matmuls_for(plan.setup.precision), self.options.seed)

@@ -1,0 +1,14 @@
+"""Answers in conversations. The loss is on each reply and its end token."""
+
+from lmkiln.tasks.chat.task import Chat, ChatBatches, ChatRecipe
+from lmkiln.tasks.spec import TaskSpec
+
+SPEC = TaskSpec(
+    Chat,
+    ChatBatches,
+    ChatRecipe,
+    summary="A decoder that answers, from conversations or prompts with responses.",
+    shared_options=("data.weights",),
+    pipeline="text-generation",
+    next_command="generate {}",
+)

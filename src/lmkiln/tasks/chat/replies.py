@@ -1,0 +1,76 @@
+"""A decoder's replies, through its chat template."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from lmkiln.config.commands import GenerateOptions
+from lmkiln.data.reading.tables import Unusable
+from lmkiln.data.tokenizers.chat_template import ChatFormat, Message
+from lmkiln.models.builder import quiet_transformers
+from lmkiln.models.generation.decoder import Decoder, continue_ids
+from lmkiln.tasks.chat.reader import messages_of
+from lmkiln.tasks.commands import Prompt
+from lmkiln.util.errors import InputError
+
+_LONGEST_REPLY = 512
+
+
+class ChatReplier:
+    def __init__(self, decoder: Decoder, options: GenerateOptions) -> None:
+        self._decoder, self._format = decoder, ChatFormat(decoder.tokenizer)
+        self._options = options.model_copy(update={"max_new_tokens": options.max_new_tokens or _LONGEST_REPLY})
+        decoder.stops.add(self._format.reply_end)
+        self.cut_prompts = 0
+
+    def _ids(self, prompt: Prompt) -> list[int]:
+        """The oldest turns go first, when a conversation outgrows the context."""
+        try:
+            messages = [Message("user", prompt)] if isinstance(prompt, str) else messages_of(list(prompt))
+            if not messages:
+                raise Unusable("it has no messages")
+            if self._options.system is not None and messages[0].role != "system":
+                messages.insert(0, Message("system", self._options.system))
+            ids = self._newest_turns(messages)
+        except Unusable as error:
+            raise InputError(f"This conversation can't be used: {error}.") from None
+        self.cut_prompts += len(ids) >= self._decoder.context
+        return ids
+
+    def _newest_turns(self, messages: list[Message]) -> list[int]:
+        """Leaves out the fewest exchanges that make room for a reply, but never the system message or the last."""
+        context = self._decoder.context
+        first = int(messages[0].role == "system")
+
+        @cache
+        def ids_from(start: int) -> list[int]:
+            return self._format.prompt_ids(messages[:first] + messages[start:], context)
+
+        def fits(start: int) -> bool:
+            return len(ids_from(start)) <= 0.75 * context
+
+        starts = range(first, len(messages), 2)
+        if not starts or fits(first):
+            return ids_from(first)
+        return ids_from(starts[bisect_left(starts[:-1], True, key=fits)])
+
+    def replies(self, prompts: Sequence[Prompt]) -> list[str]:
+        found = continue_ids(self._decoder, list(map(self._ids, prompts)), self._options)
+        return [self._decoder.tokenizer.decode(ids).strip() for ids in found]
+
+    def stream(self, prompt: Prompt, show: Callable[[str], None]) -> str:
+        ids, shown = list[int](), 0
+
+        def on_token(token: int) -> None:
+            nonlocal shown
+            ids.append(token)
+            text = (
+                self._decoder.tokenizer.decode(ids).lstrip().rstrip("\N{REPLACEMENT CHARACTER}")
+            )  # Half a letter waits.
+            show(text[shown:])
+            shown = max(shown, len(text))
+
+        options = self._options.model_copy(update={"beams": None})
+        with quiet_transformers():
+            (reply,) = continue_ids(self._decoder, [self._ids(prompt)], options, on_token)
+        return self._decoder.tokenizer.decode(reply).strip()

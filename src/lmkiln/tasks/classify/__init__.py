@@ -1,0 +1,20 @@
+"""Predicts a class or a real-valued score, for a text or a pair of texts."""
+
+from lmkiln.tasks.classify.options import ClassifyOptions
+from lmkiln.tasks.classify.recipe import ClassifyRecipe
+from lmkiln.tasks.classify.task import Classify, ClassifyBatches
+from lmkiln.tasks.spec import TaskSpec
+
+SPEC = TaskSpec(
+    Classify,
+    ClassifyBatches,
+    ClassifyRecipe,
+    summary="A classifier that gives a text, or a pair, a label or a score.",
+    options=ClassifyOptions,
+    shared_options=("data.weights", "data.label"),
+    scores=("accuracy", "pearson"),
+    pipeline="text-classification",
+    next_command="predict {} --input FILE",
+    commands="lmkiln.tasks.classify.commands:ClassifierCommands",
+    suites={"glue": "lmkiln.tasks.classify.glue:run_glue"},
+)

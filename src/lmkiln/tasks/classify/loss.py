@@ -1,0 +1,34 @@
+"""A classifier's summed loss, through the stock model's own forward pass."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from lmkiln.config.plan import Setup
+from lmkiln.data.batching.batch import Batch
+from lmkiln.models.builder import Model
+from lmkiln.models.forward.inputs import Inputs
+from lmkiln.models.forward.objective import Objective
+
+
+class ClassifierLoss(Objective):
+    """Cross-entropy for classes. For a score, the squared error in units of the scores' deviation."""
+
+    def __init__(self, model: Model, setup: Setup) -> None:
+        super().__init__(model, setup)
+        self._deviation: float = getattr(model.config, "score_deviation", None) or 1.0
+        self._takes_types = (getattr(model.config, "type_vocab_size", None) or 0) > 1
+
+    def loss(self, inputs: Inputs) -> Tensor:
+        return self._loss_and_logits(inputs)[0]
+
+    def eval_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self._loss_and_logits(self.inputs(batch))
+
+    def _loss_and_logits(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        names, labels = ["input_ids", "attention_mask", *["token_type_ids"] * self._takes_types], inputs["labels"]
+        with self._stock_pass():
+            logits = self.model(**{name: inputs[name] for name in names}).logits.float()
+        if logits.shape[1] > 1:
+            return F.cross_entropy(logits, labels, reduction="sum"), logits
+        errors = (logits[:, 0] - labels.nan_to_num()) * (labels == labels)  # A row that only pads has no score.
+        return (errors / self._deviation).square().sum(), logits

@@ -1,0 +1,62 @@
+"""Reads the rows of tables as texts with labels."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from lmkiln.config.limits import MAX_TEXT_CHARACTERS
+from lmkiln.data.reading import Record
+from lmkiln.data.reading.corpus import Corpus
+from lmkiln.data.reading.labelled import place_of_label, read_labelled
+from lmkiln.util.errors import InputError
+from lmkiln.util.files import name_for
+
+
+@dataclass(frozen=True)
+class LabelledRecords:
+    corpus: Corpus
+    label: str | None
+    labelled: bool = True
+    trained_on: Sequence[str] = ()
+
+    @property
+    def corpora(self) -> Sequence[Corpus]:
+        return [self.corpus]
+
+    @property
+    def name(self) -> str:
+        return name_for("labelled", self.corpus.name, self.label, list(self.trained_on))
+
+    def columns(self) -> tuple[tuple[str, ...], str | None]:
+        return self._open(0)[0]
+
+    def place_of(self, label: str) -> str:
+        """The file and line of the first row with this label, for an error message."""
+        corpus = self.corpus
+        for number, file in enumerate(corpus.files):
+            (_, column), _ = self._open(number)
+            if column and (place := place_of_label(file, corpus.options, corpus.reporter, column, label)):
+                return place
+        return corpus.about
+
+    def _open(self, number: int) -> tuple[tuple[tuple[str, ...], str | None], Iterator[Record]]:
+        corpus = self.corpus
+        arguments = corpus.files[number], corpus.options, corpus.reporter, self.label
+        return read_labelled(*arguments, labelled=self.labelled, trained_on=self.trained_on)
+
+    def __iter__(self) -> Iterator[Record]:
+        return islice(self._all(), self.corpus.options.limit)
+
+    def _all(self) -> Iterator[Record]:
+        expected = self.trained_on
+        for number, file in enumerate(self.corpus.files):
+            (texts, _), records = self._open(number)
+            if len(texts) != len(expected := expected or texts):
+                kinds = {1: "single texts", 2: "pairs of texts"}
+                raise InputError(
+                    f"{file.name} holds {kinds[len(texts)]} ({', '.join(texts)}), but {kinds[len(expected)]} are "
+                    f"needed, like {', '.join(expected)}. Name the columns with --data.column."
+                )
+            for record in records:
+                texts = tuple(text[:MAX_TEXT_CHARACTERS] for text in record.texts)
+                yield Record(texts, record.label, file.source, record.dropped)

@@ -1,0 +1,128 @@
+"""Builds a classifier, and starts its output layer."""
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lmkiln.config.plan import Plan, Setup, Shape, Traits
+from lmkiln.data.batching.batch import Batch
+from lmkiln.hub.names import locate
+from lmkiln.tasks.base import Metrics
+from lmkiln.tasks.batch_source import Results
+from lmkiln.tasks.classify.labels import Labels
+from lmkiln.tasks.classify.task import Classify, ClassifyBatches
+from lmkiln.tasks.kinds import kind_of
+from lmkiln.tasks.recipe import HEAD_TRAITS, NEW_HEAD_RATE_SCALE, Recipe, with_pipeline
+from lmkiln.util.errors import InputError
+
+if TYPE_CHECKING:
+    from lmkiln.models.builder import Model
+    from lmkiln.models.configs import Config
+    from lmkiln.models.forward.objective import Objective
+
+_MOST_OFFSET_WITHOUT_BIAS = 30  # In deviations of the scores. GPT-2 still learnt, slowly, at 24.
+_MOST_OFFSET_IN_FP32 = 2**20  # There fp32's steps are up to an eighth of a deviation.
+
+
+class ClassifyRecipe(Recipe):
+    task: Classify
+    batches: ClassifyBatches
+    _untrained_output = 0.0  # What a new output layer gives. It depends on the model, which may have no bias.
+
+    def traits(self) -> Traits:
+        # Adapters raise every rate tenfold. A squared error diverges if its output layer's is raised again.
+        has_raised_rate = bool(self.options.lora.rank) and not self.task.labels.classes
+        return replace(
+            HEAD_TRAITS,
+            output_rate_scale=NEW_HEAD_RATE_SCALE if self.options.base and not has_raised_rate else 1,
+            contexts=(self.batches.longest_default_row,) * 4,
+            row_lengths=self.batches.data.row_lengths(self.task.template.size),
+        )
+
+    def _scores(self, shape: Shape | None) -> Labels:
+        """Runs of format version 1 took the scores' mean and deviation from the survey, and go on with those."""
+        return self.batches.scores if shape and shape.has_standard_scores else self.task.labels
+
+    def config(self, shape: Shape | None) -> "Config":
+        config = super().config(shape)
+        config.score_deviation = None if self.task.labels.classes else self._scores(shape).deviation
+        return config
+
+    def resolve_shape(self, shape: Shape) -> Shape:
+        return super().resolve_shape(shape).model_copy(update={"has_standard_scores": not self.task.labels.classes})
+
+    def model(self, shape: Shape) -> "Model":
+        from lmkiln.models.builder import output_layer
+        from lmkiln.models.configs import read_config
+        from lmkiln.tasks.classify.score_units import use_standard_units
+
+        model = super().model(shape)
+        output = output_layer(model).requires_grad_()
+        base = read_config(locate(self.options.base, "model")) if self.options.base else None
+        scores = self._scores(shape)
+        keeps_head = base is not None and kind_of(base) == self.kind and base.id2label == model.config.id2label
+        if keeps_head and shape.has_standard_scores:
+            keeps_head = _has_like_units(base, output.bias, scores)
+        if not keeps_head:
+            output.weight.detach().zero_()
+            if output.bias is not None:
+                output.bias.detach().fill_(scores.mean)
+        self._untrained_output = scores.mean if output.bias is not None else 0.0
+        if shape.has_standard_scores:
+            use_standard_units(output, *self._units(shape, has_bias=output.bias is not None))
+        return model
+
+    def _units(self, shape: Shape, has_bias: bool) -> tuple[float, float]:
+        """Returns the offset and the scale that bring the scores to a size of about one."""
+        mean = self.batches.scores.mean
+        deviation = self.batches.scores.deviation
+        about = f"The scores lie around {mean:.9g}, with a deviation of only {deviation:.3g}"
+        if not has_bias and abs(mean) > _MOST_OFFSET_WITHOUT_BIAS * deviation:
+            raise InputError(
+                f"{about}, and the output layer of a {shape.arch} model has no bias to hold such an offset.\n"
+                f"Subtract {mean:.9g} from the scores, or train an encoder, such as BERT or lmkiln's default."
+            )
+        if abs(mean) > 8 * _MOST_OFFSET_IN_FP32 * deviation:
+            raise InputError(
+                f"{about}: a model's 32-bit numbers can't tell them apart.\nSubtract {mean:.9g} from them."
+            )
+        if abs(mean) > _MOST_OFFSET_IN_FP32 * deviation:
+            self.task.reporter.notice(f"{about}, so a model's 32-bit numbers round them coarsely. Subtract {mean:.9g}.")
+        return (mean, deviation) if has_bias else (0.0, math.hypot(mean, deviation))
+
+    def objective(self, model: "Model", plan: Plan | None = None) -> "Objective":
+        from lmkiln.tasks.classify.loss import ClassifierLoss
+
+        return ClassifierLoss(model, plan.setup if plan else Setup())
+
+    def untrained_metrics(self, plan: Plan) -> Metrics:
+        """A new output layer gives every class the same chance, or every text the same score."""
+        classes = len(self.task.labels.classes)
+        deviation = self._scores(plan.model).deviation
+
+        def eval_step(batch: Batch) -> tuple[float, np.ndarray]:
+            outputs = np.full((len(batch.labels), classes or 1), self._untrained_output)
+            if classes:
+                return len(outputs) * math.log(classes), outputs
+            return float(np.square((outputs[:, 0] - batch.labels) / deviation).sum()), outputs
+
+        results = Results(eval_step, self.batches.evaluation_batches(plan.block_length, plan.validation.tokens))
+        scores = self.task.score(None, results)
+        return {"loss": results.mean_loss(), **scores}
+
+    def selection_metric(self, metrics: Metrics) -> tuple[float, ...]:
+        """The loss rises with mere overconfidence, so it only breaks ties."""
+        return (-metrics["matthews"], metrics["loss"]) if self.task.labels.classes else (metrics["loss"],)
+
+    def usage(self) -> str:
+        example = '"An example."' if len(self.task.columns) == 1 else '{"text": "One.", "text_pair": "Another."}'
+        return with_pipeline("text-classification", f"print(model({example}))")
+
+
+def _has_like_units(base: "Config", bias: Any, scores: Labels) -> bool:
+    """Tells whether a base model's scores are near enough to these for its output layer to be a better start."""
+    deviation = getattr(base, "score_deviation", None) or 1.0  # Published models' scores have about that size.
+    offset = scores.mean if bias is None else bias.item()
+    return 0.1 < deviation / scores.deviation < 10 and abs(offset - scores.mean) < 10 * scores.deviation

@@ -1,0 +1,103 @@
+"""What `generate`, `predict` and `evaluate` do with a finished model. A task overrides those that it can serve."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from lmkiln.config.commands import EvaluateOptions, GenerateOptions, PredictOptions
+from lmkiln.config.loader import build
+from lmkiln.data.reading.corpus import Corpus
+from lmkiln.models.builder import Model
+from lmkiln.models.configs import context_of
+from lmkiln.models.forward.objective import eval_step
+from lmkiln.tasks import AllOptions
+from lmkiln.tasks.base import BaseTask
+from lmkiln.tasks.kinds import DECODER, ENCODER_DECODER
+from lmkiln.tasks.spec import TaskSpec
+from lmkiln.tasks.trained_model import Loaded, load, wrong_kind
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
+
+Prompt = str | Sequence[Mapping[str, Any]]  # Text, or for a chat model a list of messages.
+Replier = Callable[[Prompt, Callable[[str], None]], str]  # It shows a reply as it comes, and returns it.
+
+
+class ModelCommands:
+    def __init__(self, spec: TaskSpec, place: str, reporter: Reporter) -> None:
+        self.spec = spec
+        self.place = place
+        self.reporter = reporter
+
+    def generate(
+        self, prompts: Iterable[Prompt | None], targets: Iterable[str] | None, options: GenerateOptions
+    ) -> Iterator[Any]:
+        """Yields one output for each prompt, in order. None stands for an empty line, and gives an empty output."""
+        raise wrong_kind(self.place, DECODER)
+
+    def conversation(self, options: GenerateOptions) -> Replier | None:
+        """Returns a function that answers messages, if this is a chat model."""
+        return None
+
+    def predict(self, inputs: Iterable[str | Sequence[str]] | Corpus, options: PredictOptions) -> Iterator[Any]:
+        """Yields one prediction for each input, in order."""
+        if self.spec.kind.generates:
+            raise InputError(f"{self.place} writes text, and has no labels or masks. Use `lmkiln generate`.")
+        raise InputError(f"lmkiln can't predict with a {self.spec.kind.noun}. Its model card shows how to use it.")
+
+    def evaluate(self, corpus: Corpus, options: EvaluateOptions) -> dict[str, Any]:
+        """Returns the model's metrics on all of the corpus, in bounded memory."""
+        return evaluate_task(self.spec, self.load(options.device), corpus, options)
+
+    def evaluate_files(self, options: EvaluateOptions) -> dict[str, Any]:
+        """Returns the metrics on the files given with --source and --target."""
+        raise wrong_kind(self.place, ENCODER_DECODER)
+
+    def load(self, device: str) -> Loaded:
+        return load(self.place, self.spec.kind, device, self.reporter)
+
+
+def evaluate_task(spec: TaskSpec, loaded: Loaded, corpus: Corpus, options: EvaluateOptions) -> dict[str, Any]:
+    """Runs a task's validation on a finished model, and on all of the corpus."""
+    context = _EvaluationContext(spec, loaded, options, corpus.reporter)
+    task = spec.task(context)
+    batches = context.batches
+    length = row_length(loaded.model, options, batches.longest_default_row)
+    batches.open_for_evaluation(corpus, loaded.model.config, length)
+    corpus.reporter.phase("evaluating")
+    objective = spec.recipe(task, batches).objective(loaded.model)
+    metrics, counts = batches.evaluate(loaded.model, partial(eval_step, objective, corpus.reporter), length)
+    return metrics | counts
+
+
+def plain_text(prompt: Prompt | None) -> str | None:
+    if prompt is None or isinstance(prompt, str):
+        return prompt
+    raise InputError("Only a chat model takes a list of messages. Give this one plain text.")
+
+
+def seed_of(options: GenerateOptions) -> int:
+    return torch.seed() if options.seed is None else options.seed
+
+
+def row_length(model: Model, options: EvaluateOptions, longest_default: int) -> int:
+    context = context_of(model.config)
+    length = options.data.length or min(context, longest_default)
+    if length > context:
+        raise InputError(f"--data.length {length} is longer than the model's context of {context}. Lower it.")
+    return length
+
+
+class _EvaluationContext:
+    """Constructs a task around a finished model's tokenizer, with no training data."""
+
+    def __init__(self, spec: TaskSpec, loaded: Loaded, options: EvaluateOptions, reporter: Reporter) -> None:
+        self.options = build(AllOptions, {"data": options.data.model_dump(exclude_unset=True)})
+        self.reporter = reporter
+        self._spec = spec
+        self._tokenizer = loaded.tokenizer
+
+    def attach(self, task: BaseTask) -> None:
+        task.tokenizer = self._tokenizer
+        self.batches = self._spec.batches(task)

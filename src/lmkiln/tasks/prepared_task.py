@@ -1,0 +1,41 @@
+"""A task together with its prepared data. This is all that training knows of a task."""
+
+from typing import TYPE_CHECKING
+
+from lmkiln.config.options import TrainOptions
+from lmkiln.config.plan import Plan
+from lmkiln.data.preparing.preparation import Preparation
+from lmkiln.tasks.base import BaseTask, Metrics
+from lmkiln.tasks.batch_source import EvalStep
+from lmkiln.tasks.spec import TaskSpec
+
+if TYPE_CHECKING:
+    from lmkiln.models.builder import Model
+
+
+class PreparedTask:
+    """`batches` gives the data, and `recipe` the model."""
+
+    def __init__(self, spec: TaskSpec, preparation: Preparation, asked: TrainOptions | None = None) -> None:
+        self.spec = spec
+        self.options = preparation.options
+        self.asked = asked or self.options  # As the user gave them, before any base model was converted.
+        self.reporter = preparation.reporter
+        self._preparation = preparation
+        self._task = spec.task(self)
+        self.recipe = spec.recipe(self._task, self.batches)
+
+    def attach(self, task: BaseTask) -> None:
+        """The task calls this as it is constructed, so that a user's own `__init__` can go on to use the tokenizer."""
+        self.batches = self.spec.batches(task)
+        self.batches.prepare(self._preparation)
+        self.data = task.data = self.batches.data
+
+    def validate(self, eval_step: EvalStep, model: "Model", plan: Plan, step_length: int) -> Metrics:
+        """Returns the loss and the task's other metrics, on the same sample each time."""
+        length = self.batches.validation_length(plan, step_length)
+        metrics, _ = self.batches.evaluate(model, eval_step, length, plan.validation.tokens)
+        return metrics
+
+    def sample(self, model: "Model") -> str:
+        return self._task.sample(model)

@@ -1,0 +1,109 @@
+"""Uses a finished encoder-decoder, or an export of one."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from lmkiln.config.commands import DecodingOptions, EvaluateOptions, GenerateOptions
+from lmkiln.config.loader import flag
+from lmkiln.data.reading.corpus import Corpus
+from lmkiln.data.tokenizers.frames import Direction, Frame, Framer
+from lmkiln.data.tokenizers.tokenizer import TextTokenizer
+from lmkiln.models.generation.exported import ExportedTranslator, Facts
+from lmkiln.tasks.commands import ModelCommands, Prompt, plain_text, seed_of
+from lmkiln.tasks.seq2seq.reader import Part, PartFinder
+from lmkiln.tasks.seq2seq.translation import StockTranslator, Translation, Translator
+from lmkiln.util.errors import InputError
+
+
+class EncoderDecoderCommands(ModelCommands):
+    def generate(
+        self, prompts: Iterable[Prompt | None], targets: Iterable[str] | None, options: GenerateOptions
+    ) -> Iterator[Any]:
+        """It samples only if a sampling option asks it to. With `targets`, it scores those instead of writing."""
+        if options.chat or options.system is not None:
+            raise InputError(f"--chat and --system are for a decoder, which {self.place} is not. Leave them out.")
+        translator = self._translator(options.device)
+        translator.seed(seed_of(options))
+        frame = _requested_frame(translator.tokenizer, options)
+        asked = options.model_dump(include={"temperature", "top_k", "top_p"})
+        if options.temperature == 0:
+            options = options.model_copy(update={"greedy": True})
+        sampling = asked if asked.keys() & options.model_fields_set and not options.greedy else None
+        if options.n_best > 1 and not sampling and (options.greedy or options.beams == 1):
+            raise InputError("--n-best needs beam search or sampling. Leave out --greedy or --beams 1.")
+        translation = Translation(translator, frame, options, self.reporter)
+        texts = map(plain_text, prompts)
+        if targets is None:
+            yield from translation.outputs(texts, options.n_best, sampling)
+        else:
+            yield from translation.log_probabilities(_line_by_line(texts, targets))
+        translation.report_cuts()
+
+    def evaluate(self, corpus: Corpus, options: EvaluateOptions) -> dict[str, Any]:
+        return self._evaluate(self._finder(options).tables(corpus.sources), options)
+
+    def evaluate_files(self, options: EvaluateOptions) -> dict[str, Any]:
+        assert options.source
+        targets = [options.target] if options.target else []
+        return self._evaluate(self._finder(options).aligned([options.source], targets, options.references), options)
+
+    def _finder(self, options: EvaluateOptions) -> PartFinder:
+        return PartFinder(options.data, (options.source_language, options.target_language), self.reporter)
+
+    def _evaluate(self, parts: Sequence[Part], options: EvaluateOptions) -> dict[str, Any]:
+        """Every line counts, as it would for `score` on the output of `generate`."""
+        if len({part.direction for part in parts}) > 1:
+            raise InputError("The data has several directions. Evaluate one at a time.")
+        source_language, target_language = parts[0].direction
+        records = [record.texts for part in parts for record in part.read() if record.texts]
+        translator = self._translator(options.device)
+        frame = _requested_frame(translator.tokenizer, options, parts[0].direction)
+        translation = Translation(translator, frame, options, self.reporter)
+        self.reporter.phase("evaluating")
+        language = frame.target or target_language
+        metrics = options.metric or _default_metrics(frame, translates=(frame.source or source_language) != language)
+        scores = translation.score([texts[0] for texts in records], [texts[1:] for texts in records], metrics, language)
+        translation.report_cuts()
+        pairs = sorted(((texts[0], texts[1]) for texts in records), key=lambda pair: len(pair[1]))
+        found = list(translation.log_probabilities(pairs))
+        loss = -sum(each["log_probability"] for each in found) / sum(each["tokens"] for each in found)
+        return {**scores, "loss": loss, "examples": len(records)}
+
+    def _translator(self, device: str) -> Translator:
+        if Facts.at(self.place):
+            return ExportedTranslator(Path(self.place), device, self.reporter)
+        return StockTranslator(*self.load(device))
+
+
+def _default_metrics(frame: Frame, translates: bool) -> Sequence[str]:
+    if frame.controls:
+        return ["sari"]
+    return ["bleu", "chrf"] if translates else ["bleu", "chrf", "rouge"]
+
+
+def _requested_frame(tokenizer: TextTokenizer, options: DecodingOptions, hint: Direction = (None, None)) -> Frame:
+    """`hint` is what the files' names say. It counts only where the model has languages to choose from."""
+    framer = Framer(tokenizer)
+    frames = framer.framing.frames
+    has_choice = any(frame.target for frame in frames) if frames else framer.framing.family != "plain"
+    source, target = hint if has_choice else (None, None)
+    frame = framer.requested(options.source_language or source, options.target_language or target, options.prefix)
+    given = options.control.values()
+    if unknown := given.keys() - frame.controls.keys():
+        has = ", ".join(flag(f"control.{name}") for name in frame.controls) or "none: see `lmkiln train simplify`"
+        raise InputError(f"This model has no {flag(f'control.{min(unknown)}')}. Its controls are {has}.")
+    return frame.controlled(frame.controls | given, tokenizer)
+
+
+def _line_by_line(sources: Iterable[str | None], targets: Iterable[str]) -> Iterator[tuple[str, str]]:
+    counts = [0, 0]
+    for pair in zip_longest((source or "" for source in sources), targets):
+        counts = [count + (line is not None) for count, line in zip(counts, pair, strict=True)]
+        if counts[0] == counts[1]:
+            yield pair
+    if counts[0] != counts[1]:
+        raise InputError(
+            f"The files have unequal line counts: the input has {counts[0]:,}, and --score has {counts[1]:,}."
+        )

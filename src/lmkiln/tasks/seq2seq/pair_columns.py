@@ -1,0 +1,81 @@
+"""Rows of a table as a source and its target."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lmkiln.config.options import ReadOptions
+from lmkiln.data.reading.columns import listed, matching
+from lmkiln.data.reading.labelled import Table, open_table
+from lmkiln.data.reading.languages import is_language
+from lmkiln.data.reading.tables import Unusable, read_rows, refusal, text_of
+from lmkiln.data.reading.types import BLANKS, Record, Row, SourceFile
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
+
+_USUAL = (
+    *(("source", "target"), ("src", "tgt"), ("src", "trg"), ("input", "output"), ("input", "target")),
+    *(("article", "highlights"), ("document", "summary"), ("text", "summary"), ("article", "summary")),
+    *(("dialogue", "summary"), ("complex", "simple")),
+)
+Languages = tuple[str | None, str | None]
+
+
+def read_paired(
+    file: SourceFile, options: ReadOptions, reporter: Reporter, asked: Languages
+) -> tuple[Languages, Iterator[Record]]:
+    """The pairs, and their languages: those asked for, or else those that the columns are named for."""
+    if file.format == "text" or file.holds_tokens:
+        raise InputError(
+            f"{file.name} is not a table of pairs. Give files of lines as --source FILE --target FILE; "
+            "or if it is CSV, TSV or JSON Lines, say which with --data.format."
+        )
+    table, reading = open_table(file, options, reporter, _unnested)
+    columns = _columns(table, options.column, asked, reporter)
+    named = [name.strip().lower() if is_language(name.strip().lower()) else None for name in columns]
+    return (asked[0] or named[0], asked[1] or named[1]), _records(file, reading, reporter, columns)
+
+
+def _unnested(row: Row) -> Row:
+    """A `translation` object's languages count as columns."""
+    inner: Any = row.fields.get("translation")
+    return row._replace(fields=inner) if isinstance(inner, dict) else row
+
+
+def _columns(table: Table, given: str | None, asked: Languages, reporter: Reporter) -> tuple[str, str]:
+    names, fix = table.names, "Name them with --data.column SOURCE,TARGET."
+    if given:
+        if len(parts := given.split(",")) != 2:
+            raise table.unclear("a pair needs two columns.", fix)
+        return table.named(parts[0].strip(), "--data.column"), table.named(parts[1].strip(), "--data.column")
+    if languages := [name for name in names if is_language(name.strip().lower()) and name.strip().lower() != "id"]:
+        languages = names if len(names) == 2 and all(len(name.strip()) == 2 for name in names) else languages
+    if len(languages) >= 2:
+        source, target = (
+            table.named(code, "--source-language and --target-language") if code else None for code in asked
+        )
+        rest = [name for name in languages if name not in (source, target)]
+        if len(rest) > [source, target].count(None) > 0:
+            raise table.unclear("it has several languages.", "Choose with --source-language and --target-language.")
+        source, target = source or rest.pop(0), target or rest.pop(0)
+        if not any(asked):
+            reporter.notice(f"The direction is taken as {source} to {target}. --source-language chooses the other.")
+        return source, target
+    for usual in _USUAL:
+        if all(matching(name, names) for name in usual):
+            return matching(usual[0], names)[0], matching(usual[1], names)[0]
+    if len(names) != 2:
+        raise InputError(f"{table.name}: no two columns plainly hold a source and a target.\n{listed(names)}\n{fix}")
+    reporter.notice(f"The source is read from the column {names[0]!r}, and the target from {names[1]!r}.")
+    return names[0], names[1]
+
+
+def _records(file: SourceFile, options: ReadOptions, reporter: Reporter, columns: tuple[str, str]) -> Iterator[Record]:
+    for row in map(_unnested, read_rows(file, options, reporter)):
+        try:
+            texts = tuple(text_of(row, column) for column in columns)
+        except Unusable as error:
+            if not options.skip_damaged:
+                raise refusal(file, row, str(error)) from None
+            yield Record((), dropped="damaged")
+        else:
+            yield Record(texts, dropped=None if all(text.strip(BLANKS) for text in texts) else "empty")

@@ -1,0 +1,143 @@
+"""Text by language: pairs from line-aligned files or tables, and text in one language. Each direction is a group."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice, zip_longest
+
+from lmkiln.config.limits import MAX_DOCUMENT_CHARACTERS
+from lmkiln.config.options import ReadOptions
+from lmkiln.data.preparing.records import PlainRecords
+from lmkiln.data.reading import Record
+from lmkiln.data.reading.corpus import Corpus
+from lmkiln.data.reading.languages import language_of, split_language
+from lmkiln.data.tokenizers.frames import Direction
+from lmkiln.tasks.seq2seq.pair_columns import read_paired
+from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
+from lmkiln.util.files import name_for
+
+
+@dataclass(frozen=True)
+class Part:
+    direction: Direction
+    corpora: list[Corpus]
+    read: Callable[[], Iterator[Record]]
+    is_paired: bool = True
+
+    @property
+    def group(self) -> tuple[Direction, bool]:
+        return self.direction, self.is_paired
+
+
+class ParallelRecords:
+    """`groups` numbers the directions. Validation data takes those of the training data."""
+
+    def __init__(self, parts: Sequence[Part], groups: list[tuple[Direction, bool]] | None = None) -> None:
+        self._parts = parts
+        self.groups = groups or list(dict.fromkeys(part.group for part in parts))
+        self._numbers = [self._number(part) for part in parts]
+
+    def _number(self, part: Part) -> int:
+        fitting = [
+            number
+            for number, (direction, is_paired) in enumerate(self.groups)
+            if is_paired == part.is_paired
+            and all(mine in (None, theirs) for mine, theirs in zip(part.direction, direction, strict=True))
+        ]
+        if part.group in self.groups:
+            return self.groups.index(part.group)
+        if len(fitting) == 1:
+            return fitting[0]
+        names = ", ".join(_name(direction) for direction, _ in self.groups)
+        raise InputError(
+            f"The validation data {part.corpora[0].about} is {_name(part.direction)}, which is not one of the "
+            f"training data's: {names}. Give a file's language as in hi=FILE."
+        )
+
+    @property
+    def corpora(self) -> Sequence[Corpus]:
+        return [corpus for part in self._parts for corpus in part.corpora]
+
+    @property
+    def name(self) -> str:
+        return name_for(self._numbers, [(part.group, [each.name for each in part.corpora]) for part in self._parts])
+
+    def __iter__(self) -> Iterator[Record]:
+        for part, number in zip(self._parts, self._numbers, strict=True):
+            yield from (record._replace(group=number) for record in part.read())
+
+
+def _name(direction: Direction) -> str:
+    return "-".join(code or "unnamed" for code in direction)
+
+
+@dataclass(frozen=True)
+class PartFinder:
+    reading: ReadOptions
+    languages: Direction  # Those given as options. They win over a file's name, but not over hi=FILE.
+    reporter: Reporter
+    known_files: Collection[str] = ()  # Those that the run read when it began.
+
+    def _find(self, source: str, documents: str = "line") -> tuple[str | None, Corpus]:
+        language, place = split_language(source)
+        reading = self.reading.model_copy(update={"documents": documents})
+        return language, Corpus.find([place], reading, self.reporter, known=self.known_files)
+
+    def _side(self, source: str, given: str | None) -> tuple[str | None, Corpus]:
+        language, corpus = self._find(source)
+        return language or given or language_of(corpus.files[0].name), corpus
+
+    def aligned(self, sources: Sequence[str], targets: Sequence[str], references: Sequence[str] = ()) -> list[Part]:
+        """References are further targets of the one direction."""
+        if references and not targets:
+            targets, references = references[:1], references[1:]
+        parts = []
+        for source, target in zip(sources, targets, strict=True):
+            sides = [self._side(source, self.languages[0])]
+            sides += [self._side(name, self.languages[1]) for name in (target, *references)]
+            corpora = [corpus for _, corpus in sides]
+            parts.append(Part((sides[0][0], sides[1][0]), corpora, partial(aligned_records, corpora)))
+        return parts
+
+    def tables(self, sources: Sequence[str]) -> list[Part]:
+        parts = []
+        for _, corpus in map(self._find, sources):
+            for file in corpus.files:
+                direction, _ = read_paired(file, corpus.options, self.reporter, self.languages)
+                one = replace(corpus, files=[file])
+                parts.append(Part(direction, [one], partial(_table_records, one, self.languages)))
+        return parts
+
+    def monolingual(self, sources: Sequence[str], documents: str) -> list[Part]:
+        parts = []
+        for source in sources:
+            given, corpus = self._find(source, documents)
+            languages = [given or self.languages[0] or language_of(file.name) for file in corpus.files]
+            for language in dict.fromkeys(languages):
+                one = replace(
+                    corpus, files=[x for x, each in zip(corpus.files, languages, strict=True) if each == language]
+                )
+                parts.append(Part((language, language), [one], partial(_every_piece, one), is_paired=False))
+        return parts
+
+
+def aligned_records(corpora: Sequence[Corpus]) -> Iterator[Record]:
+    sides = [iter(PlainRecords(corpus)) for corpus in corpora]
+    for number, lines in enumerate(zip_longest(*sides)):
+        if not all(lines):
+            counts = [number + bool(line) + sum(1 for _ in side) for line, side in zip(lines, sides, strict=True)]
+            told = ", ".join(f"{corpus.about} has {count:,}" for corpus, count in zip(corpora, counts, strict=True))
+            raise InputError(f"The files have unequal line counts: {told}. Line i of each must belong together.")
+        yield Record(tuple(line.texts[0] for line in lines), dropped=lines[0].dropped or lines[1].dropped)
+
+
+def _table_records(corpus: Corpus, languages: Direction) -> Iterator[Record]:
+    _, records = read_paired(corpus.files[0], corpus.options, corpus.reporter, languages)
+    for record in islice(records, corpus.options.limit):
+        yield Record(tuple(text[:MAX_DOCUMENT_CHARACTERS] for text in record.texts), dropped=record.dropped)
+
+
+def _every_piece(corpus: Corpus) -> Iterator[Record]:
+    """A record of over a megabyte counts as several."""
+    return (Record((piece.text,), dropped=piece.dropped) for _, piece in corpus.pieces())

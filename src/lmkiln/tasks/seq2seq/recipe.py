@@ -1,0 +1,106 @@
+"""Builds an encoder-decoder, starts it, and chooses its best step."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lmkiln.config.plan import Plan, Setup, Shape, Traits
+from lmkiln.scoring.texts import MAIN_FIGURE
+from lmkiln.tasks.base import Metrics
+from lmkiln.tasks.recipe import Recipe
+from lmkiln.tasks.seq2seq.batches import Seq2SeqBatches
+from lmkiln.tasks.seq2seq.task import Seq2Seq
+
+if TYPE_CHECKING:
+    from lmkiln.models.builder import Model
+    from lmkiln.models.forward.objective import Objective
+    from lmkiln.models.forward.trial_model import TrialModel
+
+_LEAST_MEANINGFUL_SCORE = 2  # Of 100.
+
+
+class Seq2SeqRecipe(Recipe):
+    task: Seq2Seq
+    batches: Seq2SeqBatches
+
+    def traits(self) -> Traits:
+        """The numbers were chosen with the translation race in benchmarks/race.py."""
+        task = self.task
+        lengths = Counter[int]()
+        for (first, second), count in self.batches.data.store.lengths.items():
+            sides = np.array([first, second or first]) + task.frame_sizes.max(0)
+            lengths[int(np.minimum(sides, task.length).sum())] += count
+        return Traits(
+            arch="mbart",
+            head_size=32,
+            has_two_sides=True,
+            output_share=0.5,
+            signal=0.5,
+            rates=(0.017, 0.012, 0.012, 0.005),
+            tuning_rates=(0.008, 0.006, 0.006, 0.002),
+            batch_scale=1.25,
+            warmup=0.02,
+            dropout_from_passes=5,
+            smooths_labels=True,
+            label_smoothing=task.options.label_smoothing,
+            starts_from_counts=task.translates and all(task.is_paired),
+            keeps_best=True,
+            validation_cost=3.0,
+            row_lengths=lengths,
+            longest_side=task.length,
+        )
+
+    def trial_model(self) -> "TrialModel":
+        from lmkiln.models.forward.trial_model import tiny_encoder_decoder
+
+        return tiny_encoder_decoder(self.kind)
+
+    def has_fused_kernels(self, shape: Shape) -> bool:
+        return shape.arch == "mbart" and not self.options.lora.rank
+
+    def model(self, shape: Shape) -> "Model":
+        from lmkiln.models.generation.encoder_decoder import default_generation
+
+        model = super().model(shape)
+        model.generation_config = default_generation(self.task.tokenizer, self.task.frames[0], shape.context)
+        return model
+
+    def objective(self, model: "Model", plan: Plan | None = None) -> "Objective":
+        from lmkiln.models.forward.encoder_decoder import seq2seq_loss
+
+        return seq2seq_loss(model, plan.setup, plan.label_smoothing) if plan else seq2seq_loss(model, Setup())
+
+    def initialise_from_data(self, model: "Model", plan: Plan) -> None:
+        from lmkiln.models.counted_start import start_translator
+
+        examples = self.batches.ordered(plan)
+        pairs: list[tuple[list[int], list[int]]] = []
+        while len(pairs) < min(plan.bigram_tokens / plan.tokens_per_block, examples.per_epoch):
+            pairs += self.batches.data.groups[0].texts(examples.entries(len(pairs), examples.per_epoch))
+        if pairs:
+            start_translator(model, pairs, self.options.seed)
+
+    def selection_metric(self, metrics: Metrics) -> tuple[float, ...]:
+        """Until the outputs are any good, their score is noise, and the loss decides."""
+        score = metrics.get(MAIN_FIGURE[self.task.metric], 0) if all(self.task.is_paired) else 0
+        return -score if score >= _LEAST_MEANINGFUL_SCORE else 0, metrics["loss"]
+
+    def usage(self) -> str:
+        spelt = {}
+        for frame in map(self.task.frame, range(len(self.task.frames))):
+            parts = (frame.before, frame.after, frame.prompt)
+            spelt[frame.name or "default"] = [list(map(self.task.tokenizer.spelling, ids)) for ids in parts]
+        table = "".join(f"    {name!r}: {tokens!r},\n" for name, tokens in spelt.items())
+        return f"""import torch
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+tokenizer, model = AutoTokenizer.from_pretrained("."), AutoModelForSeq2SeqLM.from_pretrained(".")
+# For each direction: the tokens before the text, those after it, and those that the output starts from.
+directions = {{
+{table}}}
+text, direction = "A dog runs in the park.", {next(iter(spelt))!r}
+before, after, start = map(tokenizer.convert_tokens_to_ids, directions[direction])
+ids = torch.tensor([before + tokenizer(text, add_special_tokens=False)["input_ids"] + after])
+output = model.generate(ids, decoder_input_ids=torch.tensor([start]), decoder_start_token_id=start[0])
+print(tokenizer.decode(output[0, len(start) :], skip_special_tokens=True))"""

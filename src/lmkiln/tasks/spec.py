@@ -1,0 +1,46 @@
+"""Declares a task to the rest of lmkiln."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from lmkiln.config.options import TrainOptions
+from lmkiln.models.kind import ModelKind
+from lmkiln.tasks.base import BaseTask
+from lmkiln.tasks.batch_source import BatchSource
+from lmkiln.tasks.kinds import kind_named
+from lmkiln.tasks.recipe import Recipe
+from lmkiln.util.events import Reporter
+
+if TYPE_CHECKING:
+    from lmkiln.tasks.commands import ModelCommands
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """A task's class, with what a built-in task tunes around it. A user's own class gets the defaults."""
+
+    task: type[BaseTask]
+    batches: Callable[[Any], BatchSource]  # It is given the task.
+    recipe: type[Recipe]
+    summary: str = ""  # One line for --help.
+    options: type[TrainOptions] = TrainOptions  # The common options, and those that only this task has.
+    shared_options: tuple[str, ...] = ()  # Those of TrainOptions that it reads, and that some other tasks don't.
+    check_options: Callable[[Any], None] = lambda options: None
+    extras: Mapping[str, str] = field(default_factory=dict)  # Each module that it needs, with the extra that has it.
+    counts_repay_vocabulary: bool = False  # A new model starts from counts, which make a larger vocabulary pay.
+    scores: tuple[str, ...] = ()  # The metrics that the report shows beside the loss.
+    pipeline: str | None = None  # The Hub's name for what the finished model does.
+    next_command: str = 'generate {} --prompt "The"'
+    # These two are given by name, because their modules import torch.
+    commands: str = "lmkiln.tasks.commands:ModelCommands"
+    suites: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> ModelKind:
+        return kind_named(self.task.role)
+
+    def commands_for(self, place: str, reporter: Reporter) -> "ModelCommands":
+        commands: ModelCommands = pkgutil.resolve_name(self.commands)(self, place, reporter)
+        return commands
