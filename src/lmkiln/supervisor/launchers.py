@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from lmkiln.distributed.ranks import RankInfo
@@ -13,9 +14,29 @@ from lmkiln.runs.folder import RunFolder
 from lmkiln.supervisor.outcome import Outcome
 from lmkiln.supervisor.watchdog import Signals, watch
 from lmkiln.util import machine
+from lmkiln.util.errors import LmkilnError, Unreachable
 from lmkiln.util.events import Event, Reporter
 
 Sink = Callable[[Event], None]
+
+
+def run_job(job: dict[str, Any], reporter: Reporter, should_stop: Callable[[], bool]) -> Any:
+    """Does the job in this process, which is a worker or, with the inline launcher, the user's own."""
+    from lmkiln.supervisor import commands, slurm
+    from lmkiln.training import jobs
+
+    try:
+        return jobs.run(job, reporter, should_stop)
+    except Unreachable as error:
+        if job["kind"] != "train":
+            raise
+        run = RunFolder(Path(job["run"]))
+        if not run.plan():
+            raise
+        # The address has worked before, so this is no mistake of the user's.
+        slurm.ask_for_requeue(run)
+        resume = f"lmkiln resume {commands.quoted(run.path)}"
+        raise LmkilnError(f"{error}\nTo go on from the last checkpoint: {resume}") from None
 
 
 def as_rank(
@@ -48,8 +69,6 @@ def local_ranks(
 
 def inline(job: dict[str, Any], sink: Sink) -> Outcome:
     """With no supervisor: an exception is the caller's own, and nothing restarts or falls back."""
-    from lmkiln.training import jobs
-
     received, unsaved = list[int](), False
 
     def tell(event: Event) -> None:
@@ -65,7 +84,7 @@ def inline(job: dict[str, Any], sink: Sink) -> Outcome:
     is_main = threading.current_thread() is threading.main_thread()
     earlier = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
     try:
-        result = jobs.run(job | {"inline": True}, Reporter(tell), lambda: bool(received))
+        result = run_job(job | {"inline": True}, Reporter(tell), lambda: bool(received))
     except KeyboardInterrupt:
         return Outcome("stopped", next(iter(received), signal.SIGINT))
     finally:

@@ -21,7 +21,7 @@ _TICK = 0.1
 _LONGEST_COUNTED_TICK = 1.0  # A longer gap means that this process slept too.
 _SECONDS_BETWEEN_LOOKS = 0.5
 _OPAQUE_PHASE_SECONDS = 3600  # Even a busy opaque phase has a deadline: an endless loop is busy too.
-_WAITING_FOR_RANKS = re.compile(r"distributed_c10d\.py|_fsdp_collectives\.py|devices.group\.py|in _once_prepared")
+_WAITING_FOR_RANKS = re.compile(r"distributed_c10d\.py|_fsdp_collectives\.py|distributed.group\.py|in _once_prepared")
 _ABORTED_FOR_MEMORY = re.compile(r"bad_alloc|out of memory|memory allocation of \d+ bytes failed")  # C++, CUDA, Rust.
 
 

@@ -16,9 +16,9 @@ def main() -> None:
     channel = Channel()
     reporter = Reporter(channel.send)
     try:
-        from lmkiln.training import jobs
+        from lmkiln.supervisor.launchers import run_job
 
-        reporter.emit("result", value=jobs.run(channel.job, reporter, lambda: channel.stop_requested))
+        reporter.emit("result", value=run_job(channel.job, reporter, lambda: channel.stop_requested))
     except Exception as error:
         _report(error, reporter, channel.is_trying)
     with suppress(OSError):
