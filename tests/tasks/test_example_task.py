@@ -44,7 +44,7 @@ def test_question_answering_learns_and_is_evaluated_by_its_own_code(kiln, answer
     assert summary["valid_f1"] > 90 and summary["ledger"]["dropped"] == {"no_answer": 1}
     write_lines(kiln.folder / "dev.jsonl", questions(40, 2))
     assert "--code question_answering.py" in kiln.refusal("evaluate", answerer, "dev.jsonl")
-    scores = kiln.here("evaluate", answerer, "dev.jsonl", "--code", EXAMPLE, "--data.length", "40", "--json").json
+    scores = kiln.here("evaluate", answerer, "dev.jsonl", "--code", EXAMPLE, "--json").json
     assert scores["exact_match"] > 90 and scores["examples"] > 40
     assert "can only evaluate" in kiln.here("generate", answerer, "--prompt", "a", status=2).stderr
 

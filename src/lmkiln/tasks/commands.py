@@ -63,7 +63,8 @@ def evaluate_task(spec: TaskSpec, loaded: Loaded, corpus: Corpus, options: Evalu
     context = _EvaluationContext(spec, loaded, options, corpus.reporter)
     task = spec.task(context)
     batches = context.batches
-    length = row_length(loaded.model, options, batches.longest_default_row)
+    trained_length = getattr(loaded.model.config, "lmkiln_length", None)  # A user's examples may depend on it.
+    length = row_length(loaded.model, options, trained_length or batches.longest_default_row)
     batches.open_for_evaluation(corpus, loaded.model.config, length)
     corpus.reporter.phase("evaluating")
     objective = spec.recipe(task, batches).objective(loaded.model)

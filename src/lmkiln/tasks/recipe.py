@@ -68,7 +68,8 @@ class Recipe:
         if options.base:
             place = locate(options.base, "model")
             config = configs.base_config(config_of_kind(place, self.kind), place, self.kind, options.model, shape)
-            config.__dict__.pop("lmkiln_task", None)  # The base may come from another task.
+            for name in ("lmkiln_task", "lmkiln_length"):  # The base may come from another task.
+                config.__dict__.pop(name, None)
             if not configs.own_class_of(config):
                 config.__dict__.pop("lmkiln_role", None)
         else:
@@ -198,6 +199,7 @@ class OwnExampleRecipe(Recipe):
     def config(self, shape: Shape | None) -> "Config":
         config = super().config(shape)
         config.lmkiln_task = own_code.short(self.options.task)
+        config.lmkiln_length = self.task.length
         if self.kind.name not in KINDS:
             config.lmkiln_role = self.kind.name
         if self.kind.has_new_head:
@@ -205,7 +207,7 @@ class OwnExampleRecipe(Recipe):
         return config
 
     def results(self) -> dict[str, Any]:
-        return {"code": own_code.place_of(own_code.short(self.options.task))}
+        return {"code": own_code.place_of(self.options.task)}
 
     def usage(self) -> str:
         name = self.kind.auto_class
