@@ -6,24 +6,28 @@ from importlib.util import find_spec
 
 from lmkiln.util import machine
 
-_OLDEST_FOR_TRITON = (7, 0)
+_OLDEST_FOR_TRITON = (7, 0)  # The compute capability below which torch.compile refuses a GPU.
 
 
 @dataclass(frozen=True)
 class Obstacle:
+    """Why code can't be compiled, and what would help."""
+
     reason: str
     remedy: str | None = None  # None where nothing that the user can install would help.
 
 
 def compile_obstacle(device: str, capability: tuple[int, int] | None = None) -> Obstacle | None:
-    """`capability` is an NVIDIA GPU's."""
+    """Returns what keeps code from being compiled for the device, if anything. `capability` is an NVIDIA GPU's."""
     if device == "xla":
         return Obstacle("XLA compiles each step itself")
     if device == "mps":
         return Obstacle("torch.compile is not reliable on Apple's GPU")
     if device.startswith("cuda"):
         return _triton_obstacle(capability)
-    return None if machine.find_compiler() else Obstacle("no C++ compiler was found", cpu_compiler_remedy())
+    if not machine.find_compiler():
+        return Obstacle("no C++ compiler was found", cpu_compiler_remedy())
+    return None
 
 
 def _triton_obstacle(capability: tuple[int, int] | None) -> Obstacle | None:
@@ -41,7 +45,10 @@ def _triton_obstacle(capability: tuple[int, int] | None) -> Obstacle | None:
 
 
 def cpu_compiler_remedy() -> str | None:
-    """Neither Apple's compiler, which is also what `g++` runs on a Mac, nor Microsoft's can build the kernels."""
+    """Returns how to get a compiler for the CPU kernels on this system, if there is a way.
+
+    Neither Apple's compiler, which is also what `g++` runs on a Mac, nor Microsoft's can build them.
+    """
     if sys.platform == "darwin":
         return None
     if sys.platform == "win32":

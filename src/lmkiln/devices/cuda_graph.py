@@ -10,18 +10,19 @@ T = TypeVar("T")
 
 
 class Recorder:
-    """Its recordings share their working memory, so only one may run at a time."""
+    """Makes recordings that share their working memory, so only one may run at a time."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
 
     def has_room(self) -> bool:
-        """For a recording's own copy of a pass's memory, beside that of the passes that aren't recorded."""
+        """Tells whether a recording's own copy of a pass's memory fits beside the passes that aren't recorded."""
         free, _ = torch.cuda.mem_get_info(self._device)
         return free > torch.cuda.max_memory_allocated(self._device)
 
     def record(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
-        """Nothing runs yet. Returns what runs it, and `work`'s result, whose tensors each run fills in."""
+        """Records `work` without running it. Returns what runs it, and its result, whose tensors each run fills in."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That the next line's mode is a prototype.

@@ -2,13 +2,12 @@
 
 import os
 import re
-import shutil
-import subprocess
 from collections.abc import Collection
 
 import torch
 
 from lmkiln.config.plan import Precision
+from lmkiln.devices.nvidia_smi import query_cards
 from lmkiln.distributed.ranks import RankInfo
 from lmkiln.util.errors import InputError, LmkilnError
 
@@ -20,13 +19,15 @@ _NO_GPUS = ("", "-1", "NoDevFiles")  # The last is Slurm's, for a job that asked
 
 
 def available_devices() -> list[str]:
-    """Best first."""
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
-    return [*gpus, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
+    """Returns the names of the devices that torch can use, best first."""
+    names = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    if torch.backends.mps.is_available():
+        names.append("mps")
+    return [*names, "cpu"]
 
 
 def choose_device(asked: str, avoid: Collection[str] = ()) -> tuple[str, str]:
-    """The device and the reason. One that was asked for by name is never swapped."""
+    """Returns the device and the reason. One that was asked for by name is never swapped."""
     present = available_devices()
     if asked != "auto":
         name = "cuda:0" if asked == "cuda" else asked
@@ -46,6 +47,7 @@ def is_cluster_job() -> bool:
 
 
 def wasted_allocation(problem: str) -> LmkilnError:
+    """Returns the error for a run that must not fall back to the CPU."""
     return LmkilnError(
         f"{problem}\nOn a cluster or with several GPUs, going on with the CPU would only waste the allocation, "
         "so the run stops. To train on the CPU all the same, give --device cpu."
@@ -53,7 +55,7 @@ def wasted_allocation(problem: str) -> LmkilnError:
 
 
 def why_on_the_cpu(was_on_a_gpu: bool) -> str | None:
-    """For a run that found no usable GPU: the problem, if there should be one. On a cluster that is an error."""
+    """Returns why a run found no usable GPU, if it should have. On a cluster, that is raised as an error."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in _NO_GPUS:
         return None
     problem = unused_gpu_problem()
@@ -66,16 +68,21 @@ def why_on_the_cpu(was_on_a_gpu: bool) -> str | None:
 
 
 def capability_of(device: str) -> tuple[int, int] | None:
-    """An NVIDIA GPU's. AMD's are called cuda too, but their numbers mean something else."""
-    return torch.cuda.get_device_capability(device) if device.startswith("cuda") and not torch.version.hip else None
+    """Returns an NVIDIA GPU's compute capability. AMD's are called cuda too, but their numbers mean something else."""
+    if not device.startswith("cuda") or torch.version.hip:
+        return None
+    return torch.cuda.get_device_capability(device)
 
 
 def precision_of_card(device: str) -> Precision | None:
-    """What an NVIDIA GPU's tensor cores multiply best. None for any other device."""
-    if not (capability := capability_of(device)):
+    """Returns what an NVIDIA GPU's tensor cores multiply best, or None for any other device."""
+    capability = capability_of(device)
+    if not capability:
         return None
     major, _ = capability
-    return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    if major >= 8:
+        return "bf16"
+    return "fp16" if major == 7 else "fp32"
 
 
 def gpu_count() -> int:
@@ -83,42 +90,36 @@ def gpu_count() -> int:
 
 
 def device_of_rank(name: str, asked: str, rank_info: RankInfo) -> str:
+    """Returns this rank's own device, given the one that a single process would take."""
     if rank_info.size == 1 or name == "cpu":
         return name
     if name.startswith("cuda") and ":" not in asked:
-        # Slurm can show each task only its own GPU.
-        if 1 < gpu_count() < rank_info.local_size or (
-            gpu_count() == 1 < rank_info.local_size and "SLURM_PROCID" not in os.environ
-        ):
+        gpus = gpu_count()
+        sees_only_its_own = gpus == 1 and "SLURM_PROCID" in os.environ  # Slurm can show each task one GPU.
+        if 0 < gpus < rank_info.local_size and not sees_only_its_own:
             raise InputError(
-                f"{rank_info.local_size} processes need a GPU each, and this machine has {gpu_count()}. Start fewer."
+                f"{rank_info.local_size} processes need a GPU each, and this machine has {gpus}. Start fewer."
             )
-        return f"cuda:{rank_info.local_rank % gpu_count()}"
+        return f"cuda:{rank_info.local_rank % gpus}"
     if asked == "auto":
         return "cpu"
     why = "One process uses all of its cores." if name == "xla" else "For a GPU each, give --device cuda."
     raise InputError(f"--device {asked} can't be shared by {rank_info.size} processes. {why}")
 
 
-def _gpus_of_the_driver() -> list[str]:
-    """Each as "name, driver version"."""
-    if not (program := shutil.which("nvidia-smi")):
-        return []
-    try:
-        query = [program, "--query-gpu=name,driver_version", "--format=csv,noheader"]
-        answer = subprocess.run(query, capture_output=True, timeout=10, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return answer.decode(errors="replace").strip().splitlines()
+def _gpus_of_the_driver() -> list[tuple[str, str]]:
+    """Returns each GPU's name and the driver's version."""
+    return query_cards("driver_version", timeout=10)
 
 
 def unused_gpu_problem() -> str | None:
-    """Why torch can't use an NVIDIA GPU that the driver sees, with the remedy."""
+    """Returns why torch can't use an NVIDIA GPU that the driver sees, with the remedy."""
     if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in _NO_GPUS:
         return None
-    if not (gpus := _gpus_of_the_driver()):
+    gpus = _gpus_of_the_driver()
+    if not gpus:
         return None
-    name, _, driver = gpus[0].strip().partition(", ")
+    name, driver = gpus[0]
     if torch.version.cuda is None:
         return f"This machine has a GPU ({name}), but torch {torch.__version__} is a CPU build. {INSTALL_ADVICE}"
     return (
@@ -128,8 +129,9 @@ def unused_gpu_problem() -> str | None:
 
 
 def unsupported_gpu_problem(device: str) -> str | None:
-    """Whether this torch build has no code that the GPU can run, with the remedy."""
-    if not (capability := capability_of(device)):
+    """Returns the problem and its remedy, if this torch build has no code that the GPU can run."""
+    capability = capability_of(device)
+    if not capability:
         return None
     # "sm_86" runs on 8.6 and later cards of that generation. "compute_86" is compiled for any later card.
     names = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lmkiln.config.hardware import Hardware
 from lmkiln.config.plan import Precision
 from lmkiln.devices.device import DTYPES, Device
 from lmkiln.devices.selection import is_cluster_job, wasted_allocation
@@ -19,6 +20,7 @@ _CPU_WAS_ASKED_FOR = os.environ.get("PJRT_DEVICE") == "CPU"  # Read first, becau
 
 @cache
 def _mesh() -> Any:
+    """Starts SPMD, and returns a mesh of all this host's cores."""
     import_extra("torch_xla", "xla", "--device xla")
     from torch_xla import runtime
     from torch_xla.distributed import spmd
@@ -32,11 +34,12 @@ def _mesh() -> Any:
 
 @cache
 def _autocast_attention() -> torch.library.Library:
-    """XLA's autocast leaves attention out, so a stock model would give it rotated fp32 queries with bf16 values."""
+    """Adds attention to XLA's autocast. Otherwise a stock model would give it fp32 queries with bf16 values."""
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, *rest: Any, **named: Any) -> Any:
         dtype = torch.get_autocast_dtype("xla")
-        mask = mask.to(dtype) if mask is not None and mask.is_floating_point() else mask
+        if mask is not None and mask.is_floating_point():
+            mask = mask.to(dtype)
         with torch.autocast("xla", dtype, enabled=False):
             attention = torch.ops.aten.scaled_dot_product_attention
             return attention(query.to(dtype), key.to(dtype), value.to(dtype), mask, *rest, **named)
@@ -47,7 +50,7 @@ def _autocast_attention() -> torch.library.Library:
 
 
 def missing_tpu_problem() -> str | None:
-    """torch_xla takes the CPU when it finds nothing better. On a cluster that is an error, unless it was asked for."""
+    """Returns a notice if torch_xla has taken the CPU unasked, for lack of a TPU. On a cluster, it raises."""
     from torch_xla import runtime
 
     if runtime.device_type() != "CPU" or _CPU_WAS_ASKED_FOR:
@@ -59,6 +62,7 @@ def missing_tpu_problem() -> str | None:
 
 
 def split_rows(tensor: Tensor) -> Tensor:
+    """Shards a batch's rows between the cores, if they divide evenly."""
     from torch_xla.distributed import spmd
 
     if tensor.ndim == 2 and _mesh().size() > 1 and len(tensor) % _mesh().size() == 0:
@@ -67,6 +71,8 @@ def split_rows(tensor: Tensor) -> Tensor:
 
 
 class XlaDevice(Device):
+    """All the XLA cores of one host, as one device."""
+
     traces = True
 
     def __init__(self) -> None:
@@ -75,11 +81,13 @@ class XlaDevice(Device):
         _autocast_attention()
         import torch_xla
 
-        self._library, self._kind = torch_xla, torch_xla.runtime.device_type()
+        self._library = torch_xla
+        self._kind = torch_xla.runtime.device_type()
         self.torch = torch_xla.device()
         if self._kind == "CPU":
-            self.nominal_flops, self.efficient_batch_tokens = 1e11, 0
-        self.largest_micro_batch_tokens = 16384 * self.cores
+            self.nominal_flops = 1e11
+            self.efficient_batch_tokens = Hardware("cpu").busy_batch
+        self.largest_micro_batch_tokens = 16384 * self.cores  # An estimate: no TPU has been measured.
 
     def describe(self) -> str:
         return f"{self.cores} x XLA {self._kind}"
@@ -90,7 +98,7 @@ class XlaDevice(Device):
     def matmul_rate(self, precision: Precision) -> float:
         size = 256 if self._kind == "CPU" else 4096
         matrix = torch.ones(size, size, dtype=DTYPES[precision]).to(self.torch)
-        return 2 * size**3 / min(self._time_product(matrix) for _ in range(4))
+        return 2 * size**3 / min(self._time_matmul(matrix) for _ in range(4))
 
     def end_graph(self) -> None:
         self._library.sync()
@@ -103,7 +111,7 @@ class XlaDevice(Device):
         torch.default_generator.manual_seed(seed)
 
     def memory(self) -> int:
-        """Of one core, which holds the whole model. SPMD doesn't report it."""
+        """Returns an estimate for one core, which holds the whole model. SPMD doesn't report it."""
         return 15 * 2**30 if self._kind == "TPU" else machine.memory_limit() - 2**30
 
     def memory_in_use(self) -> int:

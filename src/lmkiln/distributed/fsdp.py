@@ -1,6 +1,7 @@
 """FSDP2: each rank holds some rows of every weight, and of all that is kept for it."""
 
 import json
+import math
 import struct
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,7 +16,7 @@ from lmkiln.models.forward.objective import Objective
 
 
 def shard(objective: Objective, device: torch.device) -> None:
-    """A layer's weights are whole only while it runs. The rest are whole for the length of a pass."""
+    """Shards a model. A layer's weights are whole only while it runs, and the rest for the length of a pass."""
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 
@@ -41,37 +42,38 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """The rows that this rank holds, to read or write in place."""
+    """Returns the rows that this rank holds, to read or write in place."""
     mine: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
     return mine
 
 
 def whole(tensor: Any) -> Tensor:
-    """On the CPU. Every rank must ask for a sharded tensor at the same time."""
+    """Returns the whole tensor, on the CPU. Every rank must ask for a sharded tensor at the same time."""
     full: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
     return full.cpu()
 
 
 def own_rows(rows: int, group: Group) -> slice:
-    each = -(-rows // group.size)
+    """Returns which of a sharded tensor's rows this rank holds."""
+    each = math.ceil(rows / group.size)
     return slice(min(rows, group.rank * each), min(rows, (group.rank + 1) * each))
 
 
 def joined_rows(stack: Tensor, rows: int, group: Group) -> Tensor:
-    """From each rank's rows of a stack of matrices, the whole matrices."""
-    padded = nn.functional.pad(stack, (0, 0, 0, -(-rows // group.size) - stack.shape[1]))
+    """Gathers each rank's rows of a stack of matrices, and returns the whole matrices."""
+    missing_rows = math.ceil(rows / group.size) - stack.shape[1]
+    padded = nn.functional.pad(stack, (0, 0, 0, missing_rows))
     return group.stacked(padded).transpose(0, 1).flatten(1, 2)[:, :rows]
 
 
 def write_gathered(tensors: Mapping[str, Tensor], path: Path) -> None:
-    """A safetensors file, with only one tensor whole at a time. The library's own writer needs them all at once."""
-    header, end = {}, 0
+    """Writes a safetensors file with only one tensor whole at a time. The library's writer needs them all at once."""
+    header = {}
+    start = 0
     for name, tensor in tensors.items():
-        header[name] = {
-            "dtype": "F32",
-            "shape": list(tensor.shape),
-            "data_offsets": [end, end := end + 4 * tensor.numel()],
-        }
+        end = start + 4 * tensor.numel()
+        header[name] = {"dtype": "F32", "shape": list(tensor.shape), "data_offsets": [start, end]}
+        start = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:

@@ -1,6 +1,7 @@
 """What the ranks of a run tell each other. One process alone has no process group, and tells itself."""
 
 import json
+import math
 import os
 import socket
 import sys
@@ -22,16 +23,21 @@ from lmkiln.util.events import Reporter
 
 T = TypeVar("T")
 _NO_DEADLINE = timedelta(days=7)  # The supervisors keep the deadline: they can say who is late.
-_BUCKET_ELEMENTS = 2**25
+_BUCKET_ELEMENTS = 2**25  # Bounds the memory of the gradients' flat copy.
 _STORE: dict[str, Any] = {"use_libuv": sys.platform != "win32"}  # torch for Windows is built without it.
 
 
 class Group:
+    """The ranks of a run. Its methods are collectives: every rank must call them, in the same order."""
+
     def __init__(self, rank_info: RankInfo | None = None) -> None:
         self.rank_info = rank_info or RankInfo()
-        self.rank, self.size, self.is_leader = self.rank_info.rank, self.rank_info.size, self.rank_info.rank == 0
+        self.rank = self.rank_info.rank
+        self.size = self.rank_info.size
+        self.is_leader = self.rank == 0
 
     def join(self, device: torch.device, reporter: Reporter) -> None:
+        """Starts the process group, and checks a sum across it."""
         if self.size == 1:
             return
         reporter.phase("meeting the other ranks")
@@ -41,9 +47,8 @@ class Group:
         reporter.phase("checking the ranks' links")
         values = torch.full((2**16,), self.rank + 1.0, device=device)
         distributed.all_reduce(values)
-        wrong = [
-            rank for rank, ok in enumerate(self.gather(bool((values == sum(range(self.size + 1))).all()))) if not ok
-        ]
+        is_right_here = bool((values == sum(range(self.size + 1))).all())
+        wrong = [rank for rank, is_right in enumerate(self.gather(is_right_here)) if not is_right]
         if wrong:
             raise LmkilnError(
                 f"A sum across the ranks came out wrong on rank {', '.join(map(str, wrong))}, so training would too.\n"
@@ -51,7 +56,7 @@ class Group:
             )
 
     def stacked(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor of this shape, along a new first dimension."""
+        """Returns every rank's tensor of this shape, along a new first dimension."""
         if self.size == 1:
             return tensor[None]
         whole = tensor.new_empty((self.size, *tensor.shape))
@@ -59,12 +64,12 @@ class Group:
         return whole
 
     def numbers(self, values: Sequence[float]) -> np.ndarray:
-        """[ranks, values]"""
+        """Returns every rank's values, as an array with a row for each rank."""
         array = np.array(values, np.float64)
         return array[None] if self.size == 1 else self.stacked(torch.from_numpy(array)).numpy()
 
     def gather(self, value: T) -> list[T]:
-        """Plain values, which travel as JSON."""
+        """Returns every rank's value. It must be a plain one, because it travels as JSON."""
         if self.size == 1:
             return [value]
         content = json.dumps(value).encode()
@@ -73,18 +78,26 @@ class Group:
         return [json.loads(row.tobytes()) for row in rows.numpy()]
 
     def broadcast(self, value: T) -> T:
+        """Returns rank 0's value."""
         return self.gather(value)[0]
 
     def barrier(self) -> None:
         self.numbers([0])
 
     def broadcast_tensors(self, tensors: Sequence[Tensor]) -> None:
-        for tensor in tensors if self.size > 1 else ():
+        """Overwrites each tensor with rank 0's."""
+        if self.size == 1:
+            return
+        for tensor in tensors:
             distributed.broadcast(tensor.detach(), 0)
 
     def sum_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """After the backward pass, so that a rank that runs out of memory strands no other. GPUs use DDP instead."""
-        bucket, elements = [], 0
+        """Sums gradients after the backward pass, so that a rank that runs out of memory strands no other.
+
+        GPUs use DDP instead.
+        """
+        bucket = []
+        elements = 0
         for parameter in parameters:
             bucket.append(parameter)
             elements += parameter.numel()
@@ -93,26 +106,28 @@ class Group:
                 distributed.all_reduce(flat)
                 for each, part in zip(bucket, flat.split([x.numel() for x in bucket]), strict=True):
                     each.grad = part.view_as(each)
-                bucket, elements = [], 0
+                bucket = []
+                elements = 0
 
     def share(self, work: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
-        """`work(stack)`, with each rank doing a part of the stack."""
+        """Returns `work(stack)`, with each rank doing a part of the stack."""
         if self.size == 1:
             return work(stack)
-        each = -(-len(stack) // self.size)
-        mine, done = stack[self.rank * each :][:each], stack.new_zeros((each, *stack.shape[1:]))
+        each = math.ceil(len(stack) / self.size)
+        mine = stack[self.rank * each : (self.rank + 1) * each]
+        done = stack.new_zeros((each, *stack.shape[1:]))
         if len(mine):
             done[: len(mine)] = work(mine)
         return self.stacked(done).flatten(0, 1)[: len(stack)]
 
 
 def _meet(rank_info: RankInfo) -> Any:
-    """Rank 0 listens on a port that the system picks, and posts it."""
+    """Returns a store that all ranks share. Rank 0 listens on a port that the system picks, and posts it."""
     if rank_info.rank == 0:
-        listener = socket.create_server(
-            ("127.0.0.1" if rank_info.local_size == rank_info.size else "", 0), backlog=rank_info.size
-        )
-        host, port = rank_info.leader_host, listener.getsockname()[1]
+        is_one_machine = rank_info.local_size == rank_info.size
+        listener = socket.create_server(("127.0.0.1" if is_one_machine else "", 0), backlog=rank_info.size)
+        host = rank_info.leader_host
+        port = listener.getsockname()[1]
         settings: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach(), **_STORE}
         store = distributed.TCPStore("127.0.0.1", port, rank_info.size, True, _NO_DEADLINE, **settings)
         rank_info.board.post("address", [host, port])
@@ -124,12 +139,14 @@ def _meet(rank_info: RankInfo) -> Any:
     # A machine's own name often means its loopback, so the other machines say where the leader really is.
     store.set(f"leader-for-{rank_info.rank}", socket.gethostbyname(host))
     seen = [store.get(f"leader-for-{rank}").decode() for rank in range(rank_info.size)]
-    if interface := _interface_towards(min(seen, key=lambda each: ip_address(each).is_loopback), port):
+    leader = min(seen, key=lambda each: ip_address(each).is_loopback)
+    if interface := _interface_towards(leader, port):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return distributed.PrefixStore("group", store)
 
 
 def _interface_towards(address: str, port: int) -> str | None:
+    """Returns the name of the network interface through which this machine reaches the address."""
     with socket.socket(type=socket.SOCK_DGRAM) as route:
         route.connect((address, port))  # This sends nothing.
         own = route.getsockname()[0]

@@ -6,7 +6,7 @@ import re
 import socket
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ class Board:
             write_note(self.folder / name, value)
 
     def read(self, name: str) -> Any:
+        """Returns a note's value, or None if it has not been posted."""
         with suppress(OSError, ValueError):
             os.scandir(self.folder).close()  # Or NFS may remember for a minute that there was no such file.
             return json.loads((self.folder / name).read_bytes())
@@ -33,12 +34,14 @@ class Board:
 
 @dataclass(frozen=True)
 class RankInfo:
+    """A process's rank and the number of ranks, in the whole run and on its own machine."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
     leader_host: str = "127.0.0.1"  # As rank 0 tells it to the others.
-    notes: str = ""
+    notes: str = ""  # The board's folder.
 
     @property
     def board(self) -> Board:
@@ -46,22 +49,43 @@ class RankInfo:
 
 
 def launched_rank_info(environment: Mapping[str, str] = os.environ) -> RankInfo | None:
-    """The seat that torchrun or srun gave this process, if they started several."""
-    get = environment.get
+    """Returns the place that torchrun or srun gave this process, if they started several."""
     try:
-        if get("RANK") and get("WORLD_SIZE"):
-            rank, size, local_rank = int(environment["RANK"]), int(environment["WORLD_SIZE"]), int(get("LOCAL_RANK", 0))
-            local_size, host = int(get("LOCAL_WORLD_SIZE", 1)), get("MASTER_ADDR")
-        elif get("SLURM_STEP_NUM_TASKS"):  # A batch script has SLURM_NTASKS too, but is one process.
-            rank, size = int(environment["SLURM_PROCID"]), int(environment["SLURM_STEP_NUM_TASKS"])
-            counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", get("SLURM_STEP_TASKS_PER_NODE", "1"))
-            on_each_node = [int(tasks) for tasks, nodes in counts for _ in range(int(nodes or 1))]
-            local_rank, local_size, host = int(get("SLURM_LOCALID", 0)), on_each_node[int(get("SLURM_NODEID", 0))], None
+        if environment.get("RANK") and environment.get("WORLD_SIZE"):
+            info = _from_torchrun(environment)
+        elif environment.get("SLURM_STEP_NUM_TASKS"):  # A batch script has SLURM_NTASKS too, but is one process.
+            info = _from_srun(environment)
         else:
             return None
-        if not 0 <= rank < size:
-            raise ValueError(f"there is no rank {rank} of {size}")
+        if not 0 <= info.rank < info.size:
+            raise ValueError(f"there is no rank {info.rank} of {info.size}")
     except (ValueError, KeyError, IndexError) as error:
         raise InputError(f"The launcher's variables make no sense ({error}). Unset RANK and WORLD_SIZE.") from None
-    host = "127.0.0.1" if local_size == size else host or socket.gethostname()
-    return RankInfo(rank, size, local_rank, local_size, host) if size > 1 else None
+    if info.size == 1:
+        return None
+    if info.local_size == info.size:
+        return replace(info, leader_host="127.0.0.1")
+    return info
+
+
+def _from_torchrun(environment: Mapping[str, str]) -> RankInfo:
+    return RankInfo(
+        rank=int(environment["RANK"]),
+        size=int(environment["WORLD_SIZE"]),
+        local_rank=int(environment.get("LOCAL_RANK", 0)),
+        local_size=int(environment.get("LOCAL_WORLD_SIZE", 1)),
+        leader_host=environment.get("MASTER_ADDR") or socket.gethostname(),
+    )
+
+
+def _from_srun(environment: Mapping[str, str]) -> RankInfo:
+    # Slurm writes "2(x3),1" for three nodes with two tasks each, and a fourth with one.
+    counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment.get("SLURM_STEP_TASKS_PER_NODE", "1"))
+    on_each_node = [int(tasks) for tasks, nodes in counts for _ in range(int(nodes or 1))]
+    return RankInfo(
+        rank=int(environment["SLURM_PROCID"]),
+        size=int(environment["SLURM_STEP_NUM_TASKS"]),
+        local_rank=int(environment.get("SLURM_LOCALID", 0)),
+        local_size=on_each_node[int(environment.get("SLURM_NODEID", 0))],
+        leader_host=socket.gethostname(),
+    )
