@@ -25,6 +25,7 @@ from lmkiln.config.loader import build
 from lmkiln.config.plan import Plan, Stage
 from lmkiln.data.preparing.preparation import Preparation
 from lmkiln.tasks import TASKS, AllOptions
+from lmkiln.tasks.prepared_task import PreparedTask
 from lmkiln.util import machine
 from lmkiln.util.events import Reporter
 
@@ -78,8 +79,8 @@ def write_data(large_pairs):
 
 def prepared(kind, given):
     options = build(AllOptions, {"task": kind, "vocab_size": 4096}, given)
-    task = TASKS[kind](Preparation(options, None, Path(tempfile.mkdtemp(dir=".")), None, Reporter()))
-    if given is LARGE and task.data.tokens * task.tokenizer.dtype.itemsize <= MOST_BYTES_IN_MEMORY:
+    task = PreparedTask(TASKS[kind], Preparation(options, None, Path(tempfile.mkdtemp(dir=".")), None, Reporter()))
+    if given is LARGE and task.data.tokens * task.data.tokenizer.dtype.itemsize <= MOST_BYTES_IN_MEMORY:
         sys.exit("The large store's ids fit in memory. Raise --large-pairs.")
     return task
 
@@ -87,7 +88,7 @@ def prepared(kind, given):
 def measure(task, block_length, length, gpus, opened):
     """For the last rank: the mean and longest step in milliseconds, and the files opened in a step."""
     tokens, per_block = gpus * TOKENS_A_GPU, block_length
-    if counts := task.traits().row_lengths:
+    if counts := task.recipe.traits().row_lengths:
         per_block = np.average(list(counts), weights=list(counts.values()))
     stages = [Stage(start=0, tokens=tokens, length=length)]
     plan = Plan.model_construct(block_length=block_length, tokens_per_block=per_block, stages=stages)
@@ -95,8 +96,8 @@ def measure(task, block_length, length, gpus, opened):
     opened.clear()
     for _ in range(STEPS):
         started = time.process_time()
-        blocks = task.blocks_in_step(plan, position, tokens)
-        share = task.batch_for_rank(plan, position, blocks, length, gpus - 1, gpus)
+        blocks = task.batches.blocks_in_step(plan, position, tokens)
+        share = task.batches.batch_for_rank(plan, position, blocks, length, gpus - 1, gpus)
         seconds.append(time.process_time() - started)
         assert share.targets
         position += blocks

@@ -10,10 +10,15 @@ from support import posix_only
 from lmkiln.config.plan import Setup
 from lmkiln.devices import compilers, selection
 from lmkiln.devices.device import DTYPES, Device
+from lmkiln.distributed.ranks import RankInfo
+from lmkiln.models.forward.trial_model import tiny_decoder
+from lmkiln.planning.compiler import choose_compiler
+from lmkiln.planning.device_check import Probe, WrongNumbers
+from lmkiln.planning.precision import choose_precision
+from lmkiln.planning.resumed_setup import restore_setup
+from lmkiln.planning.setup import start_setup
 from lmkiln.tasks import AllOptions
-from lmkiln.training import setup as choosing
-from lmkiln.training.device_check import Probe, WrongNumbers
-from lmkiln.training.setup import SetupChooser
+from lmkiln.tasks.kinds import DECODER
 from lmkiln.util.errors import InputError, LmkilnError
 from lmkiln.util.events import Reporter
 
@@ -41,7 +46,7 @@ def pretend_system(monkeypatch, platform, triton, compiler="g++"):
 @pytest.fixture
 def choose(monkeypatch):
     """Gives the setup and the notices of a new run, or of a resumed one."""
-    monkeypatch.setattr(choosing, "Device", Card)
+    monkeypatch.setattr("lmkiln.planning.setup.Device", Card)
     monkeypatch.setattr(selection, "available_devices", lambda: ["cuda:0", "cpu"])
     monkeypatch.setattr(torch.cuda, "get_arch_list", list)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "card")
@@ -54,12 +59,15 @@ def choose(monkeypatch):
     def choose(capability, recorded=None, avoid=(), seconds=10, **options):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: capability)
         events = []
-        chooser = SetupChooser(AllOptions(budget=f"{seconds}s", **options), avoid, Reporter(events.append))
-        _, setup = chooser.start(recorded and Setup.model_validate_json(recorded.model_dump_json()))
-        if not recorded:
-            chooser.choose_precision(setup, seconds)
-            chooser.choose_compiler(setup, seconds, has_kernels=True, fixed_shapes=False)
-        return setup, " ".join(event["text"] for event in events if event["kind"] == "notice")
+        options = AllOptions(budget=f"{seconds}s", **options)
+        recorded = recorded and Setup.model_validate_json(recorded.model_dump_json())
+        draft = start_setup(options, avoid, Reporter(events.append), tiny_decoder(DECODER), RankInfo(), recorded)
+        if recorded:
+            restore_setup(draft, recorded)
+        else:
+            choose_precision(draft, seconds)
+            choose_compiler(draft, seconds, has_kernels=True, fixed_shapes=False)
+        return draft.setup, " ".join(event["text"] for event in events if event["kind"] == "notice")
 
     yield choose
     torch.set_num_threads(threads)
@@ -189,7 +197,8 @@ def test_a_card_that_torch_has_no_code_for_is_told_which_build_has(choose, monke
 
 
 def test_only_a_tpu_may_multiply_fp32_as_coarsely_as_bf16(monkeypatch):
-    probe, device = Probe("decoder"), Device("cpu")
+    probe = Probe(tiny_decoder(DECODER))
+    device = Device("cpu")
     monkeypatch.setitem(DTYPES, "fp32", torch.bfloat16)
     with pytest.raises(WrongNumbers):
         probe.check(device, Setup())

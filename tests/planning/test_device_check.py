@@ -2,12 +2,14 @@ import pytest
 
 from lmkiln.config.plan import Setup
 from lmkiln.devices.device import Device
+from lmkiln.models.forward.trial_model import tiny_encoder_decoder
 from lmkiln.models.kernels.reference import TorchKernels
-from lmkiln.training.device_check import Probe, WrongNumbers
+from lmkiln.planning.device_check import Probe, WrongNumbers
+from lmkiln.tasks.kinds import ENCODER_DECODER
 
 
 def test_a_translator_is_checked_with_its_own_attention(monkeypatch):
-    probe = Probe("seq2seq")
+    probe = Probe(tiny_encoder_decoder(ENCODER_DECODER))
     probe.check(Device("cpu"), Setup())
     attend = TorchKernels.padded_attention
 

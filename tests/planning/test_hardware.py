@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, TINY, posix_only, read_json, write_lines
 
 from lmkiln.config.loader import build
-from lmkiln.planning.planner import vocabulary_size
+from lmkiln.planning.vocabulary import vocabulary_size
 from lmkiln.tasks import AllOptions
 from lmkiln.util.errors import InputError
 

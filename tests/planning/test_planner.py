@@ -6,7 +6,8 @@ from support import sentences, write_lines
 from lmkiln.config.loader import build
 from lmkiln.config.plan import Setup, Shape, Traits
 from lmkiln.config.units import parse_duration
-from lmkiln.planning.planner import Planner, vocabulary_size
+from lmkiln.planning.planner import Planner
+from lmkiln.planning.vocabulary import vocabulary_size
 from lmkiln.tasks import AllOptions
 
 

@@ -107,6 +107,12 @@ def test_muon_is_torchs(base, text, clip):
         adamw([model.lm_head.weight], undecayed, rates["vector_lr"]),
     ]
     assert_plain_loop_agrees(run, model, optimizers, clip, tolerance=0.06)
+    # Orthogonalising hides a gradient's size from the weights, so it is the momentum that shows clipping.
+    saved = load_file(run / "checkpoints/step-00000005/optimizer.safetensors")
+    names = {weight: name for name, weight in model.named_parameters()}
+    for weight in matrices:
+        momentum = optimizers[0].state[weight]["momentum_buffer"]
+        assert (saved[f"momentum.{names[weight]}"] - momentum).norm() < 0.1 * momentum.norm(), names[weight]
 
 
 def warm_up(optimizer):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from support import read_json, train_here, write_pairs
 
-from lmkiln.training.loop import Trainer
+from lmkiln.training import startup
 from lmkiln.training.step import Stepper
 from lmkiln.training.validation import Validator
 from lmkiln.util.clock import AwakeClock
@@ -13,10 +13,10 @@ from lmkiln.util.clock import AwakeClock
 
 @pytest.mark.parametrize(("guess", "first", "growth"), [(4.25, 1.9, 1.0), (0.9, 0.5, 1.25), (1.0, 4.0, 1.1)])
 def test_a_translation_budget_is_used_nearly_whole_and_never_overrun(tmp_path, monkeypatch, guess, first, growth):
-    """The rehearsal guesses what a validation takes. In truth it takes `first`, and each later one a little more."""
+    """The dry step guesses what a validation takes. In truth it takes `first`, and each later one a little more."""
     clock = SimpleNamespace(seconds=0.0, validation=first)
     gradients = Stepper.gradients
-    take_dry_steps = Trainer.take_dry_steps
+    take_dry_steps = startup.take_dry_steps
 
     def timed_gradients(stepper, batch, step, *rest):
         clock.seconds += 0.9 if step else 0
@@ -27,14 +27,14 @@ def test_a_translation_budget_is_used_nearly_whole_and_never_overrun(tmp_path, m
         clock.validation *= growth
         return {"loss": 1 / clock.seconds}
 
-    def guessing_rehearse(trainer, batches):
-        take_dry_steps(trainer, batches)
-        trainer._validation_seconds = guess
+    def guessing_dry_steps(*arguments):
+        take_dry_steps(*arguments)
+        return guess
 
     monkeypatch.setattr(AwakeClock, "now", lambda _: clock.seconds)
     monkeypatch.setattr(Stepper, "gradients", timed_gradients)
     monkeypatch.setattr(Validator, "measure", timed_measure)
-    monkeypatch.setattr(Trainer, "rehearse", guessing_rehearse)
+    monkeypatch.setattr(startup, "take_dry_steps", guessing_dry_steps)
     files = write_pairs(tmp_path, "train", 600)
     options = {"model": {"layers": 1, "width": 32}, "batch_tokens": 128, "precision": "fp32", "compile": False}
     run = train_here("seq2seq", source=files["en"], target=files["de"], budget="45s", out=tmp_path / "run", **options)

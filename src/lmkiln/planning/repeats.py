@@ -1,4 +1,7 @@
-"""How often a time budget may go through the data. docs/training.md says which numbers were measured."""
+"""Limits how often a time budget may go through the data.
+
+The limits are estimates. Only a new decoder's was tried: on 30 kB of text, 10, 20 and 40 passes did about as well.
+"""
 
 import math
 
@@ -10,6 +13,7 @@ _SMALL_BATCH = 1024
 
 
 def most_passes(options: TrainOptions, traits: Traits, data_tokens: int, base: Shape | None) -> int:
+    """Returns the number of passes after which more time would do no good."""
     for_new_model, for_large_base = _limits(traits)
     # A trained model with more weights than the data has tokens soon knows the data by heart.
     passes = for_large_base if base and base.parameters > data_tokens else for_new_model
@@ -19,6 +23,7 @@ def most_passes(options: TrainOptions, traits: Traits, data_tokens: int, base: S
 
 
 def _limits(traits: Traits) -> tuple[int, int]:
+    """Returns the limit for a new model, and that for a large base."""
     if traits.has_two_sides:  # Pairs, or text with new noise in each pass, which then needs no smoothing.
         return (100, 20) if traits.smooths_labels else (200, 40)
     if not traits.output_share:  # One label for each example.

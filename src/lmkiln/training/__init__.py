@@ -1,1 +1,1 @@
-"""The one training loop, and what it needs: plan, budget, optimizer and checkpoints."""
+"""The one training loop, and what it needs: the step, the optimizer, validation and checkpoints."""

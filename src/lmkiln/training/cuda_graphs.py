@@ -1,4 +1,4 @@
-"""Forward and backward passes as CUDA graphs.
+"""Runs forward and backward passes as CUDA graphs.
 
 A small batch keeps a GPU busy for less time than Python needs to launch its kernels. So a pass is recorded the
 second time that its shapes come up, and from then on one launch replays it.
@@ -17,28 +17,35 @@ from lmkiln.models.compilation import stance
 from lmkiln.models.forward.inputs import Arrays, Inputs, staged
 from lmkiln.models.forward.objective import Objective
 
-_MOST_RECORDINGS = 96
+_MOST_RECORDINGS = 96  # Each holds memory of its own.
 _MOST_MEMORY_FOR_SUMS = 0.05  # A model that needs more is too large to be held back by launches.
 Result = tuple[Tensor, list[int]]  # The loss, and the numbers of the parameters that it depends on.
 
 
 @dataclass
 class _Recording:
+    """A recorded pass, with the tensors that it reads and those that it fills in."""
+
     inputs: Inputs
     replay: Callable[[], None]
     result: Result
 
 
 class Replayer:
+    """Accumulates gradients, by replaying a recorded pass wherever it has one for the shapes."""
+
     def __init__(self, objective: Objective, parameters: Sequence[Tensor], device: Device) -> None:
-        self._objective, self._parameters, self._recorder = objective, parameters, device.recorder()
+        self._objective = objective
+        self._parameters = parameters
+        self._recorder = device.recorder()
         self._sums = [torch.zeros_like(parameter) for parameter in parameters]  # A recording needs fixed addresses.
-        self._met: set[Hashable] = set()
+        self._seen: set[Hashable] = set()
         self._recordings: dict[Hashable, _Recording] = {}
         self._can_record = True
 
     @staticmethod
     def suits(objective: Objective, parameters: Sequence[Tensor], device: Device) -> bool:
+        """Tells whether this model's passes can be recorded, and would gain from it."""
         return (
             device.can_record
             and objective.is_repeatable
@@ -54,24 +61,26 @@ class Replayer:
         torch._foreach_zero_(self._sums)
 
     def add_gradients(self, batch: Batch, weight: float) -> Tensor:
-        """Of the loss times `weight`. Returns the loss, which the next call overwrites."""
+        """Adds the gradients of the loss times `weight`. Returns the loss, which the next call overwrites."""
         arrays = self._objective.arrays(batch, rounded=True) | {"weight": np.array(weight, np.float32)}
         key = (batch.is_packed, *(array.shape for array in arrays.values()))
-        if key in self._met and key not in self._recordings:
+        if key in self._seen and key not in self._recordings:
             self._record(key, batch, arrays)
-        if recording := self._recordings.get(key):
+        recording = self._recordings.get(key)
+        if recording:
             for name, array in arrays.items():
                 recording.inputs[name].copy_(staged(array, self._sums[0].device), non_blocking=True)
             recording.replay()
             loss, used = recording.result
         else:  # This also does all that must happen only once, such as compiling and tuning kernels.
             loss, used = self._pass(Inputs.of(batch, arrays, self._sums[0].device))
-            self._met.add(key)
+            self._seen.add(key)
         for number in used:
             self._parameters[number].grad = self._sums[number]
         return loss
 
     def _pass(self, inputs: Inputs) -> Result:
+        """Runs a forward and a backward pass, and adds its gradients to the sums."""
         loss = self._objective.loss(inputs)
         found = torch.autograd.grad(loss * inputs["weight"], self._parameters, allow_unused=True)
         used = [number for number, gradient in enumerate(found) if gradient is not None]
@@ -79,6 +88,7 @@ class Replayer:
         return loss.detach(), used
 
     def _record(self, key: Hashable, batch: Batch, arrays: Arrays) -> None:
+        """Records a pass over these shapes, if there is room and the model allows it."""
         if not (self._can_record and len(self._recordings) < _MOST_RECORDINGS and self._recorder.has_room()):
             return
         inputs = Inputs.of(batch, {name: array.copy() for name, array in arrays.items()}, self._sums[0].device)

@@ -5,18 +5,19 @@ import math
 from lmkiln.runs.state import GuardState
 from lmkiln.util.errors import LmkilnError
 
-BAD_STEPS_BEFORE_ROLLBACK = 5
-MOST_ROLLBACKS = 2
+BAD_STEPS_BEFORE_ROLLBACK = 5  # Fewer may be only a run of hard batches.
 ADVICE = "Start a new run with a lower rate (--optimizer.matrix-lr or --optimizer.lr), or with --precision fp32."
 
 
 def is_spike(loss: float, guard: GuardState) -> bool:
-    """Far beyond what one hard batch does. Not-a-number counts too."""
-    return guard.usual_loss is not None and not loss <= 1.5 * guard.usual_loss + 2 + 4 * guard.usual_swing
+    """Tells whether a loss is not a number, or far beyond what one hard batch gives. The margin is an estimate."""
+    if guard.usual_loss is None:
+        return False
+    return not loss <= 1.5 * guard.usual_loss + 2 + 4 * guard.usual_swing
 
 
-def judge(loss: float, gradient_norm: float, guard: GuardState) -> str | None:
-    """Why the update must be skipped, or None. Keeps the guard's counts."""
+def why_skip(loss: float, gradient_norm: float, guard: GuardState) -> str | None:
+    """Returns why the update must be skipped, or None. It also keeps the guard's counts and moving averages."""
     finite = math.isfinite(loss) and math.isfinite(gradient_norm)
     if not finite or is_spike(loss, guard):
         guard.bad_in_a_row += 1
@@ -29,4 +30,5 @@ def judge(loss: float, gradient_norm: float, guard: GuardState) -> str | None:
 
 
 def diverged(evidence: str) -> LmkilnError:
+    """Returns the error that ends a run that has diverged."""
     return LmkilnError(f"Training has diverged: {evidence}.\n{ADVICE}")

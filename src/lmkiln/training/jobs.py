@@ -4,10 +4,9 @@ import errno
 import gc
 import time
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.units import parse_duration
@@ -15,24 +14,22 @@ from lmkiln.data.preparing.preparation import Preparation
 from lmkiln.distributed.ranks import RankInfo
 from lmkiln.models.foreign_checkpoints import imported
 from lmkiln.models.kernels.build import build_meanwhile
-from lmkiln.planning.planner import vocabulary_size
+from lmkiln.planning.vocabulary import vocabulary_size
 from lmkiln.runs.folder import RunFolder
 from lmkiln.runs.hub_commits import pinned
-from lmkiln.runs.metrics_log import json_safe
 from lmkiln.tasks import find_task
 from lmkiln.tasks.own_options import refuse_unread_options
 from lmkiln.tasks.prepared_task import PreparedTask
 from lmkiln.util import machine, own_code
-from lmkiln.util.clock import AwakeClock
-from lmkiln.util.errors import InputError, LmkilnError, Stopped, Unreachable
+from lmkiln.util.errors import InputError, LmkilnError, Stopped
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import cache_folder, write_json
 
-if TYPE_CHECKING:
-    from lmkiln.training.loop import Trainer
+_KERNELS_AHEAD_FROM_SECONDS = 30  # A time budget this long is likely to use the fused kernels.
 
 
 def run(job: dict[str, Any], reporter: Reporter, should_stop: Callable[[], bool]) -> Any:
+    """Does a job, and returns its result. That is None if it was stopped."""
     if job["kind"] in ("devices", "step", "collective"):
         reporter.phase("loading libraries", opaque=True)
         from lmkiln.training import trials
@@ -44,43 +41,45 @@ def run(job: dict[str, Any], reporter: Reporter, should_stop: Callable[[], bool]
         return _work(job, folder, reporter, should_stop)
     except Stopped:  # While waiting for a server. The loop has saved.
         return None
-    except Unreachable as error:
-        if job["kind"] != "train" or not folder.plan():
-            raise
-        from lmkiln.supervisor import commands, slurm
-
-        # The address has worked before, so this is no mistake of the user's.
-        slurm.ask_for_requeue(folder)
-        resume = f"lmkiln resume {commands.quoted(folder.path)}"
-        raise LmkilnError(f"{error}\nTo go on from the last checkpoint: {resume}") from None
 
 
 def _work(job: dict[str, Any], folder: RunFolder, reporter: Reporter, should_stop: Callable[[], bool]) -> Any:
+    """Prepares the data, and then trains on it unless the job is only to prepare."""
     rank_info = RankInfo(**job.get("rank_info", {}))
     options = folder.options().model_copy(update={"dry_run": job["kind"] == "dry-run"})
     own_code.allow(job["code"])
-    task = (
-        _once_prepared(folder, options, rank_info, reporter) if rank_info.rank else _prepare(folder, options, reporter)
-    )
-    if rank_info.rank == 0 and rank_info.size > 1:
-        rank_info.board.post("prepared", True)
+    if rank_info.rank == 0:
+        task = _prepare(folder, options, reporter)
+        if rank_info.size > 1:
+            rank_info.board.post("prepared", True)
+    else:
+        task = _open_once_prepared(folder, options, rank_info, reporter)
     if job["kind"] == "prepare":
         return _finish_preparing(folder, task, reporter)
+
     reporter.phase("loading libraries", opaque=True)
     _load_libraries(task, job.get("inline", False))
     from lmkiln.devices.selection import gpu_count
+    from lmkiln.models.builder import quiet_transformers
+    from lmkiln.training.train_job import train
 
-    if job.get("counts_gpus") and options.device in ("auto", "cuda") and (gpus := gpu_count()) > 1:
-        return {"gpus": gpus}
-    return _train(folder, task, job["avoid"], rank_info, reporter, should_stop)
+    if job.get("counts_gpus") and options.device in ("auto", "cuda") and gpu_count() > 1:
+        return {"gpus": gpu_count()}  # The supervisor then starts a rank for each.
+    with quiet_transformers():
+        is_from_the_hub = _fetch_weights(folder, task, reporter)
+    if is_from_the_hub and rank_info.size > 1:
+        _wait_for_downloads(rank_info, reporter)
+    return train(folder, task, job["avoid"], rank_info, reporter, should_stop)
 
 
 def open_data(folder: RunFolder, options: TrainOptions, reporter: Reporter, *, read_only: bool = False) -> PreparedTask:
+    """Returns the run's task with its data, which is prepared unless the cache has it."""
     known = folder.identity() if read_only or folder.plan() else None
     spec = find_task(options.task)
     vocabulary = partial(vocabulary_size, options, counts_repay=spec.counts_repay_vocabulary)
     snapshots = pinned(folder, options, reporter, read_only)
-    options = asked = options.model_copy(update={option: each.name for option, each in snapshots.items()})
+    asked = options.model_copy(update={option: each.name for option, each in snapshots.items()})
+    options = asked
     if options.base:
         folders = {option: each.fetch_settings(reporter) for option, each in snapshots.items()}
         options = options.model_copy(update=folders)
@@ -91,8 +90,12 @@ def open_data(folder: RunFolder, options: TrainOptions, reporter: Reporter, *, r
 
 
 def _fetch_weights(folder: RunFolder, task: PreparedTask, reporter: Reporter) -> bool:
-    """False unless the base model is the Hub's. This comes last, so that a mistake costs no large download."""
-    if not (base := pinned(folder, task.asked, reporter, read_only=True).get("base")):
+    """Downloads the base model's weights if it is the Hub's, and tells whether it is.
+
+    This comes last, so that a mistake costs no large download.
+    """
+    base = pinned(folder, task.asked, reporter, read_only=True).get("base")
+    if not base:
         return False
     try:
         task.recipe.base_shape()
@@ -103,6 +106,7 @@ def _fetch_weights(folder: RunFolder, task: PreparedTask, reporter: Reporter) ->
 
 
 def _prepare(folder: RunFolder, options: TrainOptions, reporter: Reporter) -> PreparedTask:
+    """Prepares the data on rank 0, and records for a new run which data it is."""
     try:
         task = open_data(folder, options, reporter)
         if not folder.plan():
@@ -118,16 +122,18 @@ def _prepare(folder: RunFolder, options: TrainOptions, reporter: Reporter) -> Pr
     return task
 
 
-def _once_prepared(folder: RunFolder, options: TrainOptions, rank_info: RankInfo, reporter: Reporter) -> PreparedTask:
-    """With a cache of its own, a node makes the same data again, once, with rank 0's tokenizer."""
+def _open_once_prepared(
+    folder: RunFolder, options: TrainOptions, rank_info: RankInfo, reporter: Reporter
+) -> PreparedTask:
+    """Waits for rank 0's data. With a cache of its own, a node makes the same again, with rank 0's tokenizer."""
     reporter.phase("waiting for rank 0 to prepare the data")
     while not rank_info.board.read("prepared"):
         time.sleep(0.05)
     return open_data(folder, options, reporter, read_only=True)
 
 
-def _once_prepared_everywhere(rank_info: RankInfo, reporter: Reporter) -> None:
-    """A node with a cache of its own may still be downloading, and rank 0's clock must not run meanwhile."""
+def _wait_for_downloads(rank_info: RankInfo, reporter: Reporter) -> None:
+    """Holds rank 0 until every rank has the base model, so that a slow download takes nothing from the budget."""
     rank_info.board.post(f"downloaded-{rank_info.rank}", True)
     if rank_info.rank == 0:
         reporter.phase("waiting for every rank to have the base model")
@@ -136,6 +142,7 @@ def _once_prepared_everywhere(rank_info: RankInfo, reporter: Reporter) -> None:
 
 
 def _finish_preparing(folder: RunFolder, task: PreparedTask, reporter: Reporter) -> dict[str, Any]:
+    """Downloads and checks any base model, and returns the result of `lmkiln prepare`."""
     data = task.data
     if task.options.base:
         reporter.phase("loading libraries", opaque=True)
@@ -149,14 +156,15 @@ def _finish_preparing(folder: RunFolder, task: PreparedTask, reporter: Reporter)
 
 
 def _load_libraries(task: PreparedTask, in_callers_process: bool) -> None:
+    """Imports all that training needs before the budget's clock starts."""
     options = task.options
     budget = parse_duration(options.budget)
-    if budget.is_time and budget.amount >= 30 and options.compile is None:
+    if budget.is_time and budget.amount >= _KERNELS_AHEAD_FROM_SECONDS and options.compile is None:
         build_meanwhile()
     if not in_callers_process:
         gc.disable()  # Collecting while millions of objects are imported costs a second or more.
-    import lmkiln.training.startup  # noqa: F401
-    from lmkiln.training.device_check import import_model
+    import lmkiln.training.train_job  # noqa: F401
+    from lmkiln.planning.device_check import import_model
 
     import_model(task.recipe.trial_model())
 
@@ -164,60 +172,3 @@ def _load_libraries(task: PreparedTask, in_callers_process: bool) -> None:
         gc.freeze()
         gc.enable()
         machine.keep_freed_memory()
-
-
-def _train(
-    folder: RunFolder,
-    task: PreparedTask,
-    avoid: list[str],
-    rank_info: RankInfo,
-    reporter: Reporter,
-    should_stop: Callable[[], bool],
-) -> dict[str, Any] | None:
-    """The summary, or None if stopped."""
-    from lmkiln.devices.idle_threads import spinning_only_when_alone
-    from lmkiln.distributed.group import Group
-    from lmkiln.models.builder import quiet_transformers
-    from lmkiln.training.startup import Startup
-
-    with quiet_transformers():
-        if _fetch_weights(folder, task, reporter) and rank_info.size > 1:  # Before the clock starts.
-            _once_prepared_everywhere(rank_info, reporter)
-    options, group = task.options, Group(rank_info)
-    with quiet_transformers(), spinning_only_when_alone(machine.thread_count()):
-        trainer = Startup(folder, options, task, avoid, reporter, AwakeClock(), group).trainer()
-        trainer.should_stop = should_stop
-        with closing(trainer.writer):
-            trainer.begin()
-            if options.dry_run:
-                row = json_safe(trainer.step())
-                result: dict[str, Any] | None = {
-                    "plan": trainer.plan.model_dump(),
-                    **row,
-                    "ledger": task.batches.ledger(trainer.plan),
-                }
-            else:
-                result = _summary(trainer, task) if trainer.train() else None
-    if result and group.is_leader and not options.dry_run:
-        write_json(folder.summary, result)
-    group.barrier()  # A rank that ended early would look like one that had failed.
-    return result
-
-
-def _summary(trainer: "Trainer", task: PreparedTask) -> dict[str, Any]:
-    scores, state = trainer.finish(), trainer.state
-    return {
-        "task": trainer.plan.task,
-        "budget": task.options.budget,
-        "steps": state.step,
-        "tokens": state.tokens,
-        "train_seconds": round(state.seconds, 3),
-        "loss": state.loss,
-        **json_safe(scores),
-        **task.recipe.results(),
-        "parameters": trainer.plan.model.parameters,
-        "skipped_steps": state.guard.skipped,
-        "rollbacks": state.guard.rollbacks,
-        "sample": trainer.sample(),
-        "ledger": task.batches.ledger(trainer.plan),
-    }

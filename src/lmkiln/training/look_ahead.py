@@ -8,25 +8,25 @@ from lmkiln.util.errors import LmkilnError
 
 
 class LookAhead:
+    """Holds at most one batch that was built ahead. It uses no thread."""
+
     def __init__(self, task: PreparedTask, plan: Plan, group: Group) -> None:
-        self._task, self._plan, self._group = task, plan, group
+        self._batches = task.batches
+        self._plan = plan
+        self._group = group
         self._ready: dict[tuple[int, int, int], Batch] = {}
         self._failure: LmkilnError | None = None
 
     def prepare(self, position: int, stage: Stage) -> None:
-        """A guess: the stage may change, or the budget leave fewer blocks. A wrong one only wastes the work."""
+        """Builds the likely next batch. If the stage changes, or fewer blocks are left, only the work is wasted."""
         try:
-            wanted = (
-                position,
-                max(1, self._task.batches.blocks_in_step(self._plan, position, stage.tokens)),
-                stage.length,
-            )
-            self._ready = {wanted: self._build(*wanted)}
+            blocks = max(1, self._batches.blocks_in_step(self._plan, position, stage.tokens))
+            self._ready = {(position, blocks, stage.length): self._build(position, blocks, stage.length)}
         except LmkilnError as error:  # The present step is sound, and may be the last.
             self._failure = error
 
     def take(self, position: int, blocks: int, length: int) -> Batch | LmkilnError:
-        """Or what kept the data from being read. The other ranks must hear of that before it is raised."""
+        """Returns the rows, or the error from reading them. The other ranks must hear of it before it is raised."""
         if self._failure:
             return self._failure
         try:
@@ -35,6 +35,4 @@ class LookAhead:
             return error
 
     def _build(self, position: int, blocks: int, length: int) -> Batch:
-        return self._task.batches.batch_for_rank(
-            self._plan, position, blocks, length, self._group.rank, self._group.size
-        )
+        return self._batches.batch_for_rank(self._plan, position, blocks, length, self._group.rank, self._group.size)

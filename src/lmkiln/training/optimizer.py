@@ -16,41 +16,55 @@ from lmkiln.models.builder import Model, output_layer
 from lmkiln.models.kernels.matmuls import matmuls_for
 
 # Each round's odd quintic. The three are minimax fits that take singular values from 0.02 to within 0.1 of 1.
+# The five are those of torch.optim.Muon.
 _NEWTON_SCHULZ = {
     3: [(7.2995, -20.1713, 14.4543), (3.3273, -2.6377, 0.5780), (2.2230, -1.5775, 0.3975)],
     5: [(3.4445, -4.7750, 2.0315)] * 5,
 }
-_MOST_STACKED_ELEMENTS = 2**26
+_MOST_STACKED_ELEMENTS = 2**26  # Bounds the memory of the matrices that are orthogonalised at once.
+ADAM_EPSILON = 1e-10
 
 
 @dataclass
-class _Group:
+class _ParameterGroup:
+    """The parameters that AdamW updates with one rate and one decay."""
+
     lr: float
     weight_decay: float
     names: list[str] = field(default_factory=list)
 
 
 class Optimizer:
+    """Takes the same steps as torch's Muon and AdamW, with matrices of one shape stacked and shared among the ranks.
+
+    Under FSDP, each rank updates only its own rows.
+    """
+
     def __init__(self, model: Model, rates: Rates, precision: Precision, group: Group) -> None:
-        self._rates, self._ranks = rates, group
+        self._rates = rates
+        self._ranks = group
         self._orthogonalise = partial(orthogonalise, precision=precision, rounds=rates.orthogonalising_rounds)
         self.parameters: dict[str, Tensor] = {
             name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
         }
         self.state: dict[str, Tensor] = {}
-        self._stacks: dict[tuple[int, ...], list[str]] = defaultdict(list)
+        self._stacks: dict[tuple[int, ...], list[str]] = defaultdict(list)  # Muon's matrices, by shape.
         self._groups = {
-            "matrix": _Group(rates.matrix_lr, rates.weight_decay),
-            "output": _Group(rates.output_lr, rates.weight_decay),
-            "embedding": _Group(rates.embedding_lr, 0.0),
-            "vector": _Group(rates.vector_lr, 0.0),
+            "matrix": _ParameterGroup(rates.matrix_lr, rates.weight_decay),
+            "output": _ParameterGroup(rates.output_lr, rates.weight_decay),
+            "embedding": _ParameterGroup(rates.embedding_lr, 0.0),
+            "vector": _ParameterGroup(rates.vector_lr, 0.0),
         }
         embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
         output = output_layer(model).weight
         self._is_sharded = any(map(is_sharded, self.parameters.values()))
         for name, parameter in self.parameters.items():
-            kind = "matrix" if parameter.ndim >= 2 else "vector"
-            kind = "embedding" if id(parameter) in embeddings else "output" if parameter is output else kind
+            if id(parameter) in embeddings:
+                kind = "embedding"
+            elif parameter is output:
+                kind = "output"
+            else:
+                kind = "matrix" if parameter.ndim >= 2 else "vector"
             self.state[f"momentum.{name}"] = torch.zeros_like(parameter)
             if kind == "matrix" and parameter.ndim == 2 and rates.name == "muon":
                 self._stacks[tuple(parameter.shape)].append(name)
@@ -63,7 +77,7 @@ class Optimizer:
             parameter.grad = None
 
     def gradient_norm(self) -> Tensor:
-        """Of this rank's share."""
+        """Returns the norm of the gradients that this rank holds."""
         return nn.utils.get_total_norm(self._gradients())
 
     def divide_gradients(self, divisor: float) -> None:
@@ -73,6 +87,7 @@ class Optimizer:
         return self._own([parameter.grad for parameter in self.parameters.values() if parameter.grad is not None])
 
     def _own(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Returns this rank's rows of each tensor."""
         return list(map(local, tensors)) if self._is_sharded else tensors
 
     def _state_of(self, kind: str, names: list[str]) -> list[Tensor]:
@@ -80,7 +95,8 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, factor: float, update: int, gradient_norm: float) -> None:
-        """Apply update number `update`, counted from 1, at `factor` times the peak rates."""
+        """Applies update number `update`, counted from 1, at `factor` times the peak rates."""
+        # Clipping divides the gradients by this.
         excess = gradient_norm / self._rates.clip if 0 < self._rates.clip < gradient_norm else None
         for (rows, columns), names in self._stacks.items():
             size = max(1, _MOST_STACKED_ELEMENTS // (rows * columns))
@@ -90,12 +106,17 @@ class Optimizer:
             self._adamw(group, factor, update, excess)
 
     def _having_gradients(self, names: list[str]) -> tuple[list[str], list[Tensor], list[Tensor]]:
-        gradients = {name: gradient for name in names if (gradient := self.parameters[name].grad) is not None}
-        return (
-            list(gradients),
-            self._own([self.parameters[name] for name in gradients]),
-            self._own([*gradients.values()]),
-        )
+        """Returns the names, weights and gradients of those among these parameters that the step used."""
+        used = []
+        parameters = []
+        gradients = []
+        for name in names:
+            parameter = self.parameters[name]
+            if parameter.grad is not None:
+                used.append(name)
+                parameters.append(parameter)
+                gradients.append(parameter.grad)
+        return used, self._own(parameters), self._own(gradients)
 
     def _muon(self, names: list[str], lr: float, excess: float | None) -> None:
         names, parameters, gradients = self._having_gradients(names)
@@ -106,23 +127,28 @@ class Optimizer:
         momenta = self._state_of("momentum", names)
         torch._foreach_lerp_(momenta, gradients, 1 - self._rates.momentum)
         torch._foreach_lerp_(gradients, momenta, self._rates.momentum)  # Nesterov's look ahead.
-        (rows, columns), stack = self.parameters[names[0]].shape, torch.stack(gradients)
-        stack = joined_rows(stack, rows, self._ranks) if self._is_sharded else stack
+        rows, columns = self.parameters[names[0]].shape
+        stack = torch.stack(gradients)
+        if self._is_sharded:
+            stack = joined_rows(stack, rows, self._ranks)
         updates = self._ranks.share(self._orthogonalise, stack)
-        updates = updates[:, own_rows(rows, self._ranks)] if self._is_sharded else updates
+        if self._is_sharded:
+            updates = updates[:, own_rows(rows, self._ranks)]
         if self._rates.weight_decay:
             torch._foreach_mul_(parameters, 1 - lr * self._rates.weight_decay)
         torch._foreach_add_(parameters, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
 
-    def _adamw(self, group: _Group, factor: float, update: int, excess: float | None) -> None:
+    def _adamw(self, group: _ParameterGroup, factor: float, update: int, excess: float | None) -> None:
         names, parameters, gradients = self._having_gradients(group.names)
         if not names:
             return
         device = parameters[0].device
         # Clipping inside the fused step saves a pass over the gradients. Apple's GPU can't.
+        scale = None
         if excess and device.type == "mps":
             torch._foreach_div_(gradients, excess)
-        scale = torch.full((), excess, device=device) if excess and device.type != "mps" else None
+        elif excess:
+            scale = torch.full((), excess, device=device)
         adamw(
             parameters,
             gradients,
@@ -137,14 +163,15 @@ class Optimizer:
             beta2=self._rates.betas[1],
             lr=group.lr * factor,
             weight_decay=group.weight_decay,
-            eps=1e-10,
+            eps=ADAM_EPSILON,
             maximize=False,
         )
 
 
 def orthogonalise(matrices: Tensor, precision: Precision, rounds: int) -> Tensor:
-    """For each of a stack, a matrix with the same singular vectors and singular values near 1."""
-    multiply, dtype = matmuls_for(precision).multiply, DTYPES[precision]
+    """Returns, for each matrix of a stack, one with the same singular vectors and singular values near 1."""
+    multiply = matmuls_for(precision).multiply
+    dtype = DTYPES[precision]
     x: Tensor = (matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
     tall = x.shape[1] > x.shape[2]
     least = max(1e-12, torch.finfo(dtype).tiny)  # A gradient can be zero, and in fp16 so is 1e-12.
@@ -152,7 +179,8 @@ def orthogonalise(matrices: Tensor, precision: Precision, rounds: int) -> Tensor
         gram = multiply(x.mT, x) if tall else multiply(x, x.mT)
         if rounds == 3 and not number:  # This bounds the largest singular value more tightly, and leaves less to do.
             bound = 1.01 * torch.linalg.vector_norm(gram, dim=(1, 2), keepdim=True) + least
-            x, gram = x / bound.sqrt(), gram / bound
+            x = x / bound.sqrt()
+            gram = gram / bound
         mix = multiply(gram, gram, gram, beta=b, alpha=c)
         x = multiply(x, mix, x, beta=a) if tall else multiply(mix, x, x, beta=a)
     return x.float()

@@ -1,0 +1,92 @@
+"""Runs the model that is being trained without training it: for validation, samples and saving."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from lmkiln.data.batching.batch import Batch
+from lmkiln.models.builder import Model
+from lmkiln.models.compilation import stance
+from lmkiln.training.step import Stepper
+from lmkiln.util.events import Reporter
+
+
+class Evaluator:
+    """Uses a stepper's model, eagerly and with whole weights. Every rank must make the same calls."""
+
+    def __init__(self, stepper: Stepper, reporter: Reporter) -> None:
+        self.model = stepper.model
+        self.device = stepper.device
+        self.group = stepper.group
+        self._stepper = stepper
+        self._objective = stepper.objective
+        self._reporter = reporter
+        self._is_unsharded = False
+
+    def eval_step(self, batch: Batch) -> tuple[float, np.ndarray]:
+        """Returns a global batch's summed loss and its outputs. Each row is evaluated once, by one rank."""
+        passes = partial(self._eval_step, batch.share(self.group.rank, self.group.size))
+        with self._not_training():
+            loss, outputs = self._stepper.retry.run(passes, self._stepper.free_memory)
+        if self.group.size == 1:
+            return loss, np.concatenate(outputs)
+        found = self.group.gather((loss, [row for part in outputs for row in part.tolist()]))
+        return sum(each for each, _ in found), np.array([row for _, rows in found for row in rows])
+
+    def mean_loss(self, batch: Batch) -> float:
+        loss, _ = self.eval_step(batch)
+        return loss / max(1, batch.targets)
+
+    @torch.no_grad()
+    def _eval_step(self, rows: Batch) -> tuple[float, list[np.ndarray]]:
+        """Returns the summed loss of this rank's rows, and the outputs of each micro-batch."""
+        self._objective.eval()
+        losses = []
+        outputs = []
+        for part, real_rows in self._stepper.micro_batches.for_evaluation(rows):
+            loss, output = self._objective.eval_step(part)
+            self.device.end_graph()
+            if real_rows:
+                losses.append(loss.cpu())
+                values = output.cpu().numpy()
+                has_one_for_each_row = part.labels.ndim == 1
+                outputs.append(values[:real_rows] if has_one_for_each_row else values)
+            self._reporter.progress()
+        total = float(torch.stack(losses).sum()) if losses else 0.0
+        return total, outputs
+
+    @contextmanager
+    def plain_model(self) -> Iterator[Model]:
+        """Gives the model in a form that can be called like any other."""
+        with self._not_training():
+            yield self._copy_on_the_cpu() if self.device.traces else self.model
+
+    def _copy_on_the_cpu(self) -> Model:
+        """Returns a copy for decoding, whose shapes change at every token. XLA would compile each."""
+        copies: dict[int, Any] = {id(x): x.cpu() for x in self.model.buffers()}
+        copies |= {id(x): torch.nn.Parameter(x.detach().cpu(), x.requires_grad) for x in self.model.parameters()}
+        return copy.deepcopy(self.model, copies)
+
+    @contextmanager
+    def _not_training(self) -> Iterator[None]:
+        """Makes the weights whole, and keeps anything from being compiled for validating or decoding."""
+        with self._unsharded(), stance("force_eager", self._objective.is_compiled), self.device.fast_math():
+            yield
+
+    @contextmanager
+    def _unsharded(self) -> Iterator[None]:
+        """Gathers the sharded weights that lie outside the layers. It may be nested."""
+        if self._is_unsharded or not self._objective.setup.is_sharded:
+            yield
+            return
+        root: Any = self._objective
+        self._is_unsharded = True
+        root.unshard()
+        yield
+        root.reshard()  # Or the next pass would use these weights, and miss any update.
+        self._is_unsharded = False

@@ -1,0 +1,93 @@
+"""Writes the run's model folder. Every rank calls these, and only rank 0 changes the folder."""
+
+from typing import Any
+
+from lmkiln.config.plan import Plan
+from lmkiln.distributed.fsdp import whole
+from lmkiln.models.builder import Model
+from lmkiln.models.model_files import write_model
+from lmkiln.runs.checkpoints import explain_writing
+from lmkiln.runs.folder import RunFolder
+from lmkiln.runs.model_card import model_card
+from lmkiln.runs.state import TrainState
+from lmkiln.tasks.base import Metrics
+from lmkiln.tasks.prepared_task import PreparedTask
+from lmkiln.training.evaluator import Evaluator
+from lmkiln.util.events import Reporter
+from lmkiln.util.files import finish_publishing, published, remove, remove_leftovers, set_aside
+
+
+class ModelSaver:
+    """Saves the model as a stock Hugging Face folder, with its tokenizer and its card."""
+
+    def __init__(
+        self, run: RunFolder, task: PreparedTask, plan: Plan, evaluator: Evaluator, reporter: Reporter
+    ) -> None:
+        self._run = run
+        self._task = task
+        self._plan = plan
+        self._evaluator = evaluator
+        self._group = evaluator.group
+        self._reporter = reporter
+
+    def clean_up(self, is_resumed: bool) -> None:
+        """Finishes what a killed run was writing, and sets aside a model that has no checkpoint to go on from."""
+        if not self._group.is_leader:
+            return
+        remove_leftovers(self._run.path)
+        finish_publishing(self._run.model)
+        if not is_resumed and any(self._run.model.glob("*.safetensors")):
+            aside = set_aside(self._run.model)
+            self._reporter.notice(f"With no checkpoint, training starts again. The old model is kept in {aside}.")
+
+    def exists(self) -> bool:
+        return self._group.broadcast(self._run.model.exists())
+
+    def remove(self) -> None:
+        if self._group.is_leader:
+            remove(self._run.model)
+
+    def save(self, state: TrainState, metrics: Metrics) -> None:
+        """Saves the present weights."""
+        card = self._card(state, metrics)
+        self._reporter.phase("saving", opaque=True, unsaved=True)
+        with explain_writing(self._run.model):
+            if self._plan.setup.is_sharded:
+                weights = self._gathered_weights()
+                if self._group.is_leader:
+                    self._publish(self._evaluator.model, card, weights)
+            elif self._group.is_leader:
+                with self._evaluator.plain_model() as model:
+                    self._publish(model, card)
+
+    def update_card(self, state: TrainState, metrics: Metrics) -> None:
+        """Writes the card again, for weights that are saved already."""
+        card = self._card(state, metrics)
+        if self._group.is_leader:
+            folder = self._run.model
+            with explain_writing(folder), published(folder, self._reporter.notice, is_update=True) as staging:
+                (staging / "README.md").write_bytes(card)
+
+    def _card(self, state: TrainState, metrics: Metrics) -> bytes:
+        return model_card(self._task, self._plan, state, metrics, self._evaluator.device.describe()).encode()
+
+    def _publish(self, model: Model, card: bytes, weights: dict[str, Any] | None = None) -> None:
+        folder = self._run.model
+        # In a folder of format version 1, the card shows that the weights are lmkiln's.
+        old_card = folder / "README.md"
+        has_our_card = old_card.is_file() and b"trained with lmkiln" in old_card.read_bytes()
+        old_weights = [path.name for path in folder.glob("model*.safetensors*")] if has_our_card else []
+        with published(folder, self._reporter.notice, old_weights) as staging:
+            write_model(model, self._task.data.tokenizer, staging, self._task.recipe.add_files, weights)
+            (staging / "README.md").write_bytes(card)
+
+    def _gathered_weights(self) -> dict[str, Any]:
+        """Returns the whole of each sharded weight, which only rank 0 keeps. Tied weights stay one tensor."""
+        weights = {}
+        gathered = {}
+        for name, tensor in self._evaluator.model.state_dict(keep_vars=True).items():
+            if id(tensor) not in gathered:
+                full = whole(tensor)
+                gathered[id(tensor)] = full if self._group.is_leader else None
+            weights[name] = gathered[id(tensor)]
+        return weights
