@@ -38,7 +38,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def shared_folder(tmp_path_factory):
-    """The same for all of xdist's processes."""
+    """Returns a folder that is the same for all of xdist's processes."""
     base = tmp_path_factory.getbasetemp()
     return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
 
@@ -87,7 +87,7 @@ def reference_command(text):
 
 @pytest.fixture(scope="session")
 def reference(made_once, reference_command):
-    """The folder of an undisturbed run."""
+    """Returns the folder of an undisturbed run."""
     return made_once("reference", lambda kiln: kiln(*reference_command)) / "run"
 
 
@@ -116,7 +116,7 @@ def translator(made_once):
 
 @pytest.fixture(scope="session")
 def chatter(made_once):
-    """It answers "Say cat" with "The cat.", and "Again" with its last reply."""
+    """Returns the run of a chat model that answers "Say cat" with "The cat.", and "Again" with its last reply."""
 
     def make(kiln):
         turns = [(f"Say {x}", f"The {x}.", "Again", f"The {x}.") for x in ANIMALS] * 5

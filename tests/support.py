@@ -53,9 +53,10 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals 
 
 
 def sentences(count, seed=0):
-    """Numbered lines of a small language that a tiny model can learn something of."""
+    """Returns numbered lines of a small language that a tiny model can learn something of."""
     choose = random.Random(seed).choice
-    who, does = ANIMALS, ["sees", "hears", "follows", "likes"]
+    who = ANIMALS
+    does = ["sees", "hears", "follows", "likes"]
     where = ["in the garden", "by the river", "at night", "on the hill"]
     return [
         f"{number}: The {choose(who)} {choose(does)} the {choose(who)} {choose(where)}."
@@ -64,7 +65,7 @@ def sentences(count, seed=0):
 
 
 def toy_pairs(count, seed=0):
-    """Lines in English, and word for word in two made-up languages that are filed as German and French."""
+    """Returns lines in English, and word for word in two made-up languages that are filed as German and French."""
     english = [line.partition(" ")[2] for line in sentences(count, seed)]
     german = [" ".join(word[::-1] for word in line[:-1].lower().split()) + "." for line in english]
     return {"en": english, "de": german, "fr": [line.upper().replace("THE", "LÈ") for line in english]}
@@ -75,7 +76,7 @@ def write_pairs(folder, stem, count, seed=0):
 
 
 def reviews(count, seed=0):
-    """The lines of a CSV file with a label that is easy to learn."""
+    """Returns the lines of a CSV file with a label that is easy to learn."""
     return ["text,label", *(f"{text},{'night' if 'night' in text else 'day'}" for text in sentences(count, seed))]
 
 
@@ -98,12 +99,12 @@ def weights(run):
 
 
 def train_here(task, *sources, **options):
-    """In the test's own process, which saves starting one."""
+    """Trains in the test's own process, which saves starting one, and returns the run's folder."""
     return Path(lmkiln.train(task, *sources, launcher="inline", **options)["run"])
 
 
 def assert_close_runs(run, reference, tolerance=2e-3):
-    """The same data and rates exactly, and the same losses to rounding."""
+    """Checks for the same data and rates exactly, and the same losses to rounding."""
     assert "valid_loss" in metrics(reference)[-1]
     for row, wanted in zip(metrics(run), metrics(reference), strict=True):
         for name in ("step", "tokens", "position", "blocks", "length", "lr"):
@@ -114,6 +115,8 @@ def assert_close_runs(run, reference, tolerance=2e-3):
 
 
 def assert_same_run(run, reference):
+    """Checks for the same weights and the same metrics, apart from the times."""
+
     def without_times(rows):
         return [{key: value for key, value in row.items() if key != "seconds"} for row in rows]
 
@@ -122,6 +125,7 @@ def assert_same_run(run, reference):
 
 
 def gradients_of(model, loss):
+    """Returns the loss, and all of its gradients as one vector."""
     import torch
 
     loss.backward()
@@ -134,7 +138,7 @@ def assert_same_gradients(actual, expected, tolerance):
 
 
 def assert_card_runs(kiln, run, text=""):
-    """Offline, from a copy of the model folder."""
+    """Runs the model card's code, offline and from a copy of the model folder, and returns its output."""
     kiln.folder = shutil.copytree(run / "model", kiln.folder / "moved")
     card = (kiln.folder / "README.md").read_text(encoding="utf-8")
     code = re.search(r"```python\n(.*?)```", card, re.S)[1].replace("A dog runs in the park.", text)
@@ -144,6 +148,7 @@ def assert_card_runs(kiln, run, text=""):
 
 
 def wait_until(condition, seconds=120):
+    """Returns the first true value of `condition()`."""
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
@@ -160,6 +165,8 @@ def has_ended(process):
 
 @dataclass
 class Finished:
+    """The output of a command that has ended."""
+
     stdout: str
     stderr: str
 
@@ -174,12 +181,15 @@ class Finished:
 
 @dataclass
 class Running:
+    """A command that has been started."""
+
     process: psutil.Popen
 
     def worker(self):
         return wait_until(self.process.children)[0]
 
     def finish(self, status=0, input=None):
+        """Waits for the end, checks the exit status, and returns the output."""
         try:
             stdout, stderr = (out.decode().replace("\r\n", "\n") for out in self.process.communicate(input, 300))
         except BaseException:
@@ -191,14 +201,15 @@ class Running:
 
 
 class Kiln:
-    """The command, in a folder of its own."""
+    """Runs the command in a folder of its own. Calling it starts a process and waits for its end."""
 
     def __init__(self, folder, cache):
-        self.folder, self.started = folder, []
+        self.folder = folder
+        self.started = []
         self.environment = {**os.environ, "LMKILN_CACHE": str(cache), "OMP_NUM_THREADS": "1", "no_proxy": "127.0.0.1"}
 
     def start(self, *arguments, fault=None, program=("-m", "lmkiln"), **environment):
-        """`fault` is code that each worker runs at start-up, with the names of faults/injection.py."""
+        """Starts the command. Each worker first runs the code in `fault`, with the names of faults/injection.py."""
         if fault:
             paths = filter(None, [str(ROOT / "tests" / "faults"), os.environ.get("PYTHONPATH")])
             environment |= {"PYTHONPATH": os.pathsep.join(paths), "FAULT": textwrap.dedent(fault)}
@@ -217,8 +228,12 @@ class Kiln:
         return self.start(*arguments, **options).finish(status, input)
 
     def here(self, *arguments, status=0):
-        """The command's own `main`, with any training inline. It saves seconds where processes are not the subject."""
-        words, stdout, stderr = list(map(str, arguments)), io.StringIO(), io.StringIO()
+        """Calls the command's `main`, with any training inline. It saves seconds where processes aren't the subject."""
+        words = list(map(str, arguments))
+        if words[0] in ("train", "prepare", "resume"):
+            words += ["--launcher", "inline"]
+        stdout = io.StringIO()
+        stderr = io.StringIO()
         with (
             chdir(self.folder),
             redirect_stdout(stdout),
@@ -226,11 +241,12 @@ class Kiln:
             pytest.MonkeyPatch.context() as patch,
         ):
             patch.setenv("LMKILN_CACHE", self.environment["LMKILN_CACHE"])
-            found = main(words + ["--launcher", "inline"] * (words[0] in ("train", "prepare", "resume")))
+            found = main(words)
         assert found == status, stderr.getvalue()
         return Finished(stdout.getvalue(), stderr.getvalue())
 
     def refusal(self, *arguments, **options):
+        """Returns the standard error of a command that must end with status 2."""
         return self(*arguments, status=2, **options).stderr
 
     def use_own_cache(self):

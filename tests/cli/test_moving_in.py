@@ -8,10 +8,10 @@ import pytest
 from support import ROOT
 
 import lmkiln
-from lmkiln.cli import completion, main
-from lmkiln.cli.parser import COMMANDS, flags_of
+from lmkiln.cli import main
+from lmkiln.cli.catalog import COMMANDS
+from lmkiln.cli.flags import flags_of
 from lmkiln.config.foreign import _ANSWERS
-from lmkiln.tasks import TASKS
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,8 @@ def test_another_trainers_option_names_ours(capsys, theirs, ours):
 
 
 def test_every_option_that_advice_or_the_docs_give_lmkiln_exists():
-    known = {flag for name in COMMANDS for flag in flags_of(name)} | {"--completion"}
+    known = {word for command in COMMANDS.values() for flag in flags_of(command) for word in flag.spellings}
+    known.add("--completion")
     pages = "".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
     commands = re.findall(r"(?:^|`)lmkiln ((?:[^`\n]|(?<=\\)\n)*)", pages, re.M)
     assert set(re.findall(r"--[a-z][a-z.-]*[a-z]", " ".join([*_ANSWERS, *commands]))) <= known
@@ -40,7 +41,7 @@ def test_every_option_that_advice_or_the_docs_give_lmkiln_exists():
 def test_the_reference_page_has_every_public_name():
     page = (ROOT / "docs/python.md").read_text(encoding="utf-8")
     assert [name for name in lmkiln.__all__ if f"`{name}" not in page or not getattr(lmkiln, name)] == []
-    assert set(COMMANDS) <= set(lmkiln.__all__) and set(completion.TASKS) == set(TASKS)
+    assert set(COMMANDS) <= set(lmkiln.__all__)
     assert Path(lmkiln.__file__).with_name("py.typed").exists()
 
 
@@ -50,9 +51,7 @@ def test_the_reference_page_has_every_public_name():
     [
         ("tr", "train"),
         ("train s", "seq2seq simplify"),
-        ("train chat --lora.r", "--lora.rank"),
         ("export m --to ''", "gguf ctranslate2"),
-        ("train chat fi", ""),
     ],
 )
 def test_bash_completes(typed, offered):

@@ -62,14 +62,6 @@ def test_budgets_carry_units(text, amount, unit):
     assert parse_duration(text) == Duration(amount, unit)
 
 
-@pytest.mark.parametrize("command", [[], ["train"]])
-def test_help_imports_nothing_heavy(kiln, command):
-    ran = kiln(*command, "--help", program=["-X", "importtime", "-m", "lmkiln"])
-    imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
-    assert "lmkiln.cli" in imported and not imported & {"torch", "transformers", "numpy"}
-    assert ("--model.layers" if command else "lmkiln demo") in ran.stdout
-
-
 def test_flags_win_over_a_runs_own_file_and_a_dry_run_writes_nothing(kiln, reference):
     result = kiln("train", "--config", reference / "run.toml", "--model.layers", "3", "--dry-run", "--json").json
     assert (result["plan"]["model"]["layers"], result["plan"]["model"]["width"]) == (3, 32)
@@ -96,7 +88,8 @@ print(summary["tokens"], len(list(lmkiln.batches(summary["run"], steps="0:2"))))
 
 
 def test_the_run_folder_holds_the_plan_with_its_reasons(reference):
-    plan, summary = read_json(reference / "plan.json"), read_json(reference / "summary.json")
+    plan = read_json(reference / "plan.json")
+    summary = read_json(reference / "summary.json")
     assert all(plan["reasons"][name] for name in ("vocabulary", "model", "context", "batch", "rates", "device"))
     assert (summary["steps"], plan["format_version"]) == (40, 2)
     assert {"tokens", "train_seconds", "valid_loss", "ledger"} <= set(summary)

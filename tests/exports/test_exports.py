@@ -62,7 +62,8 @@ def llama_ids(file, text, *options):
     ("arch", "kind"), [("qwen3", "f16"), ("qwen3", "q8_0"), ("llama", "f16"), ("qwen2", "f32"), ("gpt2", "q8_0")]
 )
 def test_llama_cpp_gives_the_same_ids_and_greedy_text(tmp_path, trained, arch, kind):
-    run, file = trained(arch), tmp_path / "model.gguf"
+    run = trained(arch)
+    file = tmp_path / "model.gguf"
     lmkiln.export(run, to="gguf", quantize=kind, out=file)
     tokenizer = Tokenizer.from_file(str(run / "model/tokenizer.json"))
     for text in (ODD_TEXT, *LINES):
@@ -77,7 +78,8 @@ def test_a_byte_tokenizer_and_a_chat_template_carry_over(tmp_path, trained, chat
     lmkiln.export(trained("qwen3", tokenizer="bytes"), to="gguf", out=tmp_path / "bytes.gguf")
     assert len(llama_ids(tmp_path / "bytes.gguf", LINES[1])) == len(LINES[1].encode())
     lmkiln.export(chatter, to="gguf", out=(file := tmp_path / "chat.gguf"))
-    tokenizer, messages = AutoTokenizer.from_pretrained(chatter / "model"), [{"role": "user", "content": "Say cat"}]
+    tokenizer = AutoTokenizer.from_pretrained(chatter / "model")
+    messages = [{"role": "user", "content": "Say cat"}]
     wanted = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert (
         llama_ids(file, tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)) == wanted
@@ -135,7 +137,8 @@ def pieces(tmp_path_factory):
     ],
 )
 def test_llama_cpp_scales_rotary_positions_as_the_model_does(tmp_path, pieces, rope):
-    tokenizer, text = LlamaTokenizer.from_pretrained(pieces, add_bos_token=True), " ".join(sentences(30))
+    tokenizer = LlamaTokenizer.from_pretrained(pieces, add_bos_token=True)
+    text = " ".join(sentences(30))
     scaled = random_llama(tmp_path / "scaled", tokenizer, rope_parameters=rope | {"factor": 8.0, "rope_theta": 5e5})
     plain = random_llama(tmp_path / "plain", tokenizer, rope_parameters={"rope_type": "default", "rope_theta": 5e5})
     lmkiln.export(scaled, to="gguf", quantize="f32", out=tmp_path / "model.gguf")
@@ -150,7 +153,8 @@ def test_llama_cpp_scales_rotary_positions_as_the_model_does(tmp_path, pieces, r
 @needs_llama_cpp
 @pytest.mark.parametrize("legacy", [False, True])
 def test_llama_cpp_splits_text_as_sentencepiece_does(tmp_path, pieces, legacy):
-    tokenizer, file = LlamaTokenizer.from_pretrained(pieces, add_bos_token=True), tmp_path / "model.gguf"
+    tokenizer = LlamaTokenizer.from_pretrained(pieces, add_bos_token=True)
+    file = tmp_path / "model.gguf"
     if legacy:  # As transformers 4 wrote it.
         backend = tokenizer.backend_tokenizer
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
@@ -182,7 +186,9 @@ def test_ctranslate2_takes_a_gpu_only_if_it_works(kiln, trained, translator, mon
     lmkiln.export(model, to="ctranslate2", out=kiln.folder / "fast")
     command = ["generate", "fast", "--prompt", "The cat sees the dog at night.", "--greedy", "--max-new-tokens", "7"]
     command += ["--target-language", "de"] * (kind == "Translator")
-    wanted, real, devices = kiln.here(*command, "--device", "cpu").stdout, getattr(ctranslate2, kind), []
+    wanted = kiln.here(*command, "--device", "cpu").stdout
+    real = getattr(ctranslate2, kind)
+    devices = []
 
     def fail(*_):
         raise RuntimeError("Library libcublas.so.12 is not found or cannot be loaded")
@@ -216,7 +222,8 @@ def test_int8_does_not_overflow_on_a_cpu_without_vnni(kiln, trained):
 
 @pytest.mark.parametrize("kind", ["f32", "int8"])
 def test_ctranslate2_translates_into_each_language(kiln, translator, kind):
-    fast, test = kiln.folder / "fast", toy_pairs(7, seed=5)
+    fast = kiln.folder / "fast"
+    test = toy_pairs(7, seed=5)
     lmkiln.export(translator, to="ctranslate2", quantize=kind, out=fast)
     for language in ("de", "fr"):
         assert lmkiln.generate(fast, ["", *test["en"]], target_language=language) == ["", *test[language]]
@@ -226,7 +233,8 @@ def test_ctranslate2_translates_into_each_language(kiln, translator, kind):
 
 @pytest.mark.parametrize("arch", ["bart", "t5"])
 def test_ctranslate2_translates_as_other_families_do(tmp_path, arch):
-    files, test = write_pairs(tmp_path, "train", 300), toy_pairs(7, seed=5)["en"]
+    files = write_pairs(tmp_path, "train", 300)
+    test = toy_pairs(7, seed=5)["en"]
     shape = {"arch": arch, "layers": 1, "width": 64}
     options = {"source": files["en"], "target": files["de"], "batch_tokens": 512, "budget": "60steps"}
     run = train_here("seq2seq", **options, model=shape, out=tmp_path / "run")

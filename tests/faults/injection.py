@@ -1,4 +1,4 @@
-"""The words in which tests describe a fault."""
+"""Helpers with which a test's `fault` patches a worker."""
 
 import importlib.machinery
 import os
@@ -11,6 +11,8 @@ _patches = {}
 
 
 class _Finder:
+    """Applies a module's patches as soon as it is imported."""
+
     def find_spec(self, name, path, target=None):
         if name not in _patches:
             return None
@@ -47,6 +49,8 @@ def around(target):
 
 
 def before(target, action):
+    """Calls `action()` before each call of "module:Class.function"."""
+
     @around(target)
     def _(original, *arguments, **named):
         action()
@@ -70,9 +74,12 @@ def rank():
 
 
 def first_time(name="happened"):
-    """True once, across all the workers of a test."""
+    """Returns True once, across all the workers of a test."""
     marker = Path(f".{name}")
-    return not marker.exists() and marker.touch() is None
+    if marker.exists():
+        return False
+    marker.touch()
+    return True
 
 
 def kill(name="SIGKILL"):

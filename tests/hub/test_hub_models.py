@@ -20,7 +20,8 @@ from lmkiln.data.tokenizers.factory import named_tokenizer
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.util.events import Reporter
 
-FIRST, SECOND = "a" * 40, "b" * 40
+FIRST = "a" * 40
+SECOND = "b" * 40
 SHARDS = ["model-1-of-2.safetensors", "model-2-of-2.safetensors"]
 OTHER_FORMATS = ["pytorch_model.bin", "tf_model.h5", "consolidated.safetensors", "onnx/config.json", "onnx/model.onnx"]
 SHORT = ["--data.length", "32", "--batch-tokens", "128", "--device", "cpu", "--json"]
@@ -35,7 +36,8 @@ class Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub = self.server
+        path = unquote(urlsplit(self.path).path)
         hub.requests.append((self.command, path))
         listing = re.fullmatch(r"/api/models/ann/tiny/revision/(.+)", path)
         asked = listing or re.fullmatch(r"/ann/tiny/resolve/([^/]+)/(.+)", path)
@@ -67,12 +69,14 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Hub(ThreadingHTTPServer):
-    is_gated = is_down = False
+    is_gated = False
+    is_down = False
     seconds_for_last_shard = 0
 
     def __init__(self, model):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.address, self.requests = f"http://127.0.0.1:{self.server_port}", []
+        self.address = f"http://127.0.0.1:{self.server_port}"
+        self.requests = []
         self.branches = {"main": FIRST, "v2": SECOND}
         files = {path.name: path.read_bytes() for path in model.iterdir()} | dict.fromkeys(OTHER_FORMATS, b"unused")
         tensors = load(files.pop("model.safetensors"))
@@ -97,7 +101,8 @@ class Hub(ThreadingHTTPServer):
 @pytest.fixture
 def hub(reference, kiln, monkeypatch):
     """With empty caches, for commands in this process and in their own."""
-    hub, home = Hub(reference / "model"), kiln.folder / "home"
+    hub = Hub(reference / "model")
+    home = kiln.folder / "home"
     threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("LMKILN_CACHE", str(kiln.use_own_cache()))
@@ -163,7 +168,8 @@ def test_a_run_that_recorded_no_commit_goes_on_with_the_copy_it_loaded(kiln, hub
     kiln.here("train", "causal", text, *LORA, "--budget", "2steps", "--out", "run")
     (kiln.folder / "run/hub.json").unlink()
     lmkiln.cache("clear")
-    hub.branches["main"], hub.is_down = SECOND, is_down
+    hub.branches["main"] = SECOND
+    hub.is_down = is_down
     kiln.here("resume", "run", "--budget", "3steps")
     assert metrics(kiln.folder / "run")[-1]["step"] == 3
     assert read_json(kiln.folder / "run/hub.json")["base"]["commit"] == FIRST
@@ -183,7 +189,8 @@ def test_a_revision_picks_the_weights_and_clearing_a_name_asks_again(hub, refere
 def test_a_tokenizer_has_a_revision_and_needs_no_weights(kiln, hub, text):
     options = ["--tokenizer", "ann/tiny@v2", "--model.layers", "1", "--model.width", "32", *SHORT]
     kiln.here("train", "causal", text, *options, "--budget", "1steps", "--out", "run")
-    ours, first = TextTokenizer(kiln.folder / "run/model"), named_tokenizer("ann/tiny", Reporter())
+    ours = TextTokenizer(kiln.folder / "run/model")
+    first = named_tokenizer("ann/tiny", Reporter())
     assert ours.token_id("e") == first.token_id("o")
     assert read_json(kiln.folder / "run/hub.json")["tokenizer"]["commit"] == SECOND
     assert all(name.endswith(".json") for name in hub.downloads)

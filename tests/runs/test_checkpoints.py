@@ -130,10 +130,8 @@ def test_a_stored_run_of_each_format_version_resumes(kiln):
     for version in range(1, FORMAT_VERSION + 1):
         kiln.folder = shutil.copytree(ROOT / "tests/stored" / f"version-{version}", kiln.folder / str(version))
         assert "Resuming from step 6" in kiln("resume", "run").stderr
-        losses, expected = (
-            [row["loss"] for row in metrics(kiln.folder / "run")],
-            read_json(kiln.folder / "expected.json"),
-        )
+        losses = [row["loss"] for row in metrics(kiln.folder / "run")]
+        expected = read_json(kiln.folder / "expected.json")
         assert max(abs(a - b) for a, b in zip(losses, expected, strict=True)) < 1e-3
 
 

@@ -21,7 +21,8 @@ def browser():
 
 
 def opened(browser, file, width=1200):
-    page, requests = browser.new_page(viewport={"width": width, "height": 800}, offline=True), []
+    page = browser.new_page(viewport={"width": width, "height": 800}, offline=True)
+    requests = []
     page.on("request", lambda request: requests.append(request.url))
     page.goto(file.as_uri())
     assert requests == [file.as_uri()]
@@ -35,7 +36,8 @@ def append(file, **row):
 
 
 def test_a_run_ends_with_a_page_of_all_that_it_did(browser, reference):
-    page, summary = opened(browser, reference / "report.html"), read_json(reference / "summary.json")
+    page = opened(browser, reference / "report.html")
+    summary = read_json(reference / "summary.json")
     shown = page.inner_text("body")
     for wanted in (
         f"{summary['valid_loss']:.4g}",
@@ -65,6 +67,29 @@ def test_users_text_stays_text_in_a_comparison(browser, copied_run, reference, w
     shown = page.inner_text("body")
     assert shown.count(HOSTILE) == 2 and run.name in shown and "on 2 processes" in shown
     assert page.title() == "2 runs - lmkiln" and not page.locator("script, img").count()
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_the_metrics_of_a_users_own_task_are_shown_as_text(browser, copied_run, is_finished):
+    config = copied_run / "run.toml"
+    config.write_bytes(config.read_bytes().replace(b'"causal"', b'"mine.py:Mine"'))
+    rows = metrics(copied_run)
+    for row, f1 in ((rows[19], 12.5), (rows[39], 87.25)):
+        row |= {"valid_loss": 2.0, "valid_f1": f1, "valid_time": 7, f"valid_{HOSTILE}": 1}
+    write_lines(copied_run / "metrics.jsonl", map(json.dumps, rows))
+    summary = copied_run / "summary.json"
+    if is_finished:
+        write_lines(summary, [json.dumps(read_json(summary) | rows[39])])
+    else:
+        summary.unlink()
+    lmkiln.report(copied_run)
+    page = opened(browser, copied_run / "report.html")
+    figures = dict(zip(page.locator("dt").all_inner_texts(), page.locator("dd").all_inner_texts(), strict=True))
+    assert figures["Validation f1"] == "87.25"
+    assert figures["Validation time"] == "7"
+    assert figures[f"Validation {HOSTILE}"] == "1"
+    assert page.locator('.by-time svg[aria-label="Validation f1"] circle').count() == 2
+    assert not page.locator("script, img").count()
 
 
 def test_a_live_run_of_a_million_steps_gives_a_small_page_with_every_event(kiln, copied_run):

@@ -78,7 +78,9 @@ def test_retries_that_did_not_help_are_not_kept(copied_run, monkeypatch):
 def test_a_run_that_moves_to_another_kind_of_device_is_fitted_to_it(copied_run):
     run = RunFolder(copied_run)
     plan = run.plan()
-    plan.setup.device, plan.setup.micro_batch_tokens, plan.setup.recompute_activations = "mps", 32, True
+    plan.setup.device = "mps"
+    plan.setup.micro_batch_tokens = 32
+    plan.setup.recompute_activations = True
     run.write_plan(plan)
     lmkiln.resume(copied_run, budget="41steps", device="cpu", launcher="inline")
     setup = setup_of(copied_run)
@@ -86,7 +88,9 @@ def test_a_run_that_moves_to_another_kind_of_device_is_fitted_to_it(copied_run):
 
 
 def test_parts_that_did_not_help_are_not_kept(copied_run):
-    before, shrinker, changes = setup_of(copied_run), Shrinker(RunFolder(copied_run)), []
+    before = setup_of(copied_run)
+    shrinker = Shrinker(RunFolder(copied_run))
+    changes = []
     with pytest.raises(lmkiln.LmkilnError, match="Smaller parts did not help"):
         for _ in range(10):
             changes.append(shrinker.shrink(Outcome("crash", phase="training", short_of_memory=True)))

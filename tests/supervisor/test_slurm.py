@@ -77,7 +77,7 @@ while not pathlib.Path("fail").exists():
     time.sleep(0.02)
 sys.exit(1)
 """
-TASK = "import sys; from lmkiln.supervisor import slurm; sys.executable = './python'; slurm.resume_in_job('run', [])"
+TASK = "import sys; from lmkiln.runtime import slurm; sys.executable = './python'; slurm.resume_in_job('run', [])"
 
 
 @pytest.fixture

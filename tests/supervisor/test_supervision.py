@@ -43,7 +43,8 @@ def test_long_honest_work_is_no_stall(kiln, text):
 
 def test_sleep_is_no_stall_and_costs_no_budget(kiln, text):
     options = [*TINY, "--budget", "6s", "--stall-timeout", "4", "--out", "run", "--json"]
-    running, log = kiln.start("train", "causal", text, *options), kiln.folder / "run/metrics.jsonl"
+    running = kiln.start("train", "causal", text, *options)
+    log = kiln.folder / "run/metrics.jsonl"
     wait_until(lambda: log.exists() and log.stat().st_size)
     family = [running.process, running.worker()]
     for process in family:

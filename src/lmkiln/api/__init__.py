@@ -3,7 +3,7 @@
 Options are keyword arguments, named like the flags: `batch_tokens=4096`, `model={"layers": 4}`.
 """
 
-from lmkiln.api import artifacts, inference, inspection, training
+from lmkiln.api import artifacts, evaluation, generation, inspection, prediction, training
 from lmkiln.supervisor.failures import explained
 
 batches = explained(inspection.batches)
@@ -18,10 +18,10 @@ demo = explained(training.demo)
 prepare = explained(training.prepare)
 resume = explained(training.resume)
 train = explained(training.train)
-evaluate = explained(inference.evaluate)
-generate = explained(inference.generate)
-predict = explained(inference.predict)
-score = explained(inference.score)
+evaluate = explained(evaluation.evaluate)
+generate = explained(generation.generate)
+predict = explained(prediction.predict)
+score = explained(evaluation.score)
 
 __all__ = [
     "batches",

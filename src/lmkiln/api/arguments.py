@@ -1,4 +1,4 @@
-"""Paths, lists of them, and the files that they name."""
+"""Turns the arguments of the public functions into paths, models and open files."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ from lmkiln.util.files import written
 
 Location = str | os.PathLike[str]
 Sources = Location | Sequence[Location]
-_MODEL_FILES: tuple[str, ...] = (
+_MODEL_FILES = (
     "*config.json",
     "*.safetensors*",
     "*.bin",
@@ -27,26 +27,39 @@ _MODEL_FILES: tuple[str, ...] = (
     "*.spm",
     "*.jinja",
     "lmkiln*.json",
+    "tokenizer.json",
+    "*tokens*.json",
+    "*vocab*.json",
+    "vocab.txt",
+    "merges.txt",
 )
-_MODEL_FILES += ("tokenizer.json", "*tokens*.json", "*vocab*.json", "vocab.txt", "merges.txt")
 
 
-def model_place(model: Location, code: Sequence[str] = (), tokenizer: str | None = None) -> str:
+def resolve_model(model: Location, code: Sequence[str] = (), tokenizer: str | None = None) -> str:
+    """Returns the model's folder or Hub name. It imports the user's `code`, and converts another trainer's file."""
     own_code.allow(code)
     with display(live=False) as sink:
         return imported(locate(os.fspath(model), "model"), tokenizer, Reporter(sink))
 
 
 def locations(sources: Sequence[Sources], required: bool = False) -> list[str]:
-    groups = ([each] if isinstance(each, str | os.PathLike) else each for each in sources)
-    found = [os.fspath(location) for group in groups for location in group]
+    """Returns paths, and lists of paths, as one flat list of strings."""
+    found: list[str] = []
+    for each in sources:
+        if isinstance(each, str | os.PathLike):
+            found.append(os.fspath(each))
+        else:
+            found += [os.fspath(location) for location in each]
     if required and not found:
         raise InputError("No data was given. Name files, folders or URLs.")
     return found
 
 
 def open_lines(name: str, stack: ExitStack, reporter: Reporter) -> Iterator[str]:
-    return read_lines(sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb")), name, reporter)
+    """Opens a file, or for - standard input, and returns its lines."""
+    if name == "-":
+        return read_lines(sys.stdin.buffer, name, reporter)
+    return read_lines(stack.enter_context(Path(name).open("rb")), name, reporter)
 
 
 def open_output(name: str | None, stack: ExitStack, inputs: Iterable[Location | None] = ()) -> BinaryIO | None:
@@ -64,4 +77,5 @@ def files_of_model(place: str) -> list[Path]:
 
 
 def files_of_corpus(corpus: Corpus | None) -> list[Path]:
+    """Lists the corpus's local files."""
     return [file.location for file in corpus.files if isinstance(file.location, Path)] if corpus else []

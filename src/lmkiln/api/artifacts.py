@@ -1,10 +1,10 @@
-"""Making files from text, runs and models."""
+"""The functions that make a file: an export from a model, a report from runs, and pairs from text."""
 
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from lmkiln.api.arguments import Location, Sources, files_of_corpus, locations, model_place, open_output
+from lmkiln.api.arguments import Location, Sources, files_of_corpus, locations, open_output, resolve_model
 from lmkiln.api.display import display
 from lmkiln.config.commands import ExportOptions, MineOptions, ReportOptions
 from lmkiln.config.loader import build
@@ -17,15 +17,18 @@ from lmkiln.util.events import Reporter
 from lmkiln.util.files import check_output, finish_publishing, read_json, set_aside
 from lmkiln.util.files.provenance import is_staged
 
+_MODULES_FOR_EXPORT = {"gguf": ("gguf", "accelerate"), "ctranslate2": ("ctranslate2",)}
+
 
 def export(model: Location, **options: Any) -> dict[str, Any]:
-    """Write a model `to` another runtime's format, at `out`, once the result has been checked against it."""
+    """Writes a model `to` another runtime's format, at `out`, once the result has been checked against it."""
     settings = build(ExportOptions, options)
     if not (settings.to and settings.out):
         raise InputError("Give the format and the place: lmkiln export MODEL --to gguf --out model.gguf")
-    for module in {"gguf": ("gguf", "accelerate")}.get(settings.to, (settings.to,)):
+    for module in _MODULES_FOR_EXPORT[settings.to]:
         require_extra(module, settings.to, f"--to {settings.to}")
-    place, out = model_place(model, tokenizer=settings.tokenizer), Path(settings.out).expanduser()
+    place = resolve_model(model, tokenizer=settings.tokenizer)
+    out = Path(settings.out).expanduser()
     check_output(out)
     finish_publishing(out)
     if out.exists() and not _is_export(out, settings.to):
@@ -37,6 +40,7 @@ def export(model: Location, **options: Any) -> dict[str, Any]:
 
 
 def _is_export(path: Path, format: str) -> bool:
+    """Tells whether the path holds an earlier export in this format, or nothing yet, so that it may be replaced."""
     if format == "gguf" and path.is_file():
         with path.open("rb") as file:
             return file.read(4) in (b"GGUF", b"")
@@ -48,12 +52,13 @@ def _is_export(path: Path, format: str) -> bool:
 
 
 def report(*runs: Sources, **options: Any) -> dict[str, Any]:
-    """Write the page of a live or finished run, or one that compares several."""
+    """Writes the page of a live or finished run, or one that compares several."""
     folders = [RunFolder.existing(name) for name in locations(runs)]
     if not folders:
         raise InputError("Name one run folder, or several to compare.")
     named = build(ReportOptions, options).out
-    out = Path(named or (folders[0].report if len(folders) == 1 else "report.html")).expanduser()
+    default = folders[0].report if len(folders) == 1 else "report.html"
+    out = Path(named or default).expanduser()
     if not named and out.is_file() and b" - lmkiln</title>" not in out.read_bytes():
         with display(live=False) as sink:
             Reporter(sink).notice(f"{out} is not a report of lmkiln's, so it is kept as {set_aside(out)}.")
@@ -62,7 +67,7 @@ def report(*runs: Sources, **options: Any) -> dict[str, Any]:
 
 
 def mine(*sources: Sources, **options: Any) -> dict[str, Any]:
-    """Find paraphrase pairs in plain text, and write them to `out` for `train simplify`."""
+    """Finds paraphrase pairs in plain text, and writes them to `out` for `train simplify`."""
     settings = build(MineOptions, options)
     for module in ("faiss", "rapidfuzz", "sentence_transformers", "sentencex"):
         require_extra(module, "mine", "lmkiln mine")

@@ -4,7 +4,7 @@ import re
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from rich.console import Console
@@ -12,12 +12,15 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.text import Text
 
 from lmkiln.config.units import format_count, format_seconds
-from lmkiln.util.events import Event
+from lmkiln.util.events import Event, Sink
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STRAY_BYTE = re.compile(r"[\udc80-\udcff]")  # As Python holds one in a file's name.
 _SECONDS_BETWEEN_LINES = 10
-_MOST_NOTICES = 40
+_MOST_NOTICES = 40  # Reading can give one notice a file, for thousands of files.
+_READING_PHASES = ("reading", "tokenizing", "")
+_STEPS_FOR_SPEED = 30  # The speed and the time left come from this many of the latest step events.
+# The loss and the progress stay on show through these phases.
 _WITHIN_TRAINING = (
     "training",
     "validating",
@@ -30,25 +33,30 @@ _WITHIN_TRAINING = (
 
 
 def printable(text: str) -> str:
-    """Text from data or a model must not be able to steer the terminal. A byte that is not UTF-8 shows as \\xe9."""
+    """Replaces control characters, so that text from data or a model can't steer the terminal.
+
+    A byte that is not UTF-8 shows as \\xe9.
+    """
     text = _STRAY_BYTE.sub(lambda found: f"\\x{ord(found[0]) - 0xDC00:x}", text)
     return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 class _Status:
-    """What the events so far add up to."""
+    """Holds the phase, the progress and the latest numbers, as the events so far give them."""
 
     def __init__(self) -> None:
-        self.phase, self.numbers = "", ""
+        self.phase = ""
+        self.numbers = ""
         self.fraction: float | None = None
-        self._recent: deque[Event] = deque(maxlen=30)
+        self._recent: deque[Event] = deque(maxlen=_STEPS_FOR_SPEED)
         self._valid = ""
 
     def update(self, event: Event) -> None:
         if event["kind"] == "phase":
             self.phase = event["name"]
             if self.phase not in _WITHIN_TRAINING:
-                self.fraction, self.numbers = None, ""
+                self.fraction = None
+                self.numbers = ""
                 self._recent.clear()
         elif event["kind"] == "progress" and event["fraction"] is not None:
             self.fraction = event["fraction"]
@@ -57,10 +65,13 @@ class _Status:
 
     def _on_step(self, step: Event) -> None:
         self._recent.append(step)
-        first, self.fraction = self._recent[0], step["fraction"]
-        self._valid = f"  valid {step['valid_loss']:.3f}" if "valid_loss" in step else self._valid
+        self.fraction = step["fraction"]
+        if "valid_loss" in step:
+            self._valid = f"  valid {step['valid_loss']:.3f}"
         self.numbers = f"step {step['step']:,}  loss {step['loss']:.3f}{self._valid}"
-        if (seconds := step["seconds"] - first["seconds"]) > 0:
+        first = self._recent[0]
+        seconds = step["seconds"] - first["seconds"]
+        if seconds > 0:
             left = (1 - step["fraction"]) * seconds / max(step["fraction"] - first["fraction"], 1e-12)
             if step["budget_seconds"]:  # Small data can end the run sooner.
                 left = min(left, step["budget_seconds"] - step["seconds"])
@@ -73,11 +84,17 @@ class _Status:
 
 
 class _Display:
+    """A sink for events, which updates a progress bar if it has one, and otherwise prints a line now and then."""
+
     def __init__(self, progress: Progress | None, show_phases: bool) -> None:
-        self._progress, self._show_phases, self._status = progress, show_phases, _Status()
+        self._progress = progress
+        self._show_phases = show_phases
+        self._status = _Status()
         self._task = progress.add_task("", total=None, percent="", numbers="") if progress else None
         self._phases_shown: set[str] = set()
-        self._line_at, self._notices, self._stepped = time.monotonic(), 0, False
+        self._last_line_at = time.monotonic()
+        self._reading_notices = 0
+        self._has_shown_a_step = False
 
     def __call__(self, event: Event) -> None:
         status = self._status
@@ -103,21 +120,22 @@ class _Display:
             self._line(f"[{status.phase}] {status.percent}  {status.numbers}".rstrip())
 
     def _line_is_due(self, event: Event) -> bool:
-        if event["kind"] == "step" and (not self._stepped or "valid_loss" in event):
-            self._stepped = True
+        if event["kind"] == "step" and (not self._has_shown_a_step or "valid_loss" in event):
+            self._has_shown_a_step = True
             return True
-        return time.monotonic() - self._line_at >= _SECONDS_BETWEEN_LINES
+        return time.monotonic() - self._last_line_at >= _SECONDS_BETWEEN_LINES
 
     def _notice(self, text: str) -> None:
-        # Reading can give one notice a file, for thousands of files.
-        self._notices += self._status.phase in ("reading", "tokenizing", "")
-        if self._notices < _MOST_NOTICES or self._status.phase not in ("reading", "tokenizing", ""):
+        is_reading = self._status.phase in _READING_PHASES
+        if is_reading:
+            self._reading_notices += 1
+        if not is_reading or self._reading_notices < _MOST_NOTICES:
             self._line(f"Notice: {text}", "bold yellow")
-        elif self._notices == _MOST_NOTICES:
+        elif self._reading_notices == _MOST_NOTICES:
             self._line("Further notices about files are not shown. A run keeps them in notices.jsonl.", "yellow")
 
     def _line(self, text: str, style: str = "") -> None:
-        self._line_at = time.monotonic()
+        self._last_line_at = time.monotonic()
         with suppress(OSError):  # A closed terminal or pipe is no reason to lose a run.
             if self._progress:
                 self._progress.console.print(Text(printable(text), style), soft_wrap=True)
@@ -126,8 +144,11 @@ class _Display:
 
 
 @contextmanager
-def display(*, live: bool = True) -> Iterator[Callable[[Event], None]]:
-    """Without `live`, only messages are shown, for commands whose results go to the same terminal."""
+def display(*, live: bool = True) -> Iterator[Sink]:
+    """Yields a sink that shows events.
+
+    Without `live`, only messages are shown, for commands whose results go to the same terminal.
+    """
     console = Console(stderr=True)
     if not (live and console.is_terminal and console.is_interactive and sys.stderr and sys.stderr.isatty()):
         yield _Display(None, show_phases=live)

@@ -1,4 +1,4 @@
-"""Looking at data, runs, the machine and the cache."""
+"""The functions that show data, runs, the machine and the cache."""
 
 import itertools
 import os
@@ -10,17 +10,14 @@ from typing import Any
 
 from lmkiln.api.arguments import Location, Sources, locations
 from lmkiln.api.display import display
-from lmkiln.config.commands import (
-    BatchesOptions,
-    RecordsOptions,
-)
+from lmkiln.config.commands import BatchesOptions, RecordsOptions
 from lmkiln.config.loader import build
 from lmkiln.data.cache import entries as data_cache
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.runs.claims import is_claimed
 from lmkiln.runs.folder import RunFolder
 from lmkiln.runs.locations import relocated
-from lmkiln.runs.report.history import read_course
+from lmkiln.runs.report.history import read_history
 from lmkiln.supervisor import slurm
 from lmkiln.supervisor.doctor import diagnose
 from lmkiln.training.jobs import open_data
@@ -29,9 +26,12 @@ from lmkiln.util.errors import InputError, did_you_mean
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import cache_folder
 
+_LOG_TAIL_BYTES = 4000
+_LOG_TAIL_LINES = 15
+
 
 def records(*sources: Sources, **options: Any) -> Iterator[dict[str, str]]:
-    """Each record as it is read: {"text": ...}."""
+    """Yields each record as it is read: {"text": ...}."""
     parts = []
     for text, last in record_pieces(sources, options):
         parts.append(text)
@@ -41,7 +41,9 @@ def records(*sources: Sources, **options: Any) -> Iterator[dict[str, str]]:
 
 
 def record_pieces(sources: Sequence[Sources], options: dict[str, Any]) -> Iterator[tuple[str, bool]]:
-    settings, dropped = build(RecordsOptions, options), Counter[str]()
+    """Yields each piece of each record's text, and whether it is the record's last."""
+    settings = build(RecordsOptions, options)
+    dropped: Counter[str] = Counter()
     with display(live=False) as sink:
         corpus = Corpus.find(locations(sources, required=True), settings.data, Reporter(sink))
         if corpus.holds_tokens:
@@ -57,53 +59,67 @@ def record_pieces(sources: Sequence[Sources], options: dict[str, Any]) -> Iterat
 
 
 def batches(run: Location, **options: Any) -> Iterator[dict[str, Any]]:
-    """Each row that a run trained on: {"step", "input_ids", "labels"}. `steps="0:10"` is the first ten steps."""
+    """Yields each row that a run trained on: {"step", "input_ids", "labels"}. `steps="0:10"` is the first ten steps."""
     settings = build(BatchesOptions, options)
-    steps = settings.steps
-    if not (bounds := re.fullmatch(r"(\d*):(\d*)", steps)) or int(bounds[1] or 0) > float(bounds[2] or "inf"):
-        raise InputError(f"--steps {steps} is not START:END. The first ten steps are 0:10.")
+    start, end = _step_range(settings.steps)
     folder = RunFolder.existing(os.fspath(run))
     if (plan := folder.plan()) is None:
         raise InputError(f"The run in {run} has not taken a step yet.")
     own_code.allow(settings.code or own_code.remembered(folder.path))
     with display(live=False) as sink:
         task = open_data(folder, relocated(folder), Reporter(sink), read_only=True)
-        for row in itertools.islice(folder.steps(), int(bounds[1] or 0), int(bounds[2]) if bounds[2] else None):
+        for row in itertools.islice(folder.steps(), start, end):
             batch = task.batches.batch(plan, row["position"], row["blocks"], row["length"])
             arrays = {"input_ids": batch.input_ids, "labels": batch.labels, **batch.extra}
             for index in range(len(batch.labels)):
                 yield {"step": row["step"], **{name: array[index].tolist() for name, array in arrays.items()}}
 
 
+def _step_range(text: str) -> tuple[int, int | None]:
+    """Parses START:END, either of which may be left out."""
+    if bounds := re.fullmatch(r"(\d*):(\d*)", text):
+        start = int(bounds[1] or 0)
+        end = int(bounds[2]) if bounds[2] else None
+        if end is None or start <= end:
+            return start, end
+    raise InputError(f"--steps {text} is not START:END. The first ten steps are 0:10.")
+
+
 def status(run: Location) -> dict[str, Any]:
-    """Whether a run is going on, how far it has come, and any Slurm job's state and latest output."""
+    """Returns whether a run is going on, how far it has come, and any Slurm job's state and latest output."""
     folder = RunFolder.existing(os.fspath(run))
-    job, last = slurm.job_of(folder) or {}, read_course(folder).last
-    state = (
-        "running"
-        if is_claimed(folder.path)
-        else "queued"
-        if job.get("is_live")
-        else "finished"
-        if folder.is_finished()
-        else "stopped"
-    )
+    job = slurm.job_of(folder) or {}
+    last = read_history(folder).last_step
+    if is_claimed(folder.path):
+        state = "running"
+    elif job.get("is_live"):
+        state = "queued"
+    elif folder.is_finished():
+        state = "finished"
+    else:
+        state = "stopped"
     if job and Path(job["log"]).exists():
-        with Path(job["log"]).open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 4000))
-            job["output"] = "\n".join(file.read().decode(errors="replace").splitlines()[-15:])
+        job["output"] = _last_lines(Path(job["log"]))
     reached: dict[str, Any] = {name: last[name] for name in ("step", "tokens", "seconds", "loss") if name in last}
     return {"run": str(folder.path), "state": state, "budget": folder.options().budget, **reached, **job}
 
 
+def _last_lines(log: Path) -> str:
+    with log.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - _LOG_TAIL_BYTES))
+        lines = file.read().decode(errors="replace").splitlines()
+    return "\n".join(lines[-_LOG_TAIL_LINES:])
+
+
 def doctor() -> dict[str, Any]:
-    """Try the devices, compiler, memory, disk, cache and a collective. Each check that fails has a remedy."""
+    """Tries the devices, compiler, memory, disk, cache and a collective. Each check that fails has a remedy."""
     with display() as sink:
         return diagnose(sink)
 
 
 def cache(action: str = "list", *names: str) -> dict[str, Any]:
-    """List the cache's entries, or with "clear" delete the named ones, or all."""
+    """Lists the cache's entries, or with "clear" deletes the named ones, or all."""
     if action not in ("list", "clear"):
         raise InputError(f"`lmkiln cache` can list or clear, not {action}.{did_you_mean(action, ['list', 'clear'])}")
     if action == "clear":

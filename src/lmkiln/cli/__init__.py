@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
+from lmkiln import __version__
+from lmkiln.cli import catalog, completion
 from lmkiln.cli.signals import unwinding_on_signals
 from lmkiln.cli.streams import flush_streams, open_streams, print_error
 from lmkiln.supervisor.failures import explaining
@@ -12,6 +14,7 @@ from lmkiln.util.errors import LmkilnError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status."""
     open_streams()
     status = 0
     try:
@@ -30,15 +33,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(words: list[str]) -> int:
-    from lmkiln.cli import completion
+    """Imports the parser and the commands late, so that what needs neither answers at once."""
+    first, *rest = words or ["--help"]
+    if first in ("-h", "--help", "help"):
+        print(catalog.overview())
+        raise SystemExit(0)
+    if first == "--version":
+        print(f"lmkiln {__version__}")
+        raise SystemExit(0)
+    if first == "--completion":
+        print(completion.script(" ".join(rest)))
+        return 0
+    if first == "--complete":
+        print(*completion.completions(rest), sep="\n")
+        return 0
     from lmkiln.cli.parser import parse
 
-    if words[:1] == ["--completion"]:
-        print(completion.script(" ".join(words[1:])))
-        return 0
-    if words[:1] == ["--complete"]:
-        print(*completion.completions(words[1:]), sep="\n")
-        return 0
     invocation = parse(words)
     from lmkiln.cli.commands import run
 

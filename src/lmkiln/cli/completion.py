@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from lmkiln.cli.parser import COMMANDS, choices_of, flags_of
-from lmkiln.config.loader import fields_of, flag
-from lmkiln.tasks import TASKS
+from lmkiln.cli.catalog import COMMANDS
 from lmkiln.util.errors import InputError
 
 _SCRIPTS = {
@@ -24,28 +22,37 @@ complete -c lmkiln -a '(__lmkiln)'""",
 
 
 def script(shell: str) -> str:
+    """Returns the code that sets up completion in this shell."""
     if shell not in _SCRIPTS:
         raise InputError(f"--completion takes the shell's name: {', '.join(_SCRIPTS)}.")
     return _SCRIPTS[shell]
 
 
 def completions(words: Sequence[str]) -> list[str]:
+    """Returns what the last of these words, which is being typed, could become."""
     *before, typed = words or [""]
     return [word for word in _candidates(before, typed) if word.startswith(typed)]
 
 
 def _candidates(before: list[str], typed: str) -> Sequence[str]:
+    """Imports only as much as the answer needs, since a person waits for it."""
     if not before:
         return list(COMMANDS)
-    if before[0] not in COMMANDS:
+    name, *arguments = before
+    if name not in COMMANDS:
         return []
+    command = COMMANDS[name]
+    if not arguments and not typed.startswith("-"):
+        if command.takes_task:
+            from lmkiln.tasks import TASKS
+
+            return list(TASKS)
+        return ["clear"] if name == "cache" else []
+
+    from lmkiln.cli.flags import flags_of
+    from lmkiln.cli.help_pages import flags_for_task
+
+    flags = flags_for_task(name, arguments[0]) if command.takes_task and arguments else flags_of(command)
     if typed.startswith("-"):
-        return flags_of(before[0])
-    if len(before) == 1:
-        return {"train": list(TASKS), "prepare": list(TASKS), "cache": ["clear"]}.get(before[0], [])
-    return [
-        each
-        for key, info in fields_of(COMMANDS[before[0]].options)
-        if flag(key) == before[-1]
-        for each in choices_of(info.annotation)
-    ]
+        return [spelling for flag in flags for spelling in flag.spellings]
+    return [choice for flag in flags if flag.name == arguments[-1] for choice in flag.choices]

@@ -5,11 +5,13 @@ from contextlib import suppress
 from typing import Any
 
 from lmkiln.api.display import printable
-from lmkiln.api.inference import open_conversation
+from lmkiln.api.generation import open_conversation
 
 
 def converse(model: str, options: dict[str, Any]) -> None:
-    reply, messages = open_conversation(model, options), list[dict[str, str]]()
+    """Reads the user's messages and prints the model's replies, until the input ends."""
+    reply = open_conversation(model, options)
+    messages: list[dict[str, str]] = []
     with suppress(ImportError):
         import readline  # noqa: F401  # Gives `input` editing and history.
     print("Type a message. /new starts again, and Ctrl-D ends.", file=sys.stderr)

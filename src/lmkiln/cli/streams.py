@@ -31,6 +31,7 @@ def flush_streams() -> None:
 
 
 def print_error(message: str) -> None:
+    """Prints on standard error, if that can be written."""
     from lmkiln.api.display import printable
 
     with suppress(OSError):  # The exit status still tells.

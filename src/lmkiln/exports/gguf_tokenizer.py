@@ -1,4 +1,4 @@
-"""A tokenizer as llama.cpp stores it: byte-level BPE, or SentencePiece's BPE."""
+"""Writes a tokenizer as llama.cpp stores it: byte-level BPE, or SentencePiece's BPE."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from lmkiln.data.tokenizers.chat_template import ChatFormat, template_of
 from lmkiln.data.tokenizers.tokenizer import SPLIT_PATTERN, TextTokenizer
 from lmkiln.util.files import read_json
 
-Content = dict[str, Any]  # Of tokenizer.json.
+TokenizerJson = dict[str, Any]
 
 _QWEN2_PATTERN = SPLIT_PATTERN.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
 # The steps of a pre-tokenizer, and llama.cpp's name for them.
@@ -23,31 +23,35 @@ _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
 
 def is_supported(tokenizer: TextTokenizer) -> bool:
+    """Tells whether llama.cpp would split text as this tokenizer does."""
     content = read_json(tokenizer.folder / "tokenizer.json")
     return content["model"]["type"] == "BPE" and bool(_split_name(content) or _prepend_scheme(content))
 
 
-def _steps(content: Content, stage: str, members: str) -> list[dict[str, Any]]:
-    return list(content[stage].get(members, [content[stage]])) if content[stage] else []
+def _steps(content: TokenizerJson, stage: str, members: str) -> list[dict[str, Any]]:
+    """Returns the steps of the normalizer or the pre-tokenizer, which may be nothing, one step or a sequence."""
+    if not content[stage]:
+        return []
+    return list(content[stage].get(members, [content[stage]]))
 
 
-def _split_name(content: Content) -> str | None:
-    """Of a byte-level tokenizer that llama.cpp can follow."""
+def _split_name(content: TokenizerJson) -> str | None:
+    """Returns llama.cpp's name for a byte-level pre-tokenizer, or None if it has none like this."""
 
     def described(step: dict[str, Any]) -> str:
         if step["type"] == "ByteLevel" and not step.get("add_prefix_space"):
             return "ByteLevel with its own split" if step.get("use_regex", True) else "ByteLevel"
-        return str(
-            step["pattern"].get("Regex") if step["type"] == "Split" else "Digits" * step.get("individual_digits", False)
-        )
+        if step["type"] == "Split":
+            return str(step["pattern"].get("Regex"))
+        return "Digits" if step.get("individual_digits") else ""
 
     if _steps(content, "normalizer", "normalizers") not in ([], [{"type": "NFC"}]):
         return None
     return _SPLITS.get(tuple(map(described, _steps(content, "pre_tokenizer", "pretokenizers"))))
 
 
-def _prepend_scheme(content: Content) -> str | None:
-    """Of a SentencePiece tokenizer that llama.cpp can follow: where a text gets a space in front."""
+def _prepend_scheme(content: TokenizerJson) -> str | None:
+    """Returns where a SentencePiece tokenizer puts a space before text, or None unless llama.cpp can follow it."""
     model = content["model"]
     if not (model.get("byte_fallback") and model["vocab"].keys() >= _BYTE_PIECES):
         return None
@@ -60,20 +64,24 @@ def _prepend_scheme(content: Content) -> str | None:
 
 
 def add_tokenizer(writer: Any, tokenizer: TextTokenizer, size: int) -> None:
+    """Adds the tokenizer to a `gguf.GGUFWriter`, with its vocabulary padded to `size`."""
     from gguf import TokenType
 
-    content, template = read_json(tokenizer.folder / "tokenizer.json"), template_of(tokenizer.folder)
+    content = read_json(tokenizer.folder / "tokenizer.json")
+    template = template_of(tokenizer.folder)
     spellings = [tokenizer.spelling(number) for number in range(size)]
     merges = [each.split(" ") if isinstance(each, str) else each for each in content["model"]["merges"]]
-    kinds = [TokenType.NORMAL if each else TokenType.UNUSED for each in spellings]
+    token_types = [TokenType.NORMAL if each else TokenType.UNUSED for each in spellings]
     for token in content["added_tokens"]:
-        kinds[token["id"]] = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
+        token_types[token["id"]] = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
     if scheme := _prepend_scheme(content):
         writer.add_tokenizer_model("llama")
         writer.add_token_scores(_scores(spellings, merges))
         # llama.cpp puts the space after every special token too, or nowhere. A chat is full of such tokens.
         writer.add_add_space_prefix(scheme == "always" or (scheme == "first" and not template))
-        kinds = [TokenType.BYTE if each in _BYTE_PIECES else kind for each, kind in zip(spellings, kinds, strict=True)]
+        for number, spelling in enumerate(spellings):
+            if spelling in _BYTE_PIECES:
+                token_types[number] = TokenType.BYTE
         if tokenizer.unknown_id is not None:
             writer.add_unk_token_id(tokenizer.unknown_id)
     else:
@@ -81,7 +89,7 @@ def add_tokenizer(writer: Any, tokenizer: TextTokenizer, size: int) -> None:
         writer.add_tokenizer_pre(_split_name(content))
         writer.add_token_merges(list(map(" ".join, merges)) or ["ĀĀ ĀĀ"])  # It insists on one. This can never apply.
     writer.add_token_list([each or f"[PAD{number}]" for number, each in enumerate(spellings)])
-    writer.add_token_types(kinds)
+    writer.add_token_types(token_types)
     writer.add_bos_token_id(tokenizer.start_id)
     writer.add_eos_token_id(tokenizer.end_id)
     writer.add_add_bos_token(len(tokenizer.prompt_ids("a")) > len(tokenizer.ids(["a"])[0]))
@@ -91,7 +99,7 @@ def add_tokenizer(writer: Any, tokenizer: TextTokenizer, size: int) -> None:
 
 
 def _scores(spellings: list[str], merges: list[list[str]]) -> list[float]:
-    """SentencePiece first joins the pair whose piece has the highest score, so scores follow the merges' order."""
+    """Returns scores that follow the merges' order, since SentencePiece first joins the highest-scoring piece."""
     ranks: dict[str, int] = {}
     for rank, pair in enumerate(merges):
         ranks.setdefault("".join(pair), rank)

@@ -1,8 +1,9 @@
-"""Decoders for llama.cpp. Its own converter knows a tokenizer only by a hash, and so rejects every new one."""
+"""Writes decoders for llama.cpp, whose own converter knows a tokenizer only by a hash, and so rejects a new one."""
 
 import io
 from contextlib import redirect_stderr
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from lmkiln.models.builder import Model
 from lmkiln.models.configs import Config, context_of, own_class_of, shape_of
 from lmkiln.models.kind import ModelKind
 
-WEIGHT_TYPES = ("f16", "q8_0", "f32")
+WEIGHT_TYPES = ("f16", "q8_0", "f32")  # The first is the default.
+_Q8_BLOCK = 32  # Q8_0 quantizes a row in blocks of this many weights.
 _LLAMA_ROPE_TYPES = ("default", "llama3", "linear")
 _ROPE_DIVISORS = "rope_freqs.weight"
 _ACTIVATIONS = {
@@ -26,7 +28,8 @@ _ACTIVATIONS = {
 }
 
 
-def obstacle(config: Config, tokenizer: TextTokenizer, model_kind: ModelKind) -> str | None:
+def why_unsupported(config: Config, tokenizer: TextTokenizer, model_kind: ModelKind) -> str | None:
+    """Returns the reason why this format can't hold the model, or None if it can."""
     if not model_kind.generates or config.model_type not in _ACTIVATIONS or own_class_of(config):
         families = ", ".join(_ACTIVATIONS)
         return f"lmkiln writes it for decoders ({families}), and this is a {own_class_of(config) or config.model_type}"
@@ -52,20 +55,39 @@ def _rope_type(config: Config) -> str:
 
 
 def _rope_divisors(model: Model) -> np.ndarray:
-    """llama.cpp takes scaled rotary positions as a number to divide each plain frequency by."""
+    """Returns the number to divide each plain frequency by, which is how llama.cpp takes scaled rotary positions."""
     scaled = model.model.rotary_emb.inv_freq.double().numpy()
     plain = model.config.rope_parameters["rope_theta"] ** -(np.arange(len(scaled)) / len(scaled))
     return np.asarray(plain / scaled, np.float32)
 
 
-def write(place: str, model: Model, tokenizer: TextTokenizer, model_kind: ModelKind, kind: str, file: Path) -> None:
+def write(model: Model, tokenizer: TextTokenizer, model_kind: ModelKind, weight_type: str, file: Path) -> None:
+    """Writes the model and its tokenizer as one GGUF file."""
     import gguf
 
-    config, shape = model.config, shape_of(model.config, model_kind)
+    config = model.config
     writer = gguf.GGUFWriter(file, config.model_type)
     writer.add_string("general.quantized_by", "lmkiln")
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "f32" else f"MOSTLY_{kind.upper()}"])
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if weight_type == "f32" else f"MOSTLY_{weight_type.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_shape(writer, config, model_kind)
+    gguf_tokenizer.add_tokenizer(writer, tokenizer, config.vocab_size)
+    if _rope_type(config) != "default":
+        writer.add_tensor(_ROPE_DIVISORS, _rope_divisors(model))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], shape_of(config, model_kind).layers)
+    for name, parameter in model.named_parameters():
+        array = _in_llama_cpp_layout(name, parameter.detach(), config).contiguous().numpy()
+        data_type = gguf.GGMLQuantizationType[_stored_type(name, array, weight_type).upper()]
+        gguf_name = str(names.get_name(name, (".weight", ".bias")))
+        writer.add_tensor(gguf_name, gguf.quantize(array, data_type), raw_dtype=data_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_shape(writer: Any, config: Config, model_kind: ModelKind) -> None:
+    shape = shape_of(config, model_kind)
     writer.add_context_length(context_of(config))
     writer.add_embedding_length(shape.width)
     writer.add_block_count(shape.layers)
@@ -74,32 +96,23 @@ def write(place: str, model: Model, tokenizer: TextTokenizer, model_kind: ModelK
     writer.add_vocab_size(config.vocab_size)
     if config.model_type == "gpt2":
         writer.add_layer_norm_eps(config.layer_norm_epsilon)
-    else:
-        head_size = getattr(config, "head_dim", None) or shape.width // shape.heads
-        writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_key_length(head_size)
-        writer.add_value_length(head_size)
-        writer.add_rope_dimension_count(head_size)
-        writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    gguf_tokenizer.add_tokenizer(writer, tokenizer, config.vocab_size)
-    if _rope_type(config) != "default":
-        writer.add_tensor(_ROPE_DIVISORS, _rope_divisors(model))
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], shape.layers)
-    for name, parameter in model.named_parameters():
-        array = _as_llama_cpp_wants(name, parameter.detach(), config).contiguous().numpy()
-        # Q8_0 works in blocks of 32.
-        stored = (
-            "f32" if array.ndim == 1 or "wpe" in name else "f16" if kind == "q8_0" and array.shape[1] % 32 else kind
-        )
-        data_type = gguf.GGMLQuantizationType[stored.upper()]
-        writer.add_tensor(
-            str(names.get_name(name, (".weight", ".bias"))), gguf.quantize(array, data_type), raw_dtype=data_type
-        )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+        return
+    head_size = getattr(config, "head_dim", None) or shape.width // shape.heads
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(head_size)
+    writer.add_value_length(head_size)
+    writer.add_rope_dimension_count(head_size)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+
+
+def _stored_type(name: str, array: np.ndarray, weight_type: str) -> str:
+    """Returns the type for one tensor. Vectors and GPT-2's position table stay in f32."""
+    if array.ndim == 1 or "wpe" in name:
+        return "f32"
+    if weight_type == "q8_0" and array.shape[1] % _Q8_BLOCK:
+        return "f16"
+    return weight_type
 
 
 def is_ours(file: Path) -> bool:
@@ -108,8 +121,8 @@ def is_ours(file: Path) -> bool:
         return b"lmkiln" in opened.read(256)
 
 
-def _as_llama_cpp_wants(name: str, weight: torch.Tensor, config: Config) -> torch.Tensor:
-    if config.model_type == "gpt2" and weight.ndim == 2 and ".c_" in name:
+def _in_llama_cpp_layout(name: str, weight: torch.Tensor, config: Config) -> torch.Tensor:
+    if config.model_type == "gpt2" and weight.ndim == 2 and ".c_" in name:  # Its Conv1D layers are stored transposed.
         return weight.T
     if config.model_type == "llama" and ("q_proj" in name or "k_proj" in name):  # It rotates neighbours, not halves.
         return torch.unflatten(weight, 0, (-1, 2, config.head_dim // 2)).transpose(1, 2).reshape(weight.shape)
@@ -117,7 +130,7 @@ def _as_llama_cpp_wants(name: str, weight: torch.Tensor, config: Config) -> torc
 
 
 def log_probabilities(file: Path, probe: Probe) -> np.ndarray:
-    """Through transformers' own reader, which knows the model only from the file."""
+    """Scores the probe's rows through transformers' GGUF reader, which knows the model only from the file."""
     import gguf
 
     # It takes these sizes to be the family's usual ones, unless it is told.

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lmkiln.util.errors import InputError, did_you_mean
+from lmkiln.util.errors import InputError, did_you_mean, first_line
 from lmkiln.util.files import finish_publishing
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.+-]*(/\w[\w.+-]*)*)?")  # OWNER/NAME@REVISION
 
 
 def locate(name: str, what: str) -> str:
-    """A local path, or a Hub name for `snapshots` to fetch. Raises at once for what can only be a wrong path."""
+    """Returns a local path, or a Hub name for `snapshots` to fetch. What can only be a wrong path is an error."""
     path = Path(name).expanduser()
     for folder in (path, path / "model"):
         with suppress(OSError):  # In a read-only folder, the files stay as the kill left them.
@@ -41,7 +41,7 @@ def explain_loading(place: str, what: str) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:  # tokenizers and safetensors raise plain Exception.
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+        cause = first_line(error) or type(error).__name__
         if "trust_remote_code" in str(error):
             fix = "It needs its own code to run, which lmkiln never does. Choose a stock architecture."
         elif "sentencepiece" in str(error).lower():

@@ -1,4 +1,4 @@
-"""Checkpoints: staged, checksummed and renamed. An old one is deleted only after a new one has verified."""
+"""Saves and finds checkpoints. Each is staged, checksummed and renamed, and verified before an old one is deleted."""
 
 import errno
 import os
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
+_SAMPLED_WEIGHTS = 64  # From each frozen tensor. Hashing all of a large base model would slow every start.
 Groups = Mapping[str, Mapping[str, "Tensor"]]  # A file's name, then its tensors by name.
 
 
@@ -42,23 +43,26 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """A run's checkpoints: one folder for each step that was saved."""
+
     folder: Path
     reporter: Reporter
 
     def paths(self) -> list[Path]:
-        """Newest first."""
+        """Returns the checkpoints' folders, newest first, without verifying them."""
         if not os.path.lexists(self.folder):
             return []
         try:
             found = [path for path in self.folder.iterdir() if re.fullmatch(r"step-[0-9]+", path.name)]
         except OSError as error:  # Such as a link to a disk that isn't mounted.
             raise _unreadable(self.folder, error) from None
-        return sorted(found, key=lambda path: int(path.name[5:]), reverse=True)
+        return sorted(found, key=step_of, reverse=True)
 
     def has(self, step: int) -> bool:
         return (self.folder / f"step-{step:08}" / "state.json").exists()
 
     def save(self, state: TrainState, write_tensors: Callable[[Path], None], keep: int) -> None:
+        """Saves a checkpoint, whose tensors `write_tensors` puts in the folder it is given, and keeps the newest."""
         target = self.folder / f"step-{state.step:08}"
         self.folder.mkdir(exist_ok=True)
         if self.has(state.step):  # No step since, so the tensors are the same.
@@ -69,21 +73,26 @@ class Checkpoints:
         with staged_folder(target) as staging:
             write_tensors(staging)
             _write_state(staging, state, {path.name: checksum(path) for path in staging.iterdir()})
-        if isinstance(problem := _verified(target), str):
+        problem = _verified(target)
+        if isinstance(problem, str):
             raise LmkilnError(f"The checkpoint {target} did not verify once written: {problem}. Check the disk.")
         for path in self.paths()[keep:]:
             remove(path)
 
     def whole(self, newest_first: bool = True) -> Iterator[Checkpoint]:
-        for path in self.paths()[:: 1 if newest_first else -1]:
-            if isinstance(found := _verified(path), Checkpoint):
+        """Yields the checkpoints that verify, and changes nothing."""
+        paths = self.paths()
+        for path in paths if newest_first else reversed(paths):
+            found = _verified(path)
+            if isinstance(found, Checkpoint):
                 yield found
 
     def recover(self) -> Checkpoint | None:
-        """The newest that verifies. Newer, damaged ones are set aside, where they can still be looked at."""
+        """Returns the newest that verifies. Newer, damaged ones are set aside, where they can still be looked at."""
         remove_leftovers(self.folder)
         for path in self.paths():
-            if isinstance(found := _verified(path), Checkpoint):
+            found = _verified(path)
+            if isinstance(found, Checkpoint):
                 return found
             set_aside(path, f"damaged-{path.name}")
             fallback = "the one before it" if self.paths() else "the start, as there is no earlier one"
@@ -91,9 +100,11 @@ class Checkpoints:
         return None
 
     def check_room(self, checkpoint_bytes: int, model_bytes: int, keep: int) -> None:
-        """Looks at the volume that the run is really on."""
+        """Gives a notice if the volume that the run is on will be too small for it."""
         free = shutil.disk_usage(self.folder.parent).free
-        needed = (keep + 1 - min(keep, len(self.paths()))) * checkpoint_bytes + 2 * model_bytes
+        # A new checkpoint or model is written before the old one is deleted.
+        checkpoints_to_come = keep + 1 - min(keep, len(self.paths()))
+        needed = checkpoints_to_come * checkpoint_bytes + 2 * model_bytes
         if free < needed:
             self.reporter.notice(
                 f"The disk of {self.folder.parent} has {format_bytes(free)} free, and this run will need "
@@ -101,12 +112,19 @@ class Checkpoints:
             )
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def frozen_hash(model: "Module") -> str | None:
-    samples = [x.flatten()[:: x.numel() // 64 + 1].tolist() for x in model.parameters() if not x.requires_grad]
+    """Returns a hash of the weights that aren't trained, or None if all are."""
+    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
+    samples = [each.flatten()[:: each.numel() // _SAMPLED_WEIGHTS + 1].tolist() for each in frozen]
     return name_for(samples) if samples else None
 
 
 def refuse_other_base(state: TrainState, frozen: str | None) -> None:
+    """Raises an error unless the frozen weights are those that the checkpoint was trained with."""
     if state.frozen != frozen:
         raise InputError(
             "The weights of --base have changed since this run started, and its checkpoints hold only what it "
@@ -120,7 +138,7 @@ def _write_state(folder: Path, state: TrainState, checksums: dict[str, str]) -> 
 
 
 def _verified(path: Path) -> Checkpoint | str:
-    """The checkpoint, or what is damaged in it. One that only can't be read for now is an error."""
+    """Returns the checkpoint, or says what is damaged in it. One that only can't be read for now is an error."""
     try:
         record = read_json(path / "state.json")
         if record.pop("checksum") != name_for(record):
@@ -148,6 +166,7 @@ def _unreadable(path: Path, error: OSError) -> InputError:
 
 @contextmanager
 def explain_writing(folder: Path) -> Iterator[None]:
+    """Turns a failure to save into an error that says what is safe, and how to go on."""
     try:
         yield
     except (OSError, SafetensorError) as error:

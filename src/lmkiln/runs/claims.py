@@ -1,4 +1,4 @@
-"""One live run to a folder. A claim ends with its process, however that ends."""
+"""Keeps a folder to one live run. A claim ends with its process, however that ends."""
 
 import os
 import socket
@@ -15,28 +15,34 @@ import psutil
 from lmkiln.util.errors import InputError
 from lmkiln.util.files import read_json, remove, write_json
 
-_HEARTBEAT_SECONDS, _STALE_SECONDS = 10, 60
+_HEARTBEAT_SECONDS = 10
+_STALE_SECONDS = 60  # A claim from another machine lapses after this long without a heartbeat.
+_START_TIME_TOLERANCE = 2  # The start time tells a process from a later one with its id, but is not exact.
 
 
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
-    """The system's lock settles it where locks work. The owner file names the holder, and settles it elsewhere."""
-    lock, owner_file = filelock.FileLock(folder / ".lock"), folder / ".owner"
+    """Holds the folder within the block, or raises an error if a live run holds it.
+
+    The system's lock decides where locks work. The owner file names the holder, and decides elsewhere.
+    """
+    lock = filelock.FileLock(folder / ".lock")
+    owner_file = folder / ".owner"
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
         if not isinstance(lock, filelock.SoftFileLock):
             raise _in_use(folder, _live_owner(owner_file)) from None
-    except (OSError, NotImplementedError):
+    except (OSError, NotImplementedError):  # This file system has no locks.
         pass
     released = threading.Event()
     try:
         # Some network file systems honour a lock only on the machine that took it.
-        if (owner := _live_owner(owner_file)) and (not lock.is_locked or owner["host"] != socket.gethostname()):
+        owner = _live_owner(owner_file)
+        if owner and (not lock.is_locked or owner["host"] != socket.gethostname()):
             raise _in_use(folder, owner)
-        me = {"host": socket.gethostname(), "pid": os.getpid(), "started": psutil.Process().create_time()}
-        write_json(owner_file, me | {"folder": str(folder.resolve()), "inode": folder.stat().st_ino})
-        threading.Thread(target=_beat, args=(owner_file, released), daemon=True, name="heartbeat").start()
+        write_json(owner_file, _this_process_as_owner(folder))
+        threading.Thread(target=_keep_fresh, args=(owner_file, released), daemon=True, name="heartbeat").start()
         try:
             yield
         finally:
@@ -50,13 +56,24 @@ def is_claimed(folder: Path) -> bool:
     return _live_owner(folder / ".owner") is not None
 
 
-def _beat(owner_file: Path, released: threading.Event) -> None:
+def _this_process_as_owner(folder: Path) -> dict[str, Any]:
+    return {
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "started": psutil.Process().create_time(),
+        "folder": str(folder.resolve()),
+        "inode": folder.stat().st_ino,
+    }
+
+
+def _keep_fresh(owner_file: Path, released: threading.Event) -> None:
     while not released.wait(_HEARTBEAT_SECONDS):
         with suppress(OSError):
             os.utime(owner_file)
 
 
 def _live_owner(owner_file: Path) -> dict[str, Any] | None:
+    """Returns the owner file's content if its process is still alive."""
     with suppress(OSError, ValueError, KeyError, psutil.Error):
         owner: dict[str, Any] = read_json(owner_file)
         if _is_a_copy(owner, owner_file.parent):
@@ -64,13 +81,17 @@ def _live_owner(owner_file: Path) -> dict[str, Any] | None:
         if owner["host"] != socket.gethostname():
             return owner if time.time() - owner_file.stat().st_mtime < _STALE_SECONDS else None
         process = psutil.Process(owner["pid"])
-        if abs(process.create_time() - owner["started"]) < 2 and process.status() != psutil.STATUS_ZOMBIE:
+        is_same_process = abs(process.create_time() - owner["started"]) < _START_TIME_TOLERANCE
+        if is_same_process and process.status() != psutil.STATUS_ZOMBIE:
             return owner
     return None
 
 
 def _is_a_copy(owner: dict[str, Any], folder: Path) -> bool:
-    """Either fact shows the claimed folder: it may be mounted elsewhere, or where inode numbers don't last."""
+    """Tells whether the owner file came here with a copy of the claimed folder.
+
+    Both path and inode must differ, since the same folder may be mounted elsewhere, or where inodes don't last.
+    """
     return "inode" in owner and owner["inode"] != folder.stat().st_ino and owner["folder"] != str(folder.resolve())
 
 

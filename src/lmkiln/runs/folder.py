@@ -1,4 +1,4 @@
-"""The files of a run."""
+"""Names the files of a run's folder, and reads and writes its options and its plan."""
 
 import json
 import os
@@ -19,6 +19,7 @@ from lmkiln.util.errors import InputError, did_you_mean
 from lmkiln.util.files import read_json, reading, remove, write_json, write_text
 from lmkiln.util.files.provenance import RUN_MARKER, RUN_NAMES, is_run
 
+UNRECORDED_OPTIONS = {"out", "dry_run", "code"}  # These belong to one command, and not to its run.
 _RESTORE_IT = "Restore it, or give another --out."
 
 
@@ -28,6 +29,7 @@ class RunFolder:
 
     @classmethod
     def existing(cls, name: str | Path) -> "RunFolder":
+        """Returns the run that the user named, or raises an error if there is none that this version can read."""
         run = cls(Path(name).expanduser())
         if not run.started:
             hint = did_you_mean(str(name), (str(file.parent) for file in run.path.parent.glob("*/run.toml")))
@@ -37,11 +39,16 @@ class RunFolder:
 
     @property
     def started(self) -> bool:
+        """Tells whether the folder has a run.toml, which may be a run's or the user's own."""
         return self.config.is_file()
 
     @property
     def config(self) -> Path:
         return self.path / "run.toml"
+
+    @property
+    def _plan_file(self) -> Path:
+        return self.path / "plan.json"
 
     @property
     def marker(self) -> Path:
@@ -65,10 +72,12 @@ class RunFolder:
 
     @property
     def data_identity(self) -> Path:
+        """Returns the file that records which data the run trains on."""
         return self.path / "data.json"
 
     @property
     def hub_commits(self) -> Path:
+        """Returns the file that records the commits of the run's Hub models."""
         return self.path / "hub.json"
 
     @property
@@ -76,10 +85,12 @@ class RunFolder:
         return self.path / "worker.log"
 
     def log_of(self, rank: int) -> Path:
+        """Returns the file that holds the standard error of this rank's worker."""
         return self.path / f"worker-{rank}.log" if rank else self.log
 
     @property
     def history(self) -> Path:
+        """Returns the log of samples, memory, resumptions and changes of the budget."""
         return self.path / "history.jsonl"
 
     @property
@@ -134,7 +145,8 @@ class RunFolder:
         return build(AllOptions, read_config(AllOptions, self.config))
 
     def write_options(self, options: TrainOptions) -> None:
-        asked = options.model_dump(exclude_unset=True, exclude={"out", "dry_run", "code"})
+        """Writes run.toml, with the budget and the options that the user gave."""
+        asked = options.model_dump(exclude_unset=True, exclude=UNRECORDED_OPTIONS)
         asked["budget"] = options.budget
         fields = asked.get("model", {}).get("set")
         if fields and "null" in json.dumps(fields):  # TOML has no null, so these go as they do on the command line.
@@ -142,11 +154,11 @@ class RunFolder:
         write_text(self.config, config_text(asked))
 
     def plan(self) -> Plan | None:
-        file = self.path / "plan.json"
-        if not file.exists():
+        """Returns the plan, or None if the run has not come as far as making one."""
+        if not self._plan_file.exists():
             return None
-        with reading(file, _RESTORE_IT):
-            stored = read_json(file)
+        with reading(self._plan_file, _RESTORE_IT):
+            stored = read_json(self._plan_file)
             if stored["format_version"] > FORMAT_VERSION:
                 raise InputError(
                     f"{self.path} has run format version {stored['format_version']}, from a newer lmkiln. "
@@ -155,10 +167,12 @@ class RunFolder:
             return Plan(**stored)
 
     def identity(self) -> DataIdentity:
+        """Returns the record of the data that the run trains on."""
         with reading(self.data_identity, _RESTORE_IT):
             return DataIdentity(**read_json(self.data_identity))
 
     def is_finished(self) -> bool:
+        """Tells whether the run has spent its budget as it now stands. Extending a run makes it unfinished."""
         if not (self.summary.exists() and self.model.exists()):
             return False
         with reading(self.summary, "Delete it, and resume the run to make it again."):
@@ -167,9 +181,10 @@ class RunFolder:
 
     def write_plan(self, plan: Plan) -> None:
         # An older run that goes on may gain what only this version can read.
-        write_json(self.path / "plan.json", plan.model_dump() | {"format_version": FORMAT_VERSION})
+        write_json(self._plan_file, plan.model_dump() | {"format_version": FORMAT_VERSION})
 
     def steps(self) -> Iterator[dict[str, Any]]:
+        """Yields each whole row of metrics.jsonl."""
         if self.metrics.exists():
             with self.metrics.open("rb") as file, reading(self.metrics):
                 yield from (json.loads(line) for line in file if line.endswith(b"\n"))

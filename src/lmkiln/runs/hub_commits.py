@@ -14,10 +14,13 @@ from lmkiln.util.files import read_json, reading, write_json
 
 
 def pinned(run: RunFolder, options: TrainOptions, reporter: Reporter, read_only: bool) -> dict[str, Snapshot]:
-    """For each of the options "base" and "tokenizer" that names something on the Hub."""
+    """Returns a snapshot for each of the options "base" and "tokenizer" that names something on the Hub.
+
+    Unless `read_only`, it records them in the run, so that resuming uses the same commits.
+    """
     has_begun = read_only or run.plan() is not None
-    if has_begun and (recorded := _recorded(run)) is not None:
-        return recorded
+    if has_begun and run.hub_commits.exists():
+        return _recorded(run)
     snapshots = {}
     if options.base and is_on_hub(locate(options.base, "model")):
         snapshots["base"] = _pin(options.base, "model", has_begun, reporter)
@@ -31,9 +34,7 @@ def pinned(run: RunFolder, options: TrainOptions, reporter: Reporter, read_only:
     return snapshots
 
 
-def _recorded(run: RunFolder) -> dict[str, Snapshot] | None:
-    if not run.hub_commits.exists():
-        return None
+def _recorded(run: RunFolder) -> dict[str, Snapshot]:
     with reading(run.hub_commits, "Restore it, or delete it to go on with the copy that was downloaded last."):
         return {option: Snapshot(**fields) for option, fields in read_json(run.hub_commits).items()}
 

@@ -1,4 +1,4 @@
-"""The paths in a run's options: made absolute, and found again after the project has moved."""
+"""Makes the paths in a run's options absolute, and finds them again after the project has moved."""
 
 import glob
 import os
@@ -17,6 +17,7 @@ from lmkiln.util import own_code
 
 DATA_OPTIONS = keys_naming(AllOptions, "data", "validation data")
 MODEL_OPTIONS = keys_naming(AllOptions, "model")
+_URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 
 def anchored(options: TrainOptions) -> TrainOptions:
@@ -55,6 +56,7 @@ def is_moved(before: str | None, now: str | None) -> bool:
 
 
 def _exists(name: str) -> bool:
+    """Tells whether a path, or a pattern of paths, names anything."""
     return os.path.lexists(name) or any(glob.iglob(name, recursive=True))  # noqa: PTH207 - It is absolute.
 
 
@@ -63,10 +65,10 @@ def _changed_paths(options: TrainOptions, change: Callable[[str], str]) -> dict[
     has_languages = options.task not in TASKS or "language" in TASKS[options.task].options.model_fields
 
     def source(name: str) -> str:
-        language, place = split_language(name) if has_languages else (None, name)
-        if language:
+        language, place = split_language(name)
+        if has_languages and language:
             return f"{language}={source(place)}"
-        return name if re.match(r"[a-z][a-z0-9+.-]+://", name, re.I) else change(name)
+        return name if _URL.match(name) else change(name)
 
     given = flatten(AllOptions, options.model_dump())
     paths: dict[str, Any] = {key: list(map(source, given[key])) for key in DATA_OPTIONS if given[key]}

@@ -1,4 +1,4 @@
-"""metrics.jsonl: one flushed line a step, and each step once, however often the run is resumed."""
+"""Writes metrics.jsonl: one flushed line a step, and each step once, however often the run is resumed."""
 
 import json
 import math
@@ -26,11 +26,11 @@ class MetricsLog:
         self._file.close()
 
     def sync(self) -> int:
-        """Make it durable, and return its size."""
+        """Flushes the file to the disk, and returns its size."""
         os.fsync(self._file.fileno())
         return self._file.tell()
 
 
 def json_safe(row: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity."""
+    """Returns the row with None for each NaN or infinity, which JSON does not have."""
     return {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}

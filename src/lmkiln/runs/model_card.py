@@ -1,4 +1,4 @@
-"""The README of a model folder. It holds no path of the machine that it was trained on, and no credential."""
+"""Writes the README of a model folder. It holds no path of the machine that trained the model, and no credential."""
 
 import json
 import re
@@ -18,32 +18,20 @@ from lmkiln.tasks import AllOptions
 from lmkiln.tasks.prepared_task import PreparedTask
 from lmkiln.util import own_code
 
-_DATA = keys_naming(AllOptions, "data")
-_PLACES = keys_naming(AllOptions, "data", "validation data", "model")
+_DATA_OPTIONS = keys_naming(AllOptions, "data")
+_PATH_OPTIONS = keys_naming(AllOptions, "data", "validation data", "model")
+_MOST_DATA_NAMES = 8  # More would swamp the table, and the command has them all.
 _NOT_SHOWN = ("task", "data.sources", "out", "dry_run", "launcher", "slurm", "track", "stall_timeout", "code")
 
 
 def model_card(task: PreparedTask, plan: Plan, state: TrainState, metrics: dict[str, float], device: str) -> str:
-    shape, setup, options = plan.model, plan.setup, task.asked
-    given = _public(options)
-    names = [name for key in _DATA for name in given.get(key, [])]
-    threads = setup.describe_threads()
-    facts = {
-        "Task": plan.task,
-        **({"Started from": given["base"]} if options.base else {}),
-        "Data": ", ".join(names[:8]) + ", ..." * (len(names) > 8) + f": {task.data.ledger.describe()}",
-        "Architecture": f"{shape.arch}, {shape.layers + shape.decoder_layers} layers of width {shape.width}",
-        "Parameters": format_count(shape.parameters),
-        "Vocabulary": f"{shape.vocab_size:,}",
-        "Context": f"{shape.context:,} tokens",
-        "Budget": options.budget,
-        "Trained on": f"{format_count(state.tokens)} tokens in {state.step:,} steps",
-        "Time": format_seconds(state.seconds),
-        "Hardware": f"{setup.processes} x " * (setup.processes > 1) + f"{device}{threads}, {setup.precision}",
-        **{f"Validation {name.replace('_', ' ')}": f"{value:.4g}" for name, value in metrics.items()},
-    }
-    rows = "\n".join(f"| {_plain(name)} | {_plain(value)} |" for name, value in facts.items())
-    usage = _own_usage(shape.arch) if own_code.is_own(shape.arch) else task.recipe.usage()
+    """Returns the card as Markdown: a table of facts, code that uses the model, and the command that trains it."""
+    given = _public_options(task.asked)
+    facts = _facts(task, given, plan, state, device)
+    facts |= {f"Validation {name.replace('_', ' ')}": f"{value:.4g}" for name, value in metrics.items()}
+    rows = "\n".join(f"| {_escaped(name)} | {_escaped(value)} |" for name, value in facts.items())
+    arch = plan.model.arch
+    usage = _own_usage(arch) if own_code.is_own(arch) else task.recipe.usage()
     pipeline = f"pipeline_tag: {task.spec.pipeline}\n" if task.spec.pipeline else ""
     card = f"""---
 library_name: transformers
@@ -67,41 +55,69 @@ To train it again with lmkiln {__version__}, with the data at hand:
     return card.encode(errors="replace").decode()  # A file's name may not be UTF-8.
 
 
-def _public(options: TrainOptions) -> dict[str, Any]:
+def _facts(task: PreparedTask, given: dict[str, Any], plan: Plan, state: TrainState, device: str) -> dict[str, str]:
+    names = [name for key in _DATA_OPTIONS for name in given.get(key, [])]
+    if len(names) > _MOST_DATA_NAMES:
+        names[_MOST_DATA_NAMES:] = ["..."]
+    hardware = f"{device}{plan.setup.describe_threads()}, {plan.setup.precision}"
+    if plan.setup.processes > 1:
+        hardware = f"{plan.setup.processes} x {hardware}"
+    facts = {"Task": plan.task}
+    if task.asked.base:
+        facts["Started from"] = given["base"]
+    shape = plan.model
+    return facts | {
+        "Data": f"{', '.join(names)}: {task.data.ledger.describe()}",
+        "Architecture": f"{shape.arch}, {shape.layers + shape.decoder_layers} layers of width {shape.width}",
+        "Parameters": format_count(shape.parameters),
+        "Vocabulary": f"{shape.vocab_size:,}",
+        "Context": f"{shape.context:,} tokens",
+        "Budget": task.asked.budget,
+        "Trained on": f"{format_count(state.tokens)} tokens in {state.step:,} steps",
+        "Time": format_seconds(state.seconds),
+        "Hardware": hardware,
+    }
+
+
+def _public_options(options: TrainOptions) -> dict[str, Any]:
+    """Returns the options that the user gave, by dotted key, with every path cut down to its last part."""
     given = flatten(AllOptions, options.model_dump(exclude_unset=True))
-    for key in given.keys() & set(_PLACES):
+    for key in given.keys() & set(_PATH_OPTIONS):
         given[key] = list(map(_bare, given[key])) if isinstance(given[key], list) else _bare(given[key])
     return given | {key: own_code.short(given[key]) for key in ("task", "model.arch") if key in given}
 
 
 def _bare(place: str) -> str:
-    """A Hub name whole, and of a path or URL only its last part."""
+    """Returns a Hub name whole, and of a path or URL only its last part."""
     language, place = split_language(place)
-    is_hub_name = HUB_NAME.fullmatch(place.removeprefix("hf://datasets/"))
-    path = re.sub(r"^[\w+.-]+://([^/]*@)?|[?#].*", "", place, flags=re.DOTALL) if "://" in place else place
-    return f"{language}=" * bool(language) + (place if is_hub_name else PureWindowsPath(path).name)
+    if not HUB_NAME.fullmatch(place.removeprefix("hf://datasets/")):
+        if "://" in place:  # The scheme, any user and password, and the query go.
+            place = re.sub(r"^[\w+.-]+://([^/]*@)?|[?#].*", "", place, flags=re.DOTALL)
+        place = PureWindowsPath(place).name  # This splits at both kinds of slash.
+    return f"{language}={place}" if language else place
 
 
 def _command(given: dict[str, Any]) -> str:
-    words = [
-        "lmkiln",
-        "train",
-        given["task"],
-        *(f"./{x}" if x.startswith("-") else x for x in given.get("data.sources", [])),
-    ]
+    """Returns the `train` command that gives these options."""
+    words = ["lmkiln", "train", given["task"]]
+    words += [f"./{source}" if source.startswith("-") else source for source in given.get("data.sources", [])]
     for key, value in given.items():
         group, dot, name = key.rpartition(".")
         if key in _NOT_SHOWN or group in _NOT_SHOWN or value in ([], {}):
             continue
         if isinstance(value, bool):
             words.append(flag(key if value else f"{group}{dot}no_{name}"))
+        elif isinstance(value, dict):
+            words += [flag(key), *(f"{field}={json.dumps(setting)}" for field, setting in value.items())]
+        elif isinstance(value, list):
+            words += [flag(key), *map(str, value)]
         else:
-            values = [f"{k}={json.dumps(x)}" for k, x in value.items()] if isinstance(value, dict) else value
-            words += [flag(key), *map(str, values if isinstance(values, list) else [values])]
+            words += [flag(key), str(value)]
     return shlex.join(words)
 
 
 def _own_usage(arch: str) -> str:
+    """Returns Python that loads a model whose class is the user's own."""
     place, _, name = arch.rpartition(":")
     return f"""from transformers import PreTrainedTokenizerFast
 
@@ -111,11 +127,12 @@ tokenizer, model = PreTrainedTokenizerFast.from_pretrained("."), {name}.from_pre
 print(model.num_parameters(), tokenizer.tokenize("Once"))"""
 
 
-def _plain(text: str) -> str:
-    """A file's name must not become markup."""
+def _escaped(text: str) -> str:
+    """Returns the text on one line and escaped, so that a file's name can't become markup."""
     return re.sub(r"[\\`*_\[\]<>|&~]", r"\\\g<0>", " ".join(text.split()))
 
 
 def _fenced(language: str, code: str) -> str:
+    """Returns a block of code, with a fence longer than any run of backticks in it."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", code))])
     return f"{fence}{language}\n{code}\n{fence}"

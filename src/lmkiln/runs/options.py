@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from lmkiln.config.options import TrainOptions
-from lmkiln.runs.folder import RunFolder
+from lmkiln.runs.folder import UNRECORDED_OPTIONS, RunFolder
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import move_back, remove, set_aside, staged
@@ -28,13 +28,13 @@ def check_folder(run: RunFolder) -> None:
 
 
 @contextmanager
-def recorded(run: RunFolder, options: TrainOptions, reporter: Reporter) -> Iterator[None]:
+def recording_options(run: RunFolder, options: TrainOptions, reporter: Reporter) -> Iterator[None]:
     """Writes the options to run.toml. If the block is refused before it takes a step, the folder is put back."""
     is_ours = run.is_lmkilns()
     had_plan = run.plan() is not None
     logged = _bytes_logged(run)
     earlier = {path: path.read_bytes() if path.exists() else None for path in (run.config, run.marker)}
-    kept = None
+    kept = None  # Where the user's own run.toml has been copied to.
     if not (is_ours and had_plan and _is_recorded(run, options)):
         if run.started and not (is_ours and run.has_unedited_config()):
             kept = set_aside(run.config, copy=True)
@@ -57,8 +57,8 @@ def recorded(run: RunFolder, options: TrainOptions, reporter: Reporter) -> Itera
 
 
 def _is_recorded(run: RunFolder, options: TrainOptions) -> bool:
-    unwritten = {"out", "dry_run", "code"}
-    return run.options().model_dump(exclude=unwritten) == options.model_dump(exclude=unwritten)
+    """Tells whether run.toml holds these options already."""
+    return run.options().model_dump(exclude=UNRECORDED_OPTIONS) == options.model_dump(exclude=UNRECORDED_OPTIONS)
 
 
 def _bytes_logged(run: RunFolder) -> int:
@@ -66,6 +66,7 @@ def _bytes_logged(run: RunFolder) -> int:
 
 
 def _put_back(run: RunFolder, earlier: dict[Path, bytes | None], kept: Path | None) -> None:
+    """Gives each file its earlier content, and deletes those that had none."""
     if kept:
         move_back(kept, run.config)
     for path, content in earlier.items():

@@ -1,4 +1,4 @@
-"""Everything about a run's progress that is not a tensor."""
+"""Holds everything about a run's progress that is not a tensor. The fields' names are stored in checkpoints."""
 
 from typing import Any
 
@@ -17,6 +17,8 @@ class Leg(BaseModel):
 
 
 class GuardState(BaseModel):
+    """What the guard against loss spikes and non-finite updates has seen so far."""
+
     usual_loss: float | None = None
     usual_swing: float = 0.0  # Batches of like length can differ by far more than random ones.
     bad_in_a_row: int = 0
@@ -35,13 +37,15 @@ class FirstStep(BaseModel):
 
 
 class TrainState(BaseModel):
+    """The part of a checkpoint that is stored as JSON."""
+
     leg: Leg
     step: int = 0
-    position: int = 0
+    position: int = 0  # How many blocks or examples have been taken from the shuffled data.
     tokens: int = 0
     seconds: float = 0.0
     epochs: float = 0.0
-    updates: int = 0
+    updates: int = 0  # The steps that were not skipped.
     stage: int = 0
     progress: float = 0.0  # Through the leg, at the start of the last step.
     factor: float = 0.0  # The last step's rate, as a share of its peak.
@@ -54,10 +58,11 @@ class TrainState(BaseModel):
     validations_since_best: int = 0
     averaged: int = 0  # How many steps' weights the average holds.
     validation_seconds: float = 0.0
-    metrics_bytes: int = 0
+    metrics_bytes: int = 0  # The size of metrics.jsonl at this step.
     last_row: dict[str, Any] | None = None  # The last step's metrics, while they wait for the final validation.
     guard: GuardState = GuardState()
     loss_scale: LossScale | None = None  # Only in fp16.
 
     def used(self, unit: Unit) -> float:
+        """Returns how much the run has spent, in this unit of a budget."""
         return {"seconds": self.seconds, "steps": self.step, "tokens": self.tokens, "epochs": self.epochs}[unit]

@@ -1,1 +1,1 @@
-"""Holds the one name that Slurm jobs queued by earlier versions still call."""
+"""Code that a cluster calls by name, long after it was submitted."""

@@ -15,12 +15,15 @@ from typing import Any
 
 from lmkiln.util.events import Event
 
-STOP, SHOW_STACKS = b"stop\n", b"stacks\n"
-_SECONDS_BETWEEN_ROUTINE_EVENTS = 0.1
-_SET_PARENT_DEATH_SIGNAL = 1
+STOP = b"stop\n"
+SHOW_STACKS = b"stacks\n"
+_SECONDS_BETWEEN_ROUTINE_EVENTS = 0.1  # A display shows no more, and fast steps must not wait for the pipe.
+_PR_SET_PDEATHSIG = 1  # From Linux's prctl.h: the signal to get when the parent dies.
 
 
 class Channel:
+    """Takes over the process's signals, standard input and standard output, and reads the job."""
+
     def __init__(self) -> None:
         faulthandler.enable()
         if hasattr(signal, "SIGUSR1"):
@@ -30,21 +33,28 @@ class Channel:
             signal.signal(signal.SIGHUP, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, self._on_signal)
         if sys.platform == "linux":  # This also ends a worker that is frozen, or stuck holding the interpreter.
-            ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
         # Libraries that print or read must not touch the pipes.
-        self._orders, self._events = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+        self._orders = os.fdopen(os.dup(0), "rb")
+        self._events = os.fdopen(os.dup(1), "wb")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
-        self.stop_requested = self._has_unsaved_work = False
+        self.stop_requested = False
+        self._has_unsaved_work = False
         self.is_trying = False  # Whether the phase tries an automatic choice, which a failure would give up.
         self._lock = threading.Lock()
         self._last_sent: dict[str, float] = {}
-        self.job: dict[str, Any] = json.loads(self._orders.readline() or os._exit(1))
+        first_line = self._orders.readline()
+        if not first_line:  # The supervisor is gone already.
+            os._exit(1)
+        self.job: dict[str, Any] = json.loads(first_line)
         threading.Thread(target=self._listen, daemon=True, name="orders").start()
 
     def send(self, event: Event) -> None:
-        kind, now = event["kind"], time.monotonic()
+        """Sends an event to the supervisor. Routine events that come too fast are dropped."""
+        kind = event["kind"]
+        now = time.monotonic()
         if kind == "phase":
             self._has_unsaved_work = event["unsaved"]
             self.is_trying = bool(event["trying"])

@@ -17,16 +17,19 @@ from lmkiln.supervisor.outcome import Outcome
 from lmkiln.supervisor.watchdog import Signals, watch
 from lmkiln.util import machine
 from lmkiln.util.errors import Stopped
-from lmkiln.util.events import Event
+from lmkiln.util.events import Event, Sink
 from lmkiln.util.files import cache_folder, folder_size
 
 _PACKAGES = ("lmkiln", "torch", "transformers", "tokenizers", "safetensors", "numpy")
 _TIMEOUT_SECONDS = 60
+# The doctor warns below these. They are estimates of what a small run needs.
 _LOW_DISK = 2 * 10**9
+_LOW_MEMORY = 10**9
 _REINSTALL = "Reinstall torch for this machine, from https://pytorch.org/get-started/locally/"
 
 
 def _check(name: str, status: str, detail: str, remedy: str | None = None, **facts: Any) -> dict[str, Any]:
+    """Returns one row of the result. Its status is "ok", "warning" or "failed"."""
     return {
         "name": name,
         "status": status,
@@ -36,16 +39,21 @@ def _check(name: str, status: str, detail: str, remedy: str | None = None, **fac
     }
 
 
-def diagnose(sink: Callable[[Event], None]) -> dict[str, Any]:
+def diagnose(sink: Sink) -> dict[str, Any]:
+    """Runs every check. Those that need torch run in workers, so that a crash or a hang is only a finding."""
     signals = Signals()
     with (
         tempfile.TemporaryDirectory(prefix="lmkiln-", ignore_cleanup_errors=True) as scratch,
         signals.caught(),
     ):
 
+        def show_phases(event: Event) -> None:
+            if event["kind"] == "phase":
+                sink(event)
+
         def trial(**job: Any) -> Outcome:
             log = Path(scratch) / f"{job.get('rank', 0)}.log"
-            outcome = watch(job, log, _TIMEOUT_SECONDS, lambda e: sink(e) if e["kind"] == "phase" else None, signals)
+            outcome = watch(job, log, _TIMEOUT_SECONDS, show_phases, signals)
             if outcome.kind == "stopped":
                 raise Stopped("Stopped.", outcome.value)
             return outcome
@@ -53,9 +61,8 @@ def diagnose(sink: Callable[[Event], None]) -> dict[str, Any]:
         checks = [*_devices(trial), _compiler(), _cores(), _memory(), _disk(), _cache()]
         with ThreadPoolExecutor(2) as pool:
             meeting = str(Path(scratch) / "meeting")
-            checks.append(
-                _collective(list(pool.map(lambda r: trial(kind="collective", rank=r, meeting=meeting), (0, 1))))
-            )
+            outcomes = list(pool.map(lambda rank: trial(kind="collective", rank=rank, meeting=meeting), (0, 1)))
+        checks.append(_collective(outcomes))
     versions = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
     ok = all(check["status"] != "failed" for check in checks)
     return {"ok": ok, "platform": platform.platform(), "versions": versions, "checks": checks}
@@ -73,18 +80,17 @@ def _failure(outcome: Outcome) -> str:
 
 
 def _devices(trial: Callable[..., Outcome]) -> list[dict[str, Any]]:
+    """Lists the devices, and tries a training step on each."""
     listed = trial(kind="devices")
     if listed.kind != "result":
         return [_check("devices", "failed", _failure(listed), _REINSTALL)]
-    names, problems = listed.value["devices"], listed.value["problems"]
+    names = listed.value["devices"]
+    problems = listed.value["problems"]
     checks = [_check("devices", "failed" if problems else "ok", ", ".join(names), " ".join(problems), **listed.value)]
     for name in names:
         outcome = trial(kind="step", device=name)
         if outcome.kind != "result":
-            escape = {"compiler": "--no-compile", "precision": "--precision fp32"}.get(outcome.trying or "")
-            remedy = f"Train with {escape}." if escape else " ".join(problems) or _REINSTALL
-            remedy = "Close the programs that hold its memory." if outcome.short_of_memory else remedy
-            checks.append(_check(name, "failed", _failure(outcome), remedy))
+            checks.append(_check(name, "failed", _failure(outcome), _device_remedy(outcome, problems)))
             continue
         facts = outcome.value
         detail = (
@@ -97,6 +103,16 @@ def _devices(trial: Callable[..., Outcome]) -> list[dict[str, Any]]:
     return checks
 
 
+def _device_remedy(outcome: Outcome, problems: list[str]) -> str:
+    if outcome.short_of_memory:
+        return "Close the programs that hold its memory."
+    if outcome.trying == "compiler":
+        return "Train with --no-compile."
+    if outcome.trying == "precision":
+        return "Train with --precision fp32."
+    return " ".join(problems) or _REINSTALL
+
+
 def _compiler() -> dict[str, Any]:
     path = machine.find_compiler()
     remedy = f"Training works without one, more slowly. {cpu_compiler_remedy() or ''}".strip()
@@ -104,29 +120,21 @@ def _compiler() -> dict[str, Any]:
 
 
 def _cores() -> dict[str, Any]:
-    usable, threads = machine.usable_cores(), machine.thread_count()
+    usable = machine.usable_cores()
+    threads = machine.thread_count()
     detail = f"{usable} usable of {psutil.cpu_count()}; training uses {threads} threads"
     remedy = "OMP_NUM_THREADS asks for more threads than there are cores. Unset it."
     return _check("cores", "warning" if threads > usable else "ok", detail, remedy, usable=usable, threads=threads)
 
 
 def _memory() -> dict[str, Any]:
-    limit, container, free = (
-        machine.memory_limit(),
-        machine.container_memory(),
-        psutil.virtual_memory().available,
-    )
-    detail = f"limit {format_bytes(limit)}{' (the container)' if container == limit else ''}"
+    limit = machine.memory_limit()
+    container = machine.container_memory()
+    free = min(limit, psutil.virtual_memory().available)
+    whose = " (the container)" if container == limit else ""
+    detail = f"limit {format_bytes(limit)}{whose}, {format_bytes(free)} free"
     remedy = "Even a small run needs about 1 GB. Close other programs, or raise the container's limit."
-    status = "warning" if min(limit, free) < 10**9 else "ok"
-    return _check(
-        "memory",
-        status,
-        f"{detail}, {format_bytes(min(limit, free))} free",
-        remedy,
-        limit=limit,
-        container=container,
-    )
+    return _check("memory", "warning" if free < _LOW_MEMORY else "ok", detail, remedy, limit=limit, container=container)
 
 
 def _disk() -> dict[str, Any]:
@@ -136,10 +144,8 @@ def _disk() -> dict[str, Any]:
 
 
 def _cache() -> dict[str, Any]:
-    folder, remedy = (
-        cache_folder(),
-        "Set LMKILN_CACHE to a writable folder with room, or run `lmkiln cache clear`.",
-    )
+    folder = cache_folder()
+    remedy = "Set LMKILN_CACHE to a writable folder with room, or run `lmkiln cache clear`."
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -56,7 +56,9 @@ def explained(function: Callable[P, T]) -> Callable[P, T]:
         with explaining():
             yield from cast(Iterator[Any], function(*arguments, **options))
 
-    return wraps(function)(iterate) if inspect.isgeneratorfunction(function) else explaining()(function)
+    if inspect.isgeneratorfunction(function):
+        return wraps(function)(iterate)
+    return explaining()(function)
 
 
 def explanation(error: Exception) -> LmkilnError | None:
@@ -80,7 +82,7 @@ def explanation(error: Exception) -> LmkilnError | None:
 
 
 def is_lack_of_memory(error: BaseException | None) -> bool:
-    """Looks at the error's causes too, since compilers and FSDP wrap the errors that they meet."""
+    """Tells whether the error or one of its causes is a lack of memory. Compilers and FSDP wrap such errors."""
     if "lmkiln.devices.device" not in sys.modules:  # This is no time to import torch.
         return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
     from lmkiln.devices.device import is_out_of_memory
@@ -96,6 +98,7 @@ def is_full_disk(error: Exception) -> bool:
 
 
 def _system_error(error: Exception) -> OSError | None:
+    """Returns the operating system's error behind this one, if there is any."""
     if isinstance(error, OSError):
         return error
     if found := _RUST_ERROR.search(str(error)):

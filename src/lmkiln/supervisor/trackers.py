@@ -1,5 +1,7 @@
-"""TensorBoard and Weights & Biases. Each runs as a program of its own that follows metrics.jsonl, so that no failure
-or hang of theirs can reach training."""
+"""Sends metrics to TensorBoard and Weights & Biases.
+
+Each tracker is a process of its own that follows metrics.jsonl, so that no failure or hang of theirs reaches training.
+"""
 
 import itertools
 import json
@@ -9,23 +11,25 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from lmkiln.runs.folder import RunFolder
 from lmkiln.util import machine
-from lmkiln.util.events import Event, Reporter
+from lmkiln.util.events import Reporter, Sink
 from lmkiln.util.files import remove, write_text
 
-_SECONDS_TO_FINISH = 20
+_SECONDS_TO_FINISH = 20  # A tracker that hangs must not keep the command from ending.
 _NOT_CHARTED = ("step", "position", "blocks", "rolled_back_to")
 Rows = Iterator[tuple[int, dict[str, float]]]
 
 
 @contextmanager
-def tracked(run: RunFolder, names: Sequence[str], sink: Callable[[Event], None]) -> Iterator[None]:
+def tracking(run: RunFolder, names: Sequence[str], sink: Sink) -> Iterator[None]:
+    """Runs the named trackers for as long as the block lasts."""
+
     def report_failure(name: str, process: subprocess.Popen[bytes]) -> None:
         if process.wait():
             Reporter(sink).notice(f"Tracking with {name} has failed, which doesn't affect the run. See {log(name)}.")
@@ -45,8 +49,9 @@ def tracked(run: RunFolder, names: Sequence[str], sink: Callable[[Event], None])
                 env=machine.child_environment(1),
                 start_new_session=True,
             )
-        running.append((process, watcher := threading.Thread(target=report_failure, args=(name, process), daemon=True)))
+        watcher = threading.Thread(target=report_failure, args=(name, process), daemon=True)
         watcher.start()
+        running.append((process, watcher))
     try:
         yield
     finally:
@@ -59,7 +64,7 @@ def tracked(run: RunFolder, names: Sequence[str], sink: Callable[[Event], None])
 
 
 def _follow(file: Path) -> Rows:
-    """Each step once, until standard input closes. A restart cuts the file back to its checkpoint."""
+    """Yields each step's numbers once, as they are written, until standard input closes."""
     ended = threading.Event()
 
     def wait_for_the_end() -> None:
@@ -67,11 +72,15 @@ def _follow(file: Path) -> Rows:
         ended.set()
 
     threading.Thread(target=wait_for_the_end, daemon=True).start()
-    offset, last_step, is_last_look = 0, 0, False
+    offset = 0
+    last_step = 0
+    is_last_look = False
     while not is_last_look:
         is_last_look = ended.wait(1)
         with suppress(FileNotFoundError), file.open("rb") as lines:
-            offset = lines.seek(offset if offset <= file.stat().st_size else 0)
+            if offset > file.stat().st_size:  # A restart has cut the file back to its checkpoint.
+                offset = 0
+            lines.seek(offset)
             for line in lines:
                 if not line.endswith(b"\n"):
                     break
@@ -79,10 +88,11 @@ def _follow(file: Path) -> Rows:
                 row: dict[str, Any] = json.loads(line) if line.startswith(b"{") else {"step": 0}
                 if row["step"] > last_step:
                     last_step = row["step"]
-                    yield (
-                        last_step,
-                        {k: x for k, x in row.items() if isinstance(x, int | float) and k not in _NOT_CHARTED},
-                    )
+                    yield last_step, _charted(row)
+
+
+def _charted(row: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in row.items() if isinstance(value, int | float) and name not in _NOT_CHARTED}
 
 
 def _tensorboard(run: RunFolder, rows: Rows) -> None:
@@ -101,7 +111,8 @@ def _tensorboard(run: RunFolder, rows: Rows) -> None:
 def _wandb(run: RunFolder, rows: Rows) -> None:
     import wandb
 
-    if not (identity := run.path / "wandb-id").exists():
+    identity = run.path / "wandb-id"  # With the same id, a resumed run has one curve.
+    if not identity.exists():
         write_text(identity, uuid.uuid4().hex)
     options = run.options()
     settings = options.model_dump(include={"budget", "seed", "batch_tokens", "model", "optimizer", "schedule"})

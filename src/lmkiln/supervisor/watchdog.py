@@ -1,10 +1,9 @@
-"""Watches one worker to its end: no wait without a name and a deadline."""
+"""Watches one worker to its end, so that there is no wait without a name and a deadline."""
 
 import re
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,47 +14,61 @@ from lmkiln.supervisor.channel import STOP
 from lmkiln.supervisor.outcome import Outcome
 from lmkiln.supervisor.peers import Peers
 from lmkiln.supervisor.process import WorkerProcess
-from lmkiln.util.events import Event
+from lmkiln.util.events import Event, Sink
+from lmkiln.util.signals import handling_signals
 
-_TICK = 0.1
-_LONGEST_COUNTED_TICK = 1.0  # A longer gap means that this process slept too.
+_POLL_SECONDS = 0.1
+_LONGEST_COUNTED_GAP = 1.0  # A longer gap means that this process slept too.
 _SECONDS_BETWEEN_LOOKS = 0.5
 _OPAQUE_PHASE_SECONDS = 3600  # Even a busy opaque phase has a deadline: an endless loop is busy too.
-_WAITING_FOR_RANKS = re.compile(r"distributed_c10d\.py|_fsdp_collectives\.py|distributed.group\.py|in _once_prepared")
+_TIMEOUTS_IN_AN_OPAQUE_PHASE = 12  # With the default timeout of 5 minutes, that is the same hour.
+# A stack with one of these frames belongs to a worker that waits for other ranks.
+_WAITING_FOR_RANKS = re.compile(
+    r"distributed_c10d\.py|_fsdp_collectives\.py|distributed.group\.py|_once_prepared|_wait_for_downloads"
+)
 _ABORTED_FOR_MEMORY = re.compile(r"bad_alloc|out of memory|memory allocation of \d+ bytes failed")  # C++, CUDA, Rust.
 
 
 @dataclass
 class Signals:
+    """Collects the signals that ask a run to stop, so that its supervisor can have the worker save first."""
+
     received: list[int] = field(default_factory=list)
 
     @contextmanager
     def caught(self) -> Iterator[None]:
-        """Only the main thread can have handlers. Elsewhere, signals stay the caller's business."""
-        main = threading.current_thread() is threading.main_thread()
-        numbers = [signal.SIGINT, signal.SIGTERM, *([signal.SIGBREAK] if hasattr(signal, "SIGBREAK") else [])]
-        earlier = {n: signal.signal(n, lambda number, _: self.received.append(number)) for n in numbers if main}
-        try:
+        """Collects them within the block. Outside the main thread, signals stay the caller's business."""
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if hasattr(signal, "SIGBREAK"):  # Windows has it.
+            numbers.append(signal.SIGBREAK)
+        with handling_signals(dict.fromkeys(numbers, self._receive)):
             yield
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, handler or signal.SIG_DFL)
+
+    def first(self, default: int) -> int:
+        return self.received[0] if self.received else default
+
+    def _receive(self, number: int, _frame: object) -> None:
+        self.received.append(number)
 
 
-def watch(job: dict[str, Any], log: Path, timeout: float, sink: Callable[[Event], None], signals: Signals) -> Outcome:
-    worker, peers = WorkerProcess(job, log), Peers(RankInfo(**job["rank_info"])) if "rank_info" in job else None
+def watch(job: dict[str, Any], log: Path, timeout: float, sink: Sink, signals: Signals) -> Outcome:
+    """Runs the job in a new worker, passes its events to `sink`, and returns how it ended."""
+    worker = WorkerProcess(job, log)
+    peers = Peers(RankInfo(**job["rank_info"])) if "rank_info" in job else None
     try:
-        outcome = _Watch(worker, timeout, sink, signals, peers).until_the_end()
+        outcome = _Watchdog(worker, timeout, sink, signals, peers).run()
         return peers.conclude(outcome) if peers else outcome
     finally:
         worker.end()
 
 
 @dataclass
-class _Watch:
+class _Watchdog:
+    """Follows a worker's events. Each `_on_` method returns an outcome if the watch is over, and otherwise None."""
+
     worker: WorkerProcess
     timeout: float
-    sink: Callable[[Event], None]
+    sink: Sink
     signals: Signals
     peers: Peers | None
     phase: Event = field(default_factory=lambda: {"name": "starting", "opaque": True, "trying": None, "unsaved": False})
@@ -63,33 +76,46 @@ class _Watch:
     idle: float = 0.0  # Seconds since the last event or, in an opaque phase, sign of work.
     asked_to_stop: bool = False
     looks_since_a_peer_failed: int = 0
-    peers_asked: float = 0.0
+    peers_asked_at: float = 0.0
 
-    def until_the_end(self) -> Outcome:
-        then = looked = time.monotonic()
+    def run(self) -> Outcome:
+        polled_at = time.monotonic()
+        looked_at = polled_at
         while True:
-            event = self.worker.next_event(_TICK)
+            event = self.worker.next_event(_POLL_SECONDS)
             now = time.monotonic()
-            gap, then = min(now - then, _LONGEST_COUNTED_TICK), now
-            self.silent, self.idle = (0, 0) if event else (self.silent + gap, self.idle + gap)
-            if now - looked > _SECONDS_BETWEEN_LOOKS:
-                looked = now
-                self.worker.note_memory()
-                if self.phase["opaque"] and self.worker.is_working():
-                    self.idle = 0
-                self.looks_since_a_peer_failed += bool(self.peers and self.peers.failure())
+            if event:
+                self.silent = 0
+                self.idle = 0
+            else:
+                gap = min(now - polled_at, _LONGEST_COUNTED_GAP)
+                self.silent += gap
+                self.idle += gap
+            polled_at = now
+            if now - looked_at > _SECONDS_BETWEEN_LOOKS:
+                looked_at = now
+                self._look()
             if self.peers and not self.idle:
-                self.peers.advanced()
+                self.peers.record_progress()
             outcome = self._on_event(event) if event else self._on_silence()
-            if outcome := outcome or self._on_signals() or self._on_peers():
+            outcome = outcome or self._on_signals() or self._on_peers()
+            if outcome:
                 outcome.phase = self.phase["name"]
-                outcome.trying = self.phase["trying"] if outcome.speaks_against_the_choice() else None
+                outcome.trying = self.phase["trying"] if outcome.blames_the_tried_choice() else None
                 return outcome
+
+    def _look(self) -> None:
+        """Makes the checks that cost too much for every event."""
+        self.worker.note_memory()
+        if self.phase["opaque"] and self.worker.is_working():
+            self.idle = 0
+        if self.peers and self.peers.failure():
+            self.looks_since_a_peer_failed += 1
 
     def _on_event(self, event: Event) -> Outcome | None:
         if event["kind"] == "result":
             if event["value"] is None:
-                return Outcome("stopped", next(iter(self.signals.received), signal.SIGTERM))
+                return Outcome("stopped", self.signals.first(signal.SIGTERM))
             return Outcome("result", event["value"])
         if event["kind"] == "error":
             return Outcome("error", event)
@@ -107,36 +133,46 @@ class _Watch:
         return None
 
     def _on_silence(self) -> Outcome | None:
-        if (status := self.worker.exit_status()) is not None:
+        status = self.worker.exit_status()
+        if status is not None:
             return self._on_exit(status)
-        if self.silent > max(_OPAQUE_PHASE_SECONDS, 12 * self.timeout):
+        if self.silent > max(_OPAQUE_PHASE_SECONDS, _TIMEOUTS_IN_AN_OPAQUE_PHASE * self.timeout):
             return self._stall(self.silent)
-        # Peers are asked only now and then: a look costs a read for every rank.
-        if (
-            self.peers
-            and self.idle > min(self.timeout / 2, 10)
-            and self.peers_asked + min(self.timeout / 4, 5) < time.monotonic()
-        ):
-            self.peers_asked = time.monotonic()
-            if self.peers.have_advanced():
-                self.idle, self.silent = 1e-9, 0
+        if self._are_peers_working():
+            self.silent = 0
+            self.idle = 1e-9  # Zero would count as progress of this rank's own, and two idle ranks would wait for ever.
         return self._stall(self.idle) if self.idle > self.timeout else None
 
+    def _are_peers_working(self) -> bool:
+        """Asks only after some idle time, and only now and then, since that costs a read for every rank."""
+        if not self.peers or self.idle <= min(self.timeout / 2, 10):
+            return False
+        if time.monotonic() - self.peers_asked_at <= min(self.timeout / 4, 5):
+            return False
+        self.peers_asked_at = time.monotonic()
+        return self.peers.have_progressed()
+
     def _stall(self, seconds: float) -> Outcome:
-        is_frozen, stacks = self.worker.is_frozen(), self.worker.stacks()
-        cause = f"no progress for {seconds:.0f} s" + ", frozen by a signal" * is_frozen
+        is_frozen = self.worker.is_frozen()  # Asking for the stacks wakes it.
+        stacks = self.worker.stacks()
+        cause = f"no progress for {seconds:.0f} s"
+        if is_frozen:
+            cause += ", frozen by a signal"
         waiting = not is_frozen and bool(_WAITING_FOR_RANKS.search(stacks))
         return Outcome("stall", cause=cause, detail=f"The worker's stacks:\n{stacks}", was_waiting=waiting)
 
     def _on_peers(self) -> Outcome | None:
-        """From the second look on, so that this worker's own end, if it is the cause, is seen first."""
+        """Ends this rank once another has failed.
+
+        It waits for the second look, so that this worker's own end, if that is the cause, is seen first.
+        """
         if not self.peers or self.looks_since_a_peer_failed < 2:
             return None
         return self._stall(self.idle) if self.peers.failure() == "stall" else Outcome("crash", was_waiting=True)
 
     def _on_exit(self, status: int) -> Outcome:
         if self.signals.received or status in (-signal.SIGINT, -signal.SIGTERM, 128 + signal.SIGTERM):
-            return Outcome("stopped", next(iter(self.signals.received), abs(status) % 128))
+            return Outcome("stopped", self.signals.first(abs(status) % 128))
         names = {number.value: number.name for number in signal.Signals}
         if names.get(-status) == "SIGKILL":
             short = self.worker.was_short_of_memory

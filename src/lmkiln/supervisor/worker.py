@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from lmkiln.supervisor.channel import Channel
 from lmkiln.supervisor.failures import explanation, is_full_disk, is_lack_of_memory
-from lmkiln.util.errors import InputError, LmkilnError
+from lmkiln.util.errors import InputError, LmkilnError, first_line
 from lmkiln.util.events import Reporter
 from lmkiln.util.own_code import own_error
 
@@ -28,16 +28,17 @@ def main() -> None:
 
 
 def _report(error: Exception, reporter: Reporter, is_trying: bool) -> None:
-    """An `error` event ends the run. After a `crash` the supervisor starts another worker."""
+    """Sends an `error` event, which ends the run, or a `crash`, after which the supervisor starts another worker."""
     short_of_memory = is_lack_of_memory(error)
-    final = None if short_of_memory else own_error(error) or _lasting_failure(error, is_trying)
+    final = None
+    if not short_of_memory:
+        final = own_error(error) or _lasting_failure(error, is_trying)
     if final:
         reporter.emit("error", message=str(final), status=final.status)
         return
     with suppress(OSError):  # The log's disk may be full.
         traceback.print_exc()
-    first_line = (str(error).strip().splitlines() or [""])[0][:300]
-    cause = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+    cause = f"{type(error).__name__}: {first_line(error)}".removesuffix(": ")
     reporter.emit("crash", cause=cause, short_of_memory=short_of_memory, may_be_a_bug=not explanation(error))
 
 

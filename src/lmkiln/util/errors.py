@@ -32,19 +32,25 @@ class Stopped(LmkilnError):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest right spelling, with a leading space, or nothing."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
+    """Returns a sentence that names the nearest right spelling, with a leading space, or else nothing."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
+def first_line(error: BaseException) -> str:
+    """Returns the start of a library's message, which may run to pages."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else ""
+
+
 def require_extra(module: str, extra: str, purpose: str) -> None:
-    """Say how to install an optional library that is missing, without the cost of importing one that is there."""
+    """Says how to install an optional library that is missing, without the cost of importing one that is there."""
     if importlib.util.find_spec(module) is None:
         import_extra(module, extra, purpose)
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import an optional library, or say how to install it."""
+    """Imports an optional library, or says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,15 +1,16 @@
-"""How work says what it is doing. Events are plain dicts, so they can cross a pipe as JSON."""
+"""Lets work say what it is doing. Events are plain dicts, so they can cross a pipe as JSON."""
 
 from collections.abc import Callable
 from typing import Any
 
 Event = dict[str, Any]
+Sink = Callable[[Event], None]
 
 
 class Reporter:
     """Sends events to a sink: the display, a supervisor's pipe, or by default nowhere."""
 
-    def __init__(self, sink: Callable[[Event], None] | None = None) -> None:
+    def __init__(self, sink: Sink | None = None) -> None:
         self._sink = sink
         self._noticed: set[str] = set()
         self.should_stop: Callable[[], bool] = lambda: False  # For long waits, which a signal must cut short.
@@ -19,7 +20,7 @@ class Reporter:
             self._sink({"kind": kind, **fields})
 
     def phase(self, name: str, *, opaque: bool = False, trying: str | None = None, unsaved: bool = False) -> None:
-        """Start a named phase.
+        """Starts a named phase.
 
         An opaque phase is one long call that can't report, so CPU or I/O activity counts as its progress.
         `trying` names an automatic choice to give up if the worker fails in this phase.
@@ -28,15 +29,15 @@ class Reporter:
         self.emit("phase", name=name, opaque=opaque, trying=trying, unsaved=unsaved)
 
     def progress(self, fraction: float | None = None) -> None:
-        """Say that the phase has moved on, and how far if that is known."""
+        """Says that the phase has moved on, and how far if that is known."""
         self.emit("progress", fraction=fraction)
 
     def notice(self, text: str) -> None:
-        """Tell the user something, once however often the data is read."""
+        """Tells the user something, once however often the data is read."""
         if text not in self._noticed:
             self._noticed.add(text)
             self.emit("notice", text=text)
 
     def say(self, text: str) -> None:
-        """Ordinary information, where a notice asks for attention."""
+        """Gives ordinary information, where a notice would ask for attention."""
         self.emit("say", text=text)

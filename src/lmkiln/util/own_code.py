@@ -1,4 +1,7 @@
-"""A user's own classes. Code is imported only from a place that the user named, never because a folder says so."""
+"""Imports a user's own classes, only from a place that the user named and never because a folder says so.
+
+A class's name is PLACE:Class, where the place is a .py file or a module.
+"""
 
 import importlib
 import importlib.util
@@ -15,7 +18,7 @@ from lmkiln.util.errors import InputError, LmkilnError, did_you_mean
 from lmkiln.util.files import cache_folder, checksum, name_for, read_json, write_json
 
 T = TypeVar("T")
-IN_THIS_PROCESS = "__main__"
+IN_THIS_PROCESS = "__main__"  # The place of a class that no other process can import.
 _NAME = re.compile(r"(.+\.py|[^\W\d][\w.]*):([^\W\d]\w*)", re.DOTALL)
 _modules: dict[str, ModuleType] = {}  # By absolute path or module name.
 _given: dict[str, ModuleType] = {}  # Those of classes that were given from Python, which are not imported again.
@@ -24,19 +27,22 @@ _places: set[Path] = set()  # Whatever is raised in these files or folders is th
 
 
 def is_own(name: str | None) -> bool:
+    """Tells whether this names a user's own class, and not a built-in task or architecture."""
     return bool(name and _NAME.fullmatch(name))
 
 
 def place_of(name: str) -> str:
+    """Returns the file or module in a class's name."""
     return name.rpartition(":")[0]
 
 
 def short(name: str) -> str:
-    """Without its folder, as it is stored and shown."""
+    """Returns a class's name without its folder, as it is stored and shown. Other names are returned as they are."""
     return Path(name).name if is_own(name) else name
 
 
 def anchored(place: str) -> str:
+    """Returns a file's absolute path, or a module's name as it is."""
     if not place.endswith(".py"):
         return place
     if not (path := Path(place).expanduser()).is_file():
@@ -45,7 +51,7 @@ def anchored(place: str) -> str:
 
 
 def name_of(kind: type) -> str:
-    """How another process finds this class, or if none can, how this one does."""
+    """Returns the name by which another process finds this class, or if none can, by which this one does."""
     module = sys.modules.get(kind.__module__)
     file = getattr(module, "__file__", None)
     if module and file and kind.__module__ != "__main__" and getattr(module, kind.__name__, None) is kind:
@@ -74,6 +80,7 @@ def allow(places: Iterable[str]) -> None:
 
 
 def _import_file(file: Path) -> ModuleType:
+    """Imports the file under a name made from its path and content, so that an edited file is imported anew."""
     name = f"lmkiln_own_{name_for(str(file), checksum(file))}"
     if name not in sys.modules:
         _places.add(file)
@@ -103,7 +110,10 @@ def _import_module(name: str) -> ModuleType:
 
 
 def find(name: str, parent: type[T], wanted: str) -> type[T]:
-    """Looks in the file that `name` gives. If that has moved, or `name` is short, it looks in those of that name."""
+    """Returns the class of this name from the code that has been allowed. `wanted` describes `parent` in errors.
+
+    It looks in the file that `name` gives. If that has moved, or `name` is short, it looks in those of that name.
+    """
     place, _, attribute = short(name).rpartition(":")
     namesakes = [module for path, module in _modules.items() if Path(path).name == place]
     modules = [_modules[place_of(name)]] if place_of(name) in _modules else namesakes
@@ -124,12 +134,12 @@ def find(name: str, parent: type[T], wanted: str) -> type[T]:
 
 
 def own_error(error: BaseException | None) -> LmkilnError | None:
-    """The traceback from where it enters the user's code, if it does. Trying again would not help."""
+    """Returns an error with the traceback from where it enters the user's code, or None if it never does."""
     while error:
         frames = traceback.extract_tb(error.__traceback__)
-        files = [frame.filename for frame in frames] + [getattr(error, "filename", None) or ""] * isinstance(
-            error, SyntaxError
-        )
+        files = [frame.filename for frame in frames]
+        if isinstance(error, SyntaxError):  # The file that failed to compile has no frame.
+            files.append(error.filename or "")
         is_own_file = [any(Path(file).is_relative_to(place) for place in _places) for file in files]
         if any(is_own_file) and not isinstance(error, LmkilnError):
             lines = traceback.format_list(frames[is_own_file.index(True) :]) + traceback.format_exception_only(error)
@@ -139,21 +149,22 @@ def own_error(error: BaseException | None) -> LmkilnError | None:
 
 
 def remember(run: Path, places: list[str]) -> None:
-    """In the user's own cache, so that a run that they began can be resumed without naming its code again."""
+    """Notes in the user's cache which code they named, so that they can resume the run without naming it again."""
     if places:
         with suppress(OSError):
-            _record(run).parent.mkdir(parents=True, exist_ok=True)
-            write_json(_record(run), {place: _version(place) for place in places})
+            _record_file(run).parent.mkdir(parents=True, exist_ok=True)
+            write_json(_record_file(run), {place: _version(place) for place in places})
 
 
 def remembered(run: Path) -> list[str]:
+    """Returns the code that the user named for this run, except any file that has changed since."""
     try:
-        return [place for place, version in read_json(_record(run)).items() if version == _version(place)]
+        return [place for place, version in read_json(_record_file(run)).items() if version == _version(place)]
     except (OSError, ValueError):
         return []
 
 
-def _record(run: Path) -> Path:
+def _record_file(run: Path) -> Path:
     return cache_folder() / "named-code" / f"{name_for(str(run.resolve()))}.json"
 
 

@@ -1,4 +1,4 @@
-"""Reading, writing and deleting files. No other part of lmkiln removes, replaces or renames one."""
+"""Reads, writes and deletes files. No other part of lmkiln removes, replaces or renames one."""
 
 from lmkiln.util.files.atomic import (
     move_back,

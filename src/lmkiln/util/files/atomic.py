@@ -34,6 +34,7 @@ def remove(path: Path) -> None:
 
 
 def _is_all_ours(folder: Path) -> bool:
+    """Tells whether lmkiln wrote every file in the folder."""
     if is_cache_entry(folder) and folder.parent.name == "data":
         return True
     return all(map(is_ours, files_in(folder)))
@@ -79,12 +80,12 @@ def staged(target: Path) -> Iterator[Path]:
     staging = staging_path(target)
     try:
         staging.touch()
-        fresh = staging.stat()
+        default_permissions = staging.stat()
         if target.exists():  # What is private must not be open to others while it is written.
             copy_permissions(target.stat(), staging, also=stat.S_IRUSR | stat.S_IWUSR)
         yield staging
         flush(staging)
-        copy_permissions(target.stat() if target.exists() else fresh, staging)
+        copy_permissions(target.stat() if target.exists() else default_permissions, staging)
         rename(staging, target)
         flush(target.parent)
     finally:
@@ -134,6 +135,7 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def copy_permissions(source: os.stat_result, path: Path, also: int = 0) -> None:
+    """Gives the path the group and the mode of `source`, and the mode bits in `also`, where the system allows."""
     with suppress(OSError, AttributeError):  # Windows has no groups, and a user can give only their own.
         os.chown(path, -1, source.st_gid)
     with suppress(OSError):
@@ -141,14 +143,17 @@ def copy_permissions(source: os.stat_result, path: Path, also: int = 0) -> None:
 
 
 def staging_path(target: Path) -> Path:
+    """Returns a new hidden name beside the target."""
     return target.with_name(_staging_stem(target) + uuid.uuid4().hex[:12])
 
 
 def _staging_stem(target: Path) -> str:
+    """Returns the start of the target's staging names. It has a hash, since the name itself may be too long."""
     return STAGING_PREFIX + name_for(target.name)[:8]
 
 
 def flush(path: Path) -> None:
+    """Waits until the file, or the folder's list of names, is on the disk."""
     if path.is_dir():
         with suppress(OSError):  # Windows and some network file systems can't sync a folder.
             _sync(path, os.O_RDONLY)
@@ -165,7 +170,7 @@ def _sync(path: Path, mode: int) -> None:
 
 
 def rename(source: Path, target: Path) -> None:
-    # On Windows a virus scanner or a reader may hold a new file for a moment.
+    """Renames over any target. It tries again, since on Windows a virus scanner may hold a new file for a moment."""
     for pause in (0.05, 0.2, 1.0):
         try:
             source.replace(target)

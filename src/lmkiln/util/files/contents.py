@@ -13,6 +13,7 @@ import platformdirs
 from lmkiln.util.errors import InputError
 
 _RESTORE_IT = "Restore it from a copy."
+# Records of published folders hold checksums made with these, so they can't change.
 _SAMPLES = 64
 _SAMPLE_BYTES = 1 << 18
 
@@ -26,6 +27,7 @@ class DamagedFile(InputError, ValueError):
 
 
 def cache_folder() -> Path:
+    """Returns LMKILN_CACHE, or else the platform's folder for a user's caches."""
     return Path(os.environ.get("LMKILN_CACHE") or platformdirs.user_cache_dir("lmkiln")).expanduser()
 
 
@@ -71,6 +73,7 @@ def name_for(*parts: Any) -> str:
 
 
 def folder_size(folder: Path) -> int:
+    """Returns the bytes in all the files below the folder."""
     total = 0
     for path in folder.rglob("*"):
         with suppress(OSError):  # Another job may rename a file while we look.

@@ -47,8 +47,8 @@ def published(
     with staged_folder(folder if is_new else folder / _INCOMING) as staging:
         yield staging
         record = {file.relative_to(staging).as_posix(): sampled_checksum(file) for file in files_in(staging)}
-        staying = record_of(folder) or {} if is_update else {}
-        write_json(staging / FOLDER_RECORD, staying | record)
+        staying = record_of(folder) if is_update else None
+        write_json(staging / FOLDER_RECORD, (staying or {}) | record)
         if not is_new:
             _keep_what_is_in_the_way(folder, record, unrecorded, notice)
     finish_publishing(folder)
@@ -57,6 +57,7 @@ def published(
 def _keep_what_is_in_the_way(
     folder: Path, record: dict[str, str], unrecorded: Collection[str], notice: Callable[[str], None]
 ) -> None:
+    """Sets aside each file that would be replaced, unless it is as lmkiln wrote it or will write it."""
     earlier = record_of(folder)
     for name, new_checksum in record.items():
         path = folder / name
@@ -73,7 +74,8 @@ def finish_publishing(folder: Path) -> None:
     incoming = folder / _INCOMING
     if incoming.is_symlink():
         return
-    if (record := record_of(incoming)) is not None:
+    record = record_of(incoming)
+    if record is not None:
         for name in (record_of(folder) or {}).keys() - record.keys():
             remove(folder / name)
         for name in [*record, FOLDER_RECORD]:

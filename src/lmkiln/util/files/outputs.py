@@ -1,4 +1,4 @@
-"""The files that a user names for results, as with --output."""
+"""Writes the files that a user names for results, as with --output."""
 
 import os
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""How lmkiln tells its own files from the user's. A usual name, such as `model` or `data`, is no proof.
+"""Tells lmkiln's own files from the user's. A usual name, such as `model` or `data`, is no proof.
 
 A file is lmkiln's if it is one of these:
 - staged, under a hidden name with a random part;
@@ -29,7 +29,7 @@ _IN_A_RUN_FOLDER = re.compile(
     r"|tokenizer/[^/]+|tensorboard/events\.out\.tfevents\.[^/]+\.lmkiln"
 )
 _STAGED = re.compile(re.escape(STAGING_PREFIX) + r"[0-9a-f]{12,}")
-_NOTES_OF_RANKS = re.compile(r"(.*/)?\.ranks(-[0-9a-f]{20})?/((knock|answer)-\d+-)?[0-9a-f]{32}(/[^/]+)?", re.DOTALL)
+_NOTES_OF_RANKS = re.compile(r"(.*/)?\.ranks(-[0-9a-f]{20})?/((request|answer)-\d+-)?[0-9a-f]{32}(/[^/]+)?", re.DOTALL)
 _DOWNLOADED = re.compile(r"index\.json|[0-9a-f]{24}|.*\.[0-9a-f]{8}\.part")
 
 
@@ -44,7 +44,8 @@ def is_ours(file: Path) -> bool:
         return True
     for folder in file.parents:
         name = file.relative_to(folder).as_posix()
-        if (record := record_of(folder)) is not None:
+        record = record_of(folder)
+        if record is not None:
             return name == FOLDER_RECORD or (name in record and record[name] == sampled_checksum(file))
         if is_run(folder):
             return name == RUN_MARKER or _is_run_file(name)
@@ -67,11 +68,12 @@ def record_of(folder: Path) -> dict[str, str] | None:
 
 
 def is_inside(folder: Path, name: str) -> bool:
+    """Tells whether this relative name stays within the folder, with no `..` or link that leads out."""
     return (folder / name).parent.resolve() == folder.resolve() / Path(name).parent and not Path(name).is_absolute()
 
 
 def is_run(folder: Path) -> bool:
-    """Runs of format version 1 have no marker, and are known by their plan."""
+    """Tells whether the folder is a run's. Runs of format version 1 have no marker, and are known by their plan."""
     with suppress(OSError):
         if (folder / RUN_MARKER).is_file():
             return True
@@ -89,13 +91,14 @@ def _is_run_file(name: str) -> bool:
 
 
 def _is_claim(file: Path) -> bool:
-    """A claim on a folder comes before its marker, so these two are known by their content."""
+    """Tells whether this is a claim's owner file or lock. They come before a run's marker, so their content tells."""
     if file.name == ".owner":
         return b'"pid"' in file.read_bytes()
     return file.name == ".lock" and not file.stat().st_size
 
 
 def is_cache_entry(path: Path) -> bool:
+    """Tells whether this file or folder has the name, the place and the content of an entry in the cache."""
     with suppress(OSError, ValueError, TypeError):
         return _has_the_layout_of_an_entry(path) and not path.is_symlink()
     return False
