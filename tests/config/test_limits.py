@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 import lmkiln
 from lmkiln.config import limits
-from lmkiln.data.reading import compression, delimited, lines, parquet, sizes
+from lmkiln.data.reading import compression, csv_rows, lines, parquet, sizes
 from lmkiln.data.tokenizers import trainer as tokenizer_training
 from lmkiln.data.tokenizers.chat_template import ChatFormat
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
@@ -158,12 +158,13 @@ def test_columns_are_counted_outside_quotes(tmp_path):
 
 
 def test_an_open_quote_is_followed_only_so_far_and_only_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "MAX_ROW_LINES", 50)
+    monkeypatch.setattr(csv_rows, "MAX_ROW_LINES", 50)
     with pytest.raises(lmkiln.InputError, match="line 2: a quote is not closed within the limit of 50 lines"):
         records_of(tmp_path / "a.csv", 'id,text\n1,"open\n' + "2,b\n" * 60)
 
-    unread, seen = delimited._Parser._unread, []
-    monkeypatch.setattr(delimited._Parser, "_unread", lambda self: (seen.append(x) or x for x in unread(self)))
+    unread = csv_rows._Parser._unread
+    seen = []
+    monkeypatch.setattr(csv_rows._Parser, "_unread", lambda self: (seen.append(x) or x for x in unread(self)))
     content = "id,text\n1,first\n" + '2","open\n' * 40 + "3,last\n"
     assert records_of(tmp_path / "b.csv", content, skip_damaged=True) == ["first", "last"]
     assert len(seen) < 200
@@ -246,7 +247,8 @@ def test_no_command_tokenizes_text_that_it_cuts(reference, classifier, translato
 
 
 def test_many_turns_are_rendered_only_a_few_times(chatter, tmp_path, monkeypatch):
-    render, calls = ChatFormat._render, []
+    render = ChatFormat._render
+    calls = []
     monkeypatch.setattr(ChatFormat, "_render", lambda *given, **named: calls.append(1) or render(*given, **named))
     turns = [{"role": "user", "content": "Say owl"}, {"role": "assistant", "content": "The owl."}] * 2000
 
@@ -286,8 +288,10 @@ def test_unigram_learns_from_a_bounded_part_of_text_without_spaces(tmp_path, mon
 
 
 def test_long_records_are_prepared_a_part_at_a_time(kiln, monkeypatch):
-    encode, at_once = TextTokenizer.encode, []
-    train, words = tokenizer_training._bpe, []
+    encode = TextTokenizer.encode
+    at_once = []
+    train = tokenizer_training._bpe
+    words = []
 
     def watched_encode(self, texts, target=False):
         at_once.append(sum(map(len, texts)))

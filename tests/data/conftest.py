@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from lmkiln.config.options import ReadOptions
-from lmkiln.data.reading import blocks, find_files, plain, read_pieces, tables
+from lmkiln.data.reading import blocks, find_files, read_pieces, tables, text_files
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 
@@ -45,7 +45,8 @@ class Reader:
 
     def records(self, source, **options):
         """Whole records; a dropped one is its reason in angle brackets."""
-        records, parts = [], []
+        records = []
+        parts = []
         for piece in self.pieces(source, **options):
             assert not (piece.dropped and (parts or piece.text or not piece.last))
             parts.append(f"<{piece.dropped}>" if piece.dropped else piece.text)
@@ -82,7 +83,7 @@ def reader(tmp_path):
 def small_blocks(monkeypatch):
     """Blocks of 62 bytes and pieces of 64 characters, so that short files meet every boundary."""
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 62)
-    monkeypatch.setattr(plain, "PIECE_CHARACTERS", 64)
+    monkeypatch.setattr(text_files, "PIECE_CHARACTERS", 64)
     monkeypatch.setattr(tables, "PIECE_CHARACTERS", 64)
 
 
@@ -142,13 +143,16 @@ class Server(ThreadingHTTPServer):
     commit = "a" * 40
     ranges = allows_head = True
     chunked = stalled = False
-    busy_until, retry_after = 0, "0"
+    busy_until = 0
+    retry_after = "0"
     sent = 0
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.address = f"http://127.0.0.1:{self.server_port}"
-        self.files, self.redirects, self.requests = {}, {}, []
+        self.files = {}
+        self.redirects = {}
+        self.requests = []
         self.drops = []  # after how many bytes each of the next responses is cut off
         self.errors = []  # statuses to answer with first
         self.released = threading.Event()

@@ -27,7 +27,8 @@ def embedder(made_once):
         from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
         tokenizer = Tokenizer(models.WordLevel({x: n for n, x in enumerate(["?", *dict.fromkeys(WORDS)])}, "?"))
-        tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.Whitespace()
+        tokenizer.normalizer = normalizers.Lowercase()
+        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
         torch.manual_seed(0)
         SentenceTransformer(modules=[StaticEmbedding(tokenizer, embedding_dim=128)]).save(str(kiln.folder / "model"))
 
@@ -69,7 +70,8 @@ def test_it_keeps_paraphrases_and_nothing_else(kiln, tmp_path, embedder):
 
 @pytest.mark.slow
 def test_it_continues_after_a_kill_and_compresses_its_index(kiln, embedder):
-    cache, hidden = kiln.use_own_cache(), range(0, 9000, 100)
+    cache = kiln.use_own_cache()
+    hidden = range(0, 9000, 100)
     write_lines(kiln.folder / "text.txt", [*map(sentence, range(9000)), *(sentence(n, 1) for n in hidden)])
     command = ["mine", "text.txt", "--data.documents", "line", "--model", embedder, "--memory", "1MB", "--json"]
     stall = "import lmkiln.cli, lmkiln.util.events as e, time\n"

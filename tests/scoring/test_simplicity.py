@@ -6,7 +6,8 @@ from lmkiln.scoring.simplicity import fkgl, sari
 
 
 def test_sari_equals_the_published_scorers(public_data):
-    turk, asset = public_data / "turkcorpus/test.truecase.detok", public_data / "asset/asset.test"
+    turk = public_data / "turkcorpus/test.truecase.detok"
+    asset = public_data / "asset/asset.test"
     access = lmkiln.score(
         hypotheses=public_data / "simplification_outputs/ACCESS",
         sources=f"{turk}.orig",

@@ -5,7 +5,8 @@ from lmkiln.scoring.texts import text_metrics
 
 
 def test_rouge_is_rouge_scores_on_english():
-    found, wanted = "The cat's on the mat, 2 times.", "A cat sat on the_mat 2 times!"
+    found = "The cat's on the mat, 2 times."
+    wanted = "A cat sat on the_mat 2 times!"
     expected = RougeScorer(["rouge1", "rouge2", "rougeL"]).score(wanted, found)
     scores = text_metrics(["rouge"], [found], [["nothing alike", wanted]])
     assert list(scores.values()) == pytest.approx([100 * score.fmeasure for score in expected.values()])

@@ -12,6 +12,10 @@ SMALLEST_VOCABULARY = 257  # Every byte, and the end of a document.
 
 
 def check_train_options(options: TrainOptions) -> None:
+    """Raises for the first combination of options that can't work, or extra that is missing.
+
+    Each `_check` function returns its problem in words, or None.
+    """
     checks = (
         _check_out,
         _check_data,
@@ -49,9 +53,9 @@ def _check_launcher(options: TrainOptions) -> str | None:
     if is_several and options.launcher == "inline":
         return "--launcher inline is the calling process alone. Leave out one of it and --processes."
     if is_several and options.device not in ("auto", "cpu", "cuda"):
-        advice = (
-            "One process uses all of its cores." if options.device == "xla" else "For a GPU each, give --device cuda."
-        )
+        advice = "For a GPU each, give --device cuda."
+        if options.device == "xla":
+            advice = "One process uses all of its cores."
         return f"--device {options.device} can't be shared by several processes. {advice}"
     return None
 
@@ -65,7 +69,8 @@ def _check_lora(options: TrainOptions) -> str | None:
 
 
 def _check_data(options: TrainOptions) -> str | None:
-    data, clean = options.data, options.clean
+    data = options.data
+    clean = options.clean
     given = flatten(type(options), options.model_dump())
     if not any(given[key] for key in keys_naming(type(options), "data")):
         return f"No data was given. Name files or folders: lmkiln train {options.task} books/"
@@ -87,12 +92,13 @@ def _check_data(options: TrainOptions) -> str | None:
 def _check_tokenizer(options: TrainOptions) -> str | None:
     if options.base and options.tokenizer in TRAINED_TOKENIZERS:
         return f"--tokenizer {options.tokenizer} trains a new tokenizer, but --base needs its own. Leave out one."
+    other = "--tokenizer" if options.tokenizer else "--base"
     if (options.vocab_size or options.lowercase) and options.named_tokenizer:
         option = "--vocab-size sizes" if options.vocab_size else "--lowercase is for"
-        other = "--tokenizer" if options.tokenizer else "--base"
         return f"{option} a new tokenizer, but {other} brings its own. Leave out one of them."
     if options.vocab_for and (options.vocab_size or options.named_tokenizer):
-        other = "--vocab-size" if options.vocab_size else "--tokenizer" if options.tokenizer else "--base"
+        if options.vocab_size:
+            other = "--vocab-size"
         return f"--vocab-for chooses a new vocabulary's size, but {other} has settled it. Leave out one of them."
     if options.vocab_size and not SMALLEST_VOCABULARY <= options.vocab_size <= MAX_VOCABULARY:
         return (
@@ -122,7 +128,9 @@ def _check_shape(options: TrainOptions) -> str | None:
 
 
 def _check_batch(options: TrainOptions) -> str | None:
-    length, batch, context = options.data.length, options.batch_tokens, options.model.context
+    length = options.data.length
+    batch = options.batch_tokens
+    context = options.model.context
     if min(length or 2, context or 2, batch or 2) < 2:
         return "A row needs at least 2 tokens. Raise --data.length, --model.context or --batch-tokens."
     if length and context and length > context:

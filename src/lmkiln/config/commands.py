@@ -29,6 +29,7 @@ _LOWEST_TEMPERATURE = 1e-6  # A lower one changes nothing, until the logits that
 
 
 def _not_vanishing(temperature: float) -> float:
+    """Raises a tiny temperature to the lowest that is safe. Zero stays zero, which means greedy."""
     return max(temperature, _LOWEST_TEMPERATURE) if temperature else 0.0
 
 
@@ -62,6 +63,7 @@ class ControlValues(Options):
     depth: Control | None = option(None, "Below 1, shallower syntax than the input's.")
 
     def values(self) -> dict[str, float]:
+        """Returns the controls that were given."""
         return self.model_dump(include=set(ControlValues.model_fields), exclude_none=True)
 
 

@@ -73,6 +73,6 @@ _BY_NAME = {name: answer for answer, names in _ANSWERS.items() for name in names
 
 
 def instead_of(name: str) -> str:
-    """A sentence with a leading space, or nothing."""
+    """Returns advice for another trainer's option, as a sentence with a leading space, or "" for any other name."""
     answer = _BY_NAME.get(name.lstrip("-").replace("_", "-"))
     return f" Here, give {answer}." if answer else ""

@@ -12,7 +12,8 @@ _NOUNS: dict[Kind, str] = {"cpu": "CPU", "mps": "Apple GPU", "tpu": "TPU", "smal
 _FLOPS: dict[Kind, float] = {"cpu": 0, "mps": 1e12, "tpu": 2e14, "small": 1.5e13, "large": 2e14}
 _BUSY_BATCH: dict[Kind, int] = {"cpu": 0, "mps": 8192, "tpu": 65536, "small": 65536, "large": 65536}
 _CPU_TOKENS_A_SECOND = 30_000
-_TIME_IN_PASSES, _TOKENS_A_WEIGHT = 0.8, 10
+_TIME_IN_PASSES = 0.8  # The share of a time budget that goes to forward and backward passes.
+_TOKENS_A_WEIGHT = 10
 # A card's number must end where the pattern does: an RTX A1000 is no A100.
 _LARGE_CARD = re.compile(r"(?<![a-z])(g?[bh][1-9]00|h20|a[18]00|l40|mi[2-9]\d\d|pro.?6000)(?!\d)", re.IGNORECASE)
 _SMALL_CARD = re.compile(
@@ -27,30 +28,36 @@ class Hardware:
 
     @property
     def busy_batch(self) -> int:
-        """Tokens in a step that leaves no device idle."""
+        """The tokens in a step that leaves no device idle."""
         return self.count * _BUSY_BATCH[self.kind]
 
     def tokens_in(self, seconds: float) -> float:
-        """A faster device gets a larger model too, and each weight costs 6 FLOPs a token: hence the root."""
+        """Estimates how many tokens it trains on in this time.
+
+        A faster device gets a larger model too, and each weight costs 6 FLOPs a token: hence the root.
+        """
         flops = self.count * _FLOPS[self.kind] * _TIME_IN_PASSES * seconds
         return max(_CPU_TOKENS_A_SECOND * seconds, math.sqrt(_TOKENS_A_WEIGHT * flops / 6))
 
     def describe(self) -> str:
-        return f"{self.count} {_NOUNS[self.kind]}{'s' * (self.count > 1)}"
+        plural = "s" if self.count > 1 else ""
+        return f"{self.count} {_NOUNS[self.kind]}{plural}"
 
 
 def kind_of_card(text: str) -> Kind | None:
-    """Of the card that the text names, such as `NVIDIA H100 80GB HBM3` or the Slurm partition `gpu-t4`."""
+    """Returns the kind of card that the text names, such as `NVIDIA H100 80GB HBM3` or the Slurm partition `gpu-t4`."""
     if _LARGE_CARD.search(text):
         return "large"
     return "small" if _SMALL_CARD.search(text) else None
 
 
 def parse_hardware(text: str) -> Hardware:
-    """Such as T4, 8xH100 or tpu."""
-    count, name = 1, text.strip().lower()
+    """Parses a name such as T4, 8xH100 or tpu."""
+    count = 1
+    name = text.strip().lower()
     if counted := re.fullmatch(r"([1-9]\d{0,5}) ?x ?(.+)", name):
-        count, name = int(counted[1]), counted[2]
+        count = int(counted[1])
+        name = counted[2]
     kind = next((kind for kind in _NOUNS if kind == name), None) or kind_of_card(name)
     if not kind:
         raise ValueError(

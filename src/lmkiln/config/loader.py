@@ -1,6 +1,6 @@
 """Defaults, then a TOML file, then flags or Python arguments: merged, checked and explained."""
 
-import codecs
+import json
 import os
 import re
 import tomllib
@@ -23,11 +23,12 @@ _WRITTEN_BYTE = re.compile(r"\x00([89a-f][0-9a-f])")
 
 
 def flag(key: str) -> str:
+    """Returns the command-line flag for an option's dotted key."""
     return "--" + key.replace("_", "-")
 
 
 def fields_of(kind: type[Options], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every option under its dotted key."""
+    """Yields every option under its dotted key."""
     for name, field in kind.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Options):
             yield from fields_of(field.annotation, f"{prefix}{name}.")
@@ -56,7 +57,7 @@ def merged_options(kinds: Sequence[type[T]]) -> type[T]:
 
 
 def flatten(kind: type[Options], values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested tables and dotted keys, with dashes or underscores, as one dict of dotted keys."""
+    """Returns nested tables and dotted keys, with dashes or underscores, as one dict of dotted keys."""
     known = dict(fields_of(kind))
     flat: dict[str, Any] = {}
     for name, value in values.items():
@@ -75,7 +76,9 @@ def flatten(kind: type[Options], values: Mapping[str, Any], prefix: str = "") ->
 
 
 def nearest_option(key: str, known: list[str]) -> str:
-    """Ours for another trainer's name, the nearest spelling, or the group of a bare name such as `layers`."""
+    """Returns a hint for an unknown key: ours for another trainer's name, the group of a bare name such as `layers`, or
+    the nearest spelling.
+    """
     if ours := instead_of(key):
         return ours
     in_group = [name for name in known if name.endswith("." + key.lstrip("-").rpartition(".")[2])]
@@ -83,7 +86,7 @@ def nearest_option(key: str, known: list[str]) -> str:
 
 
 def build(kind: type[T], *layers: Mapping[str, Any]) -> T:
-    """Later layers win."""
+    """Merges layers of values, of which later ones win, and returns them as checked options."""
     nested: dict[str, Any] = {}
     for layer in layers:
         for key, value in flatten(kind, layer).items():
@@ -101,14 +104,19 @@ def build(kind: type[T], *layers: Mapping[str, Any]) -> T:
 
 
 def _explain(problem: Mapping[str, Any], known: Mapping[str, FieldInfo]) -> str:
+    """Returns one of pydantic's errors in words that name the flag."""
     path = [str(part) for part in problem["loc"]]
     key = next(key for key in (".".join(path[:end]) for end in range(len(path), 0, -1)) if key in known)
     if problem["type"] == "value_error":
         return f"{flag(key)}: {problem['ctx']['error']}"
     message = f"{flag(key)}: {problem['input']!r} is not valid. "
     if problem["type"] == "string_pattern_mismatch":
-        wanted = "a language code, such as en or hin_Deva." if key.endswith("language") else known[key].description
-        wanted = "one word, as Slurm spells it." if key.startswith("slurm.") else wanted
+        if key.startswith("slurm."):
+            wanted = "one word, as Slurm spells it."
+        elif key.endswith("language"):
+            wanted = "a language code, such as en or hin_Deva."
+        else:
+            wanted = str(known[key].description)
         return f"{message}It takes {wanted}"
     if problem["type"] == "literal_error":
         choices = problem["ctx"]["expected"].split("'")[1::2]
@@ -125,6 +133,7 @@ def config_text(values: Mapping[str, Any]) -> str:
 
 
 def _with_stray_bytes(value: Any) -> Any:
+    """Restores the bytes that `config_text` wrote as a NUL and two hex digits."""
     if isinstance(value, list):
         return list(map(_with_stray_bytes, value))
     if isinstance(value, str):
@@ -133,15 +142,16 @@ def _with_stray_bytes(value: Any) -> Any:
 
 
 def read_config(kind: type[Options], path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Returns a TOML file's options under their dotted keys."""
     file = Path(path).expanduser()
     try:
         content = file.read_bytes()
     except OSError as error:
         hint = did_you_mean(str(file), map(str, file.parent.glob("*.toml")))
         raise InputError(f"Can't read the config file {file}: {error.strerror}.{hint}") from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
+        # Windows writes UTF-16, or UTF-8 with a byte-order mark. The standard library tells those apart for JSON.
+        text = content.decode(json.detect_encoding(content))
         values = flatten(kind, tomllib.loads(text if "\n" in text else text.replace("\r", "\n")))
         return {key: _with_stray_bytes(value) for key, value in values.items()}
     except UnicodeDecodeError as error:

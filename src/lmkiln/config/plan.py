@@ -40,10 +40,13 @@ class Setup(BaseModel):
         return self.parallel == "fsdp" and self.processes > 1
 
     def describe_threads(self) -> str:
-        return f", {self.threads} thread{'s' * (self.threads > 1)}" if self.device == "cpu" else ""
+        """Returns the words that follow a CPU's name in the plan, or "" for another device."""
+        if self.device != "cpu":
+            return ""
+        return f", {self.threads} threads" if self.threads > 1 else f", {self.threads} thread"
 
     def shrink(self, row_length: int) -> str | None:
-        """Take the next step towards less memory, and describe it. None when no step is left."""
+        """Takes the next step towards less memory, and describes it. Returns None when no step is left."""
         if self.micro_batch_tokens >= 2 * row_length:
             self.micro_batch_tokens = self.micro_batch_tokens // row_length // 2 * row_length
             return f"in micro-batches of {self.micro_batch_tokens:,} tokens"
@@ -54,6 +57,8 @@ class Setup(BaseModel):
 
 
 class Shape(BaseModel):
+    """Describes the model's architecture and size, and how its weights start."""
+
     arch: str
     layers: int
     decoder_layers: int = 0  # Of an encoder-decoder, whose `layers` are its encoder's.
@@ -81,6 +86,8 @@ class Stage(BaseModel):
 
 
 class Rates(BaseModel):
+    """Holds the optimizer's settings. Each learning rate is its peak."""
+
     name: Literal["muon", "adamw"]
     matrix_lr: float
     embedding_lr: float
@@ -94,12 +101,16 @@ class Rates(BaseModel):
 
 
 class Schedule(BaseModel):
+    """Says how the learning rates rise and fall."""
+
     name: Literal["trapezoid", "linear", "cosine", "constant"]
     warmup: float | str
     flat: float
 
 
 class Validation(BaseModel):
+    """Says on how many tokens and how often a run validates, and what it does with the results."""
+
     tokens: int
     times: int
     keep_best: bool
@@ -119,7 +130,10 @@ class PassLimit(BaseModel):
 
 @dataclass(frozen=True)
 class Traits:
-    """What the planner needs to know of a task. The defaults are a decoder's."""
+    """Holds what the planner needs to know of a task.
+
+    The defaults are a decoder's. benchmarks/sweep.py compares the plans that they give with others nearby.
+    """
 
     arch: str = "qwen3"
     head_size: int = 64
@@ -148,6 +162,8 @@ class Traits:
 
 
 class Plan(BaseModel):
+    """Holds what plan.json does. A field that is added needs a default that keeps older runs as they were."""
+
     format_version: int = FORMAT_VERSION
     task: str
     expected_tokens: int
@@ -167,9 +183,11 @@ class Plan(BaseModel):
 
     @property
     def batch_tokens(self) -> int:
+        """The tokens in the largest step."""
         return max(stage.tokens for stage in self.stages)
 
     def describe(self) -> str:
+        """Returns the plan as a table of values and reasons, for the user."""
         values = self.values()
         width = max(map(len, values.values()))
         lines = (f"  {name:<12}{value:<{width}}  {self.reasons.get(name, '')}" for name, value in values.items())
@@ -189,31 +207,36 @@ class Plan(BaseModel):
         )
 
     def values(self) -> dict[str, str]:
-        model, rates, setup, validation = self.model, self.optimizer, self.setup, self.validation
-
+        """Returns the plan's values in words, under the names that `reasons` uses."""
+        model = self.model
+        rates = self.optimizer
+        setup = self.setup
         layers = f"{model.layers} + {model.decoder_layers}" if model.decoder_layers else model.layers
         smoothing = f", smoothing {self.label_smoothing:.2g}" if self.label_smoothing else ""
+        keep_best = ", keep best" if self.validation.keep_best else ""
+        recomputed = ", recomputed" if setup.recompute_activations else ""
 
         def ramp(values: list[Any]) -> str:
             return " > ".join(f"{value:,}" for value in dict.fromkeys([values[0], values[-1]]))
 
-        return {
+        rows = {
             "tokens": f"about {format_count(self.expected_tokens)}",
             "vocabulary": f"{model.vocab_size:,}",
             "model": f"{model.arch} {layers} x {model.width}, {format_count(model.parameters)}",
-            **({"start": f"counts of {format_count(self.bigram_tokens)} tokens"} if self.bigram_tokens else {}),
+            "start": f"counts of {format_count(self.bigram_tokens)} tokens" if self.bigram_tokens else None,
             "context": f"{model.context:,}",
             "rows": ramp([stage.length for stage in self.stages]),
             "batch": ramp([stage.tokens for stage in self.stages]) + " tokens",
-            **({"trained": f"about {format_count(model.trained_parameters)}"} if model.trained_parameters else {}),
+            "trained": f"about {format_count(model.trained_parameters)}" if model.trained_parameters else None,
             "optimizer": rates.name,
             "rates": "/".join(f"{lr:.2g}" for lr in (rates.matrix_lr, rates.embedding_lr, rates.output_lr)),
             "schedule": self.schedule.name,
             "regularise": f"dropout {model.dropout:.2g}, decay {rates.weight_decay:.2g}{smoothing}",
-            "validation": f"{format_count(validation.tokens)} tokens" + ", keep best" * validation.keep_best,
+            "validation": f"{format_count(self.validation.tokens)} tokens{keep_best}",
             "device": setup.device + setup.describe_threads(),
-            **({"processes": f"{setup.processes}, {setup.parallel}"} if setup.processes > 1 else {}),
+            "processes": f"{setup.processes}, {setup.parallel}" if setup.processes > 1 else None,
             "precision": setup.precision,
             "compiler": setup.compiler,
-            "micro-batch": f"{setup.micro_batch_tokens:,} tokens" + ", recomputed" * setup.recompute_activations,
+            "micro-batch": f"{setup.micro_batch_tokens:,} tokens{recomputed}",
         }
+        return {name: value for name, value in rows.items() if value is not None}

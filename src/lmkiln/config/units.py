@@ -32,10 +32,12 @@ class Duration:
 
 
 def parse_duration(text: str) -> Duration:
+    """Parses a budget or an interval, such as 10min or 500M-tokens. Raises ValueError with advice."""
     match = re.fullmatch(_NUMBER + r"[ -]?(.*)", text.strip())
     if not match:
         raise ValueError(f"{text!r} is not a positive amount with a unit. Write it like {_EXAMPLES}.")
-    number, suffix = float(match[1].replace("_", "")), match[2]
+    number = float(match[1].replace("_", ""))
+    suffix = match[2]
     if suffix in ("", "K", "k", "M", "B", "T"):
         raise ValueError(f"{text!r} has no unit. Write it like {_EXAMPLES}.")
     if counted := re.fullmatch(r"([kmbt]?)[ -]?(step|token|epoch)s?", suffix.lower()):
@@ -56,12 +58,15 @@ def parse_duration(text: str) -> Duration:
 
 
 def parse_count(text: str) -> int:
-    """A whole number, with an optional k, M, B or T."""
+    """Parses a whole number, with an optional k, M, B or T."""
     match = re.fullmatch(_NUMBER + r"\s?([kmbt]?)", text.strip().lower())
-    count = float(match[1].replace("_", "")) * _MULTIPLIERS[match[2]] if match else 0.5
+    not_whole = ValueError(f"{text!r} is not a positive whole number. Write it like 2048, 32k or 124M.")
+    if not match:
+        raise not_whole
+    count = float(match[1].replace("_", "")) * _MULTIPLIERS[match[2]]
     _refuse_if_huge(text, count)
     if abs(count - round(count)) > 1e-3:
-        raise ValueError(f"{text!r} is not a positive whole number. Write it like 2048, 32k or 124M.")
+        raise not_whole
     return round(count)
 
 
@@ -71,6 +76,7 @@ def _refuse_if_huge(text: str, amount: float) -> None:
 
 
 def format_count(count: float) -> str:
+    """Returns a count to three figures, such as 124M."""
     for suffix, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
         if count >= size * 0.9995:
             return f"{count / size:.3g}{suffix}"
@@ -85,6 +91,7 @@ def format_bytes(count: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    """Returns a time as a clock shows it, such as 1:05 or 2:00:00."""
     minutes, rest = divmod(max(0, round(seconds)), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"

@@ -23,9 +23,11 @@ def _as_list(value: Any) -> Any:
 
 
 def listed(value: Any) -> Any:
-    """`0.9 0.95` and `0.9,0.95` mean the same."""
-    items = _as_list(value)
-    return [part for item in items for part in (item.split(",") if isinstance(item, str) else [item])]
+    """Returns a list, so that `0.9 0.95` and `0.9,0.95` mean the same."""
+    parts = []
+    for item in _as_list(value):
+        parts += item.split(",") if isinstance(item, str) else [item]
+    return parts
 
 
 def _count(value: Any) -> Any:
@@ -35,42 +37,49 @@ def _count(value: Any) -> Any:
 
 
 def _bytes(value: Any) -> Any:
-    """Such as 500MB or 4GB."""
-    return _count(value.strip().upper().removesuffix("B").replace("G", "B") if isinstance(value, str) else value)
+    """Parses a size such as 500MB or 4GB."""
+    if isinstance(value, str):
+        value = value.strip().upper().removesuffix("B").replace("G", "B")  # A count spells a billion B.
+    return _count(value)
 
 
 def _duration(value: Any) -> str:
+    """Checks an amount with a unit, and returns it as text."""
     parse_duration(str(value))
     return str(value).strip()
 
 
 def hardware(text: str) -> str:
+    """Checks the name of a device, and returns it as it was given."""
     parse_hardware(text)
     return text
 
 
 def timeout(value: Any) -> str:
+    """Checks a time, in which a bare number means seconds."""
     text = str(value).strip()
-    text += "s" if text.replace(".", "", 1).isdigit() else ""
+    if text.replace(".", "", 1).isdigit():
+        text += "s"
     if not parse_duration(text).is_time:
         raise ValueError(f"{text!r} is not a time. Write it like 90s or 10min.")
     return text
 
 
 def slurm_time(value: Any) -> str:
-    """Also as Slurm writes it: [DAYS-]HOURS:MINUTES:SECONDS."""
+    """Checks a time, which may also be as Slurm writes it: [DAYS-]HOURS:MINUTES:SECONDS."""
     if parts := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", str(value).strip()):
-        value = (
-            f"{sum(int(part or 0) * size for part, size in zip(parts.groups(), (86400, 3600, 60, 1), strict=True))}s"
-        )
+        days, hours, minutes, seconds = (int(part or 0) for part in parts.groups())
+        value = f"{86400 * days + 3600 * hours + 60 * minutes + seconds}s"
     return timeout(_duration(value))
 
 
 def class_name(value: Any) -> Any:
+    """Returns the name that a class can be loaded by. Any other value stays as it is."""
     return name_of(value) if isinstance(value, type) else value
 
 
 def warmup(value: Any) -> Any:
+    """Checks a warm-up: a share of the budget, or an amount with a unit."""
     try:
         share = float(value)
     except (TypeError, ValueError):
@@ -81,6 +90,7 @@ def warmup(value: Any) -> Any:
 
 
 def encoding_name(name: str) -> str:
+    """Returns Python's own name for a text encoding."""
     try:
         "a".encode(name)
     except (LookupError, ValueError):
@@ -89,7 +99,7 @@ def encoding_name(name: str) -> str:
 
 
 def assignments(value: Any) -> Any:
-    """KEY=VALUE pairs. A value is JSON where it can be, and text otherwise."""
+    """Parses KEY=VALUE pairs. A value is JSON where it can be, and text otherwise."""
     if isinstance(value, dict):
         return value
     fields = {}
@@ -105,10 +115,14 @@ def assignments(value: Any) -> Any:
 
 
 def _names(value: Any) -> Any:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value) if type(value) is int else value
+    """Returns a list of names, or a number, as the text that a flag would give."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return str(value) if type(value) is int else value
 
 
 def percentages(value: Any) -> str:
+    """Checks three percentages, such as 80/10/10."""
     parts = str(value).strip().split("/")
     if len(parts) != 3 or not all(part.isdecimal() for part in parts) or sum(map(int, parts)) != 100:
         raise ValueError(f"{value!r} is not three percentages that add up to 100, such as 80/10/10.")
@@ -143,4 +157,6 @@ def option(default: Any, help: str, names: Literal["data", "validation data", "m
 
 
 class Options(BaseModel):
+    """The base of every group of options. It refuses unknown keys, and can't be changed once made."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)

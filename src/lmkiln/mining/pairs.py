@@ -21,11 +21,13 @@ from lmkiln.util.errors import InputError
 
 _ENGLISH_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+# These two are those of MUSS (Martin et al. 2022).
 _NEIGHBOURS = 8
 _LEAST_DIFFERENCE = 0.2
 
 
 def mine(corpus: Corpus, excluded: Corpus | None, options: MineOptions, output: BinaryIO) -> dict[str, Any]:
+    """Writes the corpus's paraphrase pairs to `output` as JSON Lines, and returns the counts."""
     reporter = corpus.reporter
     place = locate(options.model or (_ENGLISH_MODEL if options.language == "en" else _MULTILINGUAL_MODEL), "model")
     with closing(split(corpus, excluded, options)) as passages:
@@ -38,7 +40,8 @@ def mine(corpus: Corpus, excluded: Corpus | None, options: MineOptions, output: 
             reporter.notice("The text is one document, so pairs may come from within it. See --data.documents.")
             options = options.model_copy(update={"same_document": True})
         vectors = embed(passages, place, options.device, reporter)
-        kind, counts = index_kind(vectors, options.memory or machine.memory_limit() // 2), Counter[str]()
+        kind = index_kind(vectors, options.memory or machine.memory_limit() // 2)
+        counts = Counter[str]()
         for pair in _pairs(passages, nearest(vectors, kind, reporter), options, counts):
             output.write(json.dumps(pair, ensure_ascii=False).encode() + b"\n")
     found = counts.pop("kept", 0)
@@ -51,7 +54,10 @@ def _pairs(
     options: MineOptions,
     counts: Counter[str],
 ) -> Iterator[dict[str, Any]]:
-    """A pair that each of its sides finds is given once, with the longer side as the complex one."""
+    """Yields the pairs that pass the filters, and counts the others by reason.
+
+    A pair that each of its sides finds is given once, with the longer side as the complex one.
+    """
     with closing(sqlite3.connect("")) as seen:
         seen.execute("CREATE TABLE pairs (first, second, PRIMARY KEY (first, second)) WITHOUT ROWID")
         for number, found in neighbours:
@@ -60,9 +66,12 @@ def _pairs(
             query = passages[number]
             candidates = ((other, passages[other], distance) for other, distance in found)
             apart = list(islice((x for x in candidates if _are_apart(query, x[1], options)), _NEIGHBOURS))
-            for other, passage, distance in (each for each in apart if each[2] <= options.distance):
-                crowded = distance > options.margin * fmean(each[2] for each in apart)
-                reason = _fault(query.text, passage.text) or ("margin" if crowded else None)
+            for other, passage, distance in apart:
+                if distance > options.distance:
+                    continue
+                reason = _fault(query.text, passage.text)
+                if not reason and distance > options.margin * fmean(each[2] for each in apart):
+                    reason = "margin"
                 if reason:
                     counts[reason] += 1
                 elif seen.execute("INSERT OR IGNORE INTO pairs VALUES (?, ?)", sorted((number, other))).rowcount:
@@ -72,12 +81,14 @@ def _pairs(
 
 
 def _are_apart(one: Passage, other: Passage, options: MineOptions) -> bool:
+    """Tells whether two passages may be paired: they are of different documents, or if allowed share no sentence."""
     if one.document != other.document:
         return True
     return options.same_document and (one.last < other.first or other.last < one.first)
 
 
 def _fault(one: str, other: str) -> str | None:
+    """Returns why two texts are copies rather than paraphrases, or None."""
     from rapidfuzz.distance import Levenshtein
 
     shorter, longer = sorted((re.sub(r"\W+", " ", text.casefold()).strip() for text in (one, other)), key=len)
@@ -88,6 +99,7 @@ def _fault(one: str, other: str) -> str | None:
     # Two runs cut from copies of one text: the end of one is the start of the other.
     size = len(shorter) // 2
     for first, second in ((shorter, longer), (longer, shorter)):
-        if (start := first.find(second[:size], 1)) > 0 and second.startswith(first[start:]):
+        start = first.find(second[:size], 1)
+        if start > 0 and second.startswith(first[start:]):
             return "overlapping"
     return None

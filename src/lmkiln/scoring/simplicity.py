@@ -17,6 +17,7 @@ _SILENT_E = re.compile(r"(?:[^aeiouyl]e|[aeiouyl]le|[^aeiouytdl]ed|[aeiouyl]led|
 
 
 def sari(sources: Sequence[str], hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
+    """Returns SARI and its three parts, each an F1 from 0 to 100 over the whole corpus's n-grams."""
     totals = sum(map(_counts, sources, hypotheses, map(tuple, references)), np.zeros((3, len(_ORDERS), 3)))
     system, reference, correct = np.moveaxis(totals, 2, 0)
     add, keep, delete = (200 * correct / np.maximum(1, system + reference)).mean(1).tolist()
@@ -25,7 +26,7 @@ def sari(sources: Sequence[str], hypotheses: Sequence[str], references: Sequence
 
 @lru_cache(maxsize=2**15)  # A search scores the same outputs again and again.
 def _counts(source: str, hypothesis: str, references: tuple[str, ...]) -> np.ndarray:
-    """[add, keep, delete] x [order] x [the system's, the references', both's]"""
+    """Counts one line's n-grams, as [add, keep, delete] x [order] x [the system's, the references', both's]."""
     words = [_words(text) for text in (source, hypothesis, *references)]
     counts = np.zeros((3, len(_ORDERS), 3))
     for order in _ORDERS:
@@ -54,11 +55,13 @@ def _grams(texts: Sequence[list[str]], order: int) -> Grams:
 
 
 def compression(sources: Sequence[str], hypotheses: Sequence[str]) -> float:
+    """Returns the mean ratio of an output's characters to its source's."""
     pairs = zip(map(str.strip, sources), map(str.strip, hypotheses), strict=True)
     return fmean([len(hypothesis) / len(source) for source, hypothesis in pairs if source] or [0])
 
 
 def surface_figures(sources: Sequence[str], hypotheses: Sequence[str]) -> dict[str, float]:
+    """Returns the outputs' reading grade, their compression, and the share that are copies of their source."""
     return {
         "fkgl": fkgl(hypotheses),
         "compression": compression(sources, hypotheses),
@@ -67,7 +70,7 @@ def surface_figures(sources: Sequence[str], hypotheses: Sequence[str]) -> dict[s
 
 
 def fkgl(texts: Sequence[str]) -> float:
-    """The Flesch-Kincaid grade, with English syllables estimated from spelling."""
+    """Returns the Flesch-Kincaid grade (Kincaid et al. 1975), with English syllables estimated from spelling."""
     words = [word for text in texts for word in _WORD.findall(text.lower())]
     sentences = sum(bool(_WORD.search(part)) for text in texts for part in _SENTENCE_END.split(text))
     syllables = sum(max(1, len(_VOWELS.findall(word)) - bool(_SILENT_E.search(word))) for word in words)

@@ -24,7 +24,7 @@ def text_metrics(
     language: str | None = None,
     sources: Sequence[str] | None = None,
 ) -> dict[str, Any]:
-    """`references[i]` holds the alternatives for hypothesis i. Scores run from 0 to 100."""
+    """Returns the named metrics, from 0 to 100. `references[i]` holds the alternatives for hypothesis i."""
     if not hypotheses:
         raise InputError("There is nothing to score: the files have no lines.")
     for number, texts in enumerate(zip(hypotheses, references, sources or hypotheses, strict=True), 1):
@@ -40,14 +40,18 @@ def text_metrics(
             if sources is None:
                 raise InputError("SARI compares each output with its input too. Give that file with --sources.")
             scores |= sari(sources, hypotheses, references) | surface_figures(sources, hypotheses)
-            name = "bleu"  # Deleting too much raises SARI, and lowers this.
-        scores |= _rouge(hypotheses, references) if name == "rouge" else _sacre(name, hypotheses, references, language)
+            scores |= _sacre("bleu", hypotheses, references, language)  # Deleting too much raises SARI, and lowers it.
+        elif name == "rouge":
+            scores |= _rouge(hypotheses, references)
+        else:
+            scores |= _sacre(name, hypotheses, references, language)
     return scores
 
 
 def _sacre(
     name: str, hypotheses: Sequence[str], references: Sequence[Sequence[str]], language: str | None
 ) -> dict[str, Any]:
+    """Returns sacreBLEU's "bleu" or "chrf", with its signature."""
     from sacrebleu.metrics.bleu import BLEU
     from sacrebleu.metrics.chrf import CHRF
 
@@ -57,14 +61,14 @@ def _sacre(
 
 
 class _AnyScript:
-    """rouge-score's own tokenizer throws away all but ASCII. On English, this gives the same words."""
+    """Splits words of any script. rouge-score's own tokenizer throws away all but ASCII; on English, the two agree."""
 
     def tokenize(self, text: str) -> list[str]:
         return _ROUGE_WORD.findall(text.lower())
 
 
 def _rouge(hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, float]:
-    """The mean F1, with each line's best reference, and no stemming."""
+    """Returns the mean F1 of each kind of ROUGE, with each line's best reference, and no stemming."""
     from rouge_score.rouge_scorer import RougeScorer
 
     names = {"rouge1": "rouge_1", "rouge2": "rouge_2"}
@@ -85,7 +89,8 @@ def _rouge_l(hypothesis: str, reference: str) -> float:
     places: dict[str, int] = {}
     for place, word in enumerate(shorter):
         places[word] = places.get(word, 0) | 1 << place
-    row = ones = (1 << len(shorter)) - 1
+    ones = (1 << len(shorter)) - 1
+    row = ones
     for word in longer:
         matches = row & places.get(word, 0)
         row = ((row + matches) | (row - matches)) & ones

@@ -13,7 +13,8 @@ from lmkiln.data.preparing.token_store import StoredTokens
 
 def examples_of(count, group=0):
     index = np.zeros(count, ENTRY)
-    index["start"], index["group"] = np.arange(count), group
+    index["start"] = np.arange(count)
+    index["group"] = group
     index["first"] = np.random.default_rng(count).integers(1, 40, count)
     return Examples(index, None)
 

@@ -32,7 +32,8 @@ def test_each_token_is_a_target_once_an_epoch_for_any_number_of_ranks(count, len
     def blocks():
         return TokenBlocks(np.arange(1, count + 1), length * cuts, 0, (seed,))
 
-    per_epoch, views = blocks().per_epoch(), [blocks() for _ in range(ranks)]
+    per_epoch = blocks().per_epoch()
+    views = [blocks() for _ in range(ranks)]
     for epoch in range(2):
         seen = []
         for first in range(epoch * per_epoch, (epoch + 1) * per_epoch, per_step):
@@ -57,7 +58,8 @@ def test_epochs_and_seeds_have_their_own_orders():
 @seeded
 @given(st.lists(st.floats(0.01, 100), min_size=1, max_size=6))
 def test_a_mixture_deals_each_source_its_share_in_order(weights):
-    mixture, taken = Mixture(weights), Counter()
+    mixture = Mixture(weights)
+    taken = Counter()
     for position in range(300):
         source, index = mixture.locate(position)
         assert index == taken[source]

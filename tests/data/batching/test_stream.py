@@ -19,7 +19,7 @@ from lmkiln.util.errors import Unreachable
 
 STREAM = [*TINY, "--data.stream", "--data.documents", "line", "--tokenizer", "bytes", "--device", "cpu"]
 SMALL_SHARDS = """
-    @around("lmkiln.data.preparing.shards:Recipe.shards")
+    @around("lmkiln.data.preparing.shards:Sharder.shards")
     def _(original, recipe, place):
         sys.modules["lmkiln.data.preparing.shards"].SHARD_BYTES = 1000
         with open("starts", "a") as starts:
@@ -94,7 +94,8 @@ def test_a_stream_goes_on_once_its_server_is_back(reader, server, monkeypatch):
     urls = [server.serve(f"/{seed}.txt", "\n".join(sentences(30, seed)).encode()) for seed in range(4)]
     corpus = Corpus.find(urls, ReadOptions(), reader.reporter, download=False)
     recipe = sharding.Recipe(corpus, named_tokenizer("bytes", reader.reporter), CleanOptions(), HoldOut())
-    stream, threads = TokenStream(recipe, reader.folder / "index"), threading.active_count()
+    stream = TokenStream(recipe, reader.folder / "index")
+    threads = threading.active_count()
 
     def let_reading_ahead_end():
         wait_until(lambda: threading.active_count() <= threads)

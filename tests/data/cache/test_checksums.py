@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import TINY, needs_compiler, read_json, reviews, sentences, write_lines
 
-from lmkiln.data.cache import checksums as verifying
+from lmkiln.data.cache import checksums
 from lmkiln.models.kernels import build
 from lmkiln.util.events import Reporter
 
@@ -122,7 +122,7 @@ def test_a_large_entry_is_sampled_but_a_changed_file_is_always_checked(cache, mo
         return {}
 
     monkeypatch.setenv("LMKILN_CACHE", str(cache))
-    monkeypatch.setattr(verifying, "_SAMPLED_BYTES", 200)
+    monkeypatch.setattr(checksums, "_SAMPLED_BYTES", 200)
     folder, _ = verifying.verified("large", [], "", make, Reporter())
     events = []
     verifying.verified("large", [], "", make, Reporter(events.append))

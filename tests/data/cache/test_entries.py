@@ -5,7 +5,7 @@ import os
 from support import TINY, sentences, wait_until, write_lines
 
 SMALL_SHARDS = """
-    @around("lmkiln.data.preparing.shards:Recipe.shards")
+    @around("lmkiln.data.preparing.shards:Sharder.shards")
     def _(original, *arguments):
         sys.modules["lmkiln.data.preparing.shards"].SHARD_BYTES = 2000
         for number, shard in enumerate(original(*arguments)):
@@ -34,7 +34,8 @@ def test_after_prepare_train_tokenizes_nothing(kiln, text):
 
 def test_an_edit_that_keeps_size_and_time_is_noticed(kiln):
     file = write_lines(kiln.folder / "a.txt", ["aaaa"] * 50)
-    before, times = kiln("prepare", "causal", file, "--json").json, file.stat()
+    before = kiln("prepare", "causal", file, "--json").json
+    times = file.stat()
     write_lines(file, ["a b."] * 50)
     os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
     assert kiln("prepare", "causal", file, "--json").json["tokens"] != before["tokens"]

@@ -21,7 +21,8 @@ def counting_up(folder, sizes):
 
 
 def test_slices_may_overlap_be_empty_and_cross_files(tmp_path):
-    tokens, random = counting_up(tmp_path, [9000, 0, 1, 5, 30000, 20994]), np.random.default_rng(0)
+    tokens = counting_up(tmp_path, [9000, 0, 1, 5, 30000, 20994])
+    random = np.random.default_rng(0)
     for count in [0, 1, 2, 5, 20, 400] * 10:
         starts = random.choice([0, 9000, 9006, 39006, 60000, *random.integers(0, 60000, 20)], count)
         starts = np.maximum(0, starts - random.integers(0, 3, count))

@@ -30,7 +30,8 @@ def downloads(request, tmp_path):
 
 @pytest.mark.parametrize(("ranges", "chunked"), [(True, False), (False, False), (False, True)])
 def test_dropped_connections_lose_nothing(reader, server, downloads, ranges, chunked):
-    server.ranges, server.chunked = ranges, chunked
+    server.ranges = ranges
+    server.chunked = chunked
     server.drops = [0, 100, 70_000, 80_000, 90_001, 150_000]
     assert reader.records(server.serve("/my café.txt", TEXT.encode()), downloads=downloads) == [TEXT]
     assert any(server.gets), "no range was asked for"
@@ -45,7 +46,8 @@ def test_retries_are_bounded_and_leave_no_copy(reader, server, clock, downloads)
 
 
 def test_busy_servers_and_those_without_head(reader, server, downloads):
-    server.allows_head, server.errors = False, [503, 429, 500]
+    server.allows_head = False
+    server.errors = [503, 429, 500]
     assert reader.records(server.serve("/a.txt", gzip.compress(b"text")), downloads=downloads) == ["text\n"]
 
 
@@ -54,7 +56,8 @@ def test_busy_servers_and_those_without_head(reader, server, downloads):
 def test_five_busy_minutes_are_waited_out_aloud(reader, server, clock, retry_after, while_listing):
     url = server.serve("/a.txt", TEXT.encode())
     files = None if while_listing else reader.find(url).files
-    server.busy_until, server.retry_after = math.inf, retry_after
+    server.busy_until = math.inf
+    server.retry_after = retry_after
     clock.on_sleep = lambda: clock.now > 300 and setattr(server, "busy_until", 0)
     pieces = read_pieces((files or reader.find(url).files)[0], ReadOptions(), reader.reporter)
     assert "".join(piece.text for piece in pieces) == TEXT
@@ -64,7 +67,8 @@ def test_five_busy_minutes_are_waited_out_aloud(reader, server, clock, retry_aft
 
 
 def test_a_server_that_is_gone_for_five_minutes_is_waited_for(reader, server, clock, monkeypatch):
-    file, look_up = reader.find(server.serve("/a.txt", b"text")).files[0], socket.getaddrinfo
+    file = reader.find(server.serve("/a.txt", b"text")).files[0]
+    look_up = socket.getaddrinfo
     monkeypatch.setattr(socket, "getaddrinfo", lambda *asked: (look_up if clock.now > 300 else no_such_host)(*asked))
     with ThreadPoolExecutor(1) as pool:
         pieces = pool.submit(lambda: list(read_pieces(file, ReadOptions(), reader.reporter))).result()
@@ -73,10 +77,12 @@ def test_a_server_that_is_gone_for_five_minutes_is_waited_for(reader, server, cl
 
 def test_retry_after_is_honoured_unless_it_is_too_long(reader, server, clock):
     url = server.serve("/a.txt", b"text")
-    server.busy_until, server.retry_after = math.inf, "100"
+    server.busy_until = math.inf
+    server.retry_after = "100"
     clock.on_sleep = lambda: setattr(server, "busy_until", 0)
     assert reader.records(url) == ["text\n"] and clock.now == 100
-    server.busy_until, server.retry_after = math.inf, "7200"
+    server.busy_until = math.inf
+    server.retry_after = "7200"
     assert "asked for a wait of 7200 s" in reader.refusal(url) and clock.now == 100
 
 
@@ -164,7 +170,8 @@ def test_a_stream_resumes(reader, server, small_blocks, ranges):
 
 
 def test_remote_parquet(reader, server, downloads):
-    stream, lines = io.BytesIO(), TEXT.split("\n")[:-1]
+    stream = io.BytesIO()
+    lines = TEXT.split("\n")[:-1]
     pyarrow.parquet.write_table(pyarrow.table({"text": lines}), stream, row_group_size=8000)
     server.drops = [100, 30_000]
     url = server.serve("/a.parquet", stream.getvalue())
@@ -220,7 +227,8 @@ def bucket(monkeypatch):
     class Bucket(MemoryFileSystem):
         protocol = "s3"
         cachable = False
-        store, pseudo_dirs = {}, [""]
+        store = {}
+        pseudo_dirs = [""]
 
         @classmethod
         def _strip_protocol(cls, path):
@@ -267,7 +275,8 @@ for source, settings, folder in json.loads(sys.argv[1]):
 
 def serve_data_set(server, files):
     tree = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in files.items()]
-    api, info = "/api/datasets/ann/set", json.dumps({"id": "ann/set", "sha": server.commit}).encode()
+    api = "/api/datasets/ann/set"
+    info = json.dumps({"id": "ann/set", "sha": server.commit}).encode()
     server.serve(api, info)
     for revision in ("main", server.commit):
         server.serve(f"{api}/revision/{revision}", info)
@@ -292,7 +301,8 @@ def read_from_hub(server, home, cases):
 def test_a_parquet_stream_from_the_hub_is_downloaded_about_once_from_one_commit(server, servers, tmp_path):
     content, texts = parquet_file(200)
     serve_data_set(server, {"a.parquet": content})
-    storage, address = servers(), f"/datasets/ann/set/resolve/{server.commit}/a.parquet"
+    storage = servers()
+    address = f"/datasets/ann/set/resolve/{server.commit}/a.parquet"
     server.redirects[address] = storage.serve("/blob", content)
     server.errors = [503] * 2
     assert read_from_hub(server, tmp_path, [("hf://datasets/ann/set/*.parquet", {}, None)]) == [texts]
@@ -305,7 +315,8 @@ def test_a_parquet_stream_from_the_hub_is_downloaded_about_once_from_one_commit(
 def test_hub_data_sets(server, tmp_path):
     files = {f"{name}.jsonl": json.dumps({"text": name}).encode() for name in ("en-train", "en-test", "fr-train")}
     serve_data_set(server, files | {"README.md": CARD})
-    source, downloads = "hf://datasets/ann/set", str(tmp_path / "downloads")
+    source = "hf://datasets/ann/set"
+    downloads = str(tmp_path / "downloads")
     cases = [
         (source, {"config": "fr"}, downloads),
         (source, {"config": "en", "split": "test"}, None),

@@ -104,7 +104,8 @@ def test_fingerprints_follow_content_and_not_location(reader):
     def of(*sources):
         return fingerprint(reader.find(*sources).files, reader.reporter)
 
-    first, second = reader.write("one/a.txt", "text\nx"), reader.write("one/b.txt", "more")
+    first = reader.write("one/a.txt", "text\nx")
+    second = reader.write("one/b.txt", "more")
     original = of(first.parent)
     assert of(first, second) != original
     moved = first.parent.rename(reader.folder / "two")

@@ -5,7 +5,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lmkiln.data.reading import delimited, json_rows, lines
+from lmkiln.data.reading import csv_rows, json_rows, lines
 
 TEXTS = ["Hello, big world", 'He said "no"\nand left', "NA", "007"]
 CSV = 'id,text\n1,"Hello, big world"\n2,"He said ""no""\nand left"\n3,NA\n4,007\n'

@@ -14,7 +14,7 @@ NO_TARGET = -100
 
 @dataclass(frozen=True)
 class Batch:
-    """Arrays of [rows, length]. A label is the target at its own position: nothing shifts it again.
+    """Holds a step's arrays of [rows, length]. A label is the target at its own position: nothing shifts it again.
 
     A classifier's labels are [rows]. An `ExampleTask`'s arrays may have any shape after their rows.
     """
@@ -31,7 +31,7 @@ class Batch:
 
     @classmethod
     def of(cls, inputs: Sequence[Sequence[int]], labels: Sequence[Sequence[int]]) -> "Batch":
-        """From rows of any lengths. `labels[i][j]` is what position j of row i must predict, or NO_TARGET."""
+        """Pads rows of any lengths. `labels[i][j]` is what position j of row i must predict, or NO_TARGET."""
         if not inputs or list(map(len, inputs)) != list(map(len, labels)):
             raise ValueError("a batch needs at least one row, and as many labels as inputs in each")
         lengths = np.array([len(row) for row in inputs])[:, None]
@@ -40,32 +40,36 @@ class Batch:
             padded(inputs, 0),
             padded(labels, NO_TARGET),
             starts,
-            {"attention_mask": 1 * (starts == 0)},
+            {"attention_mask": (starts == 0).astype(np.int64)},
             int(lengths.sum()),
         )
 
     @property
     def is_packed(self) -> bool:
+        """Whether attention has to follow `starts`, because a row may hold several documents."""
         return self.is_fixed or bool(self.starts.any())
 
     @property
     def targets(self) -> int:
+        """What the summed loss is divided by: as a rule, the number of labels."""
         if self.loss_divisor is not None:
             return self.loss_divisor
         return len(self.labels) if self.labels.ndim == 1 else int((self.labels != NO_TARGET).sum())
 
     @property
     def tokens(self) -> int:
+        """How many tokens of the data it counts for."""
         return self.targets if self.text_tokens is None else self.text_tokens
 
     @property
     def row_size(self) -> int:
-        """With a decoder's own input, both sides count."""
+        """The positions in one row. With a decoder's own input, both sides count."""
         sides = (self.input_ids, self.extra.get("decoder_input_ids"))
         return sum(math.prod(side.shape[1:]) for side in sides if side is not None)
 
     @property
     def size(self) -> int:
+        """The positions in all rows, padding included."""
         return len(self.input_ids) * self.row_size
 
     @property
@@ -77,17 +81,18 @@ class Batch:
         return np.ascontiguousarray(np.minimum.accumulate(ends[:, ::-1], axis=1)[:, ::-1])
 
     def split(self, tokens: int) -> list["Batch"]:
-        """Whole rows, in parts of at most this many tokens, or of the fewest rows that must stay together."""
+        """Returns whole rows, in parts of at most this many tokens, or of the fewest rows that must stay together."""
         rows = max(1, tokens // self.row_size // self.rows_together) * self.rows_together
         return [self.rows(slice(start, start + rows)) for start in range(0, len(self.labels), rows)]
 
     def rows(self, part: slice) -> "Batch":
+        """Returns a batch of some of the rows."""
         extra = {name: array[part] for name, array in self.extra.items()}
         arrays = (self.input_ids[part], self.labels[part], self.starts[part])
         return Batch(*arrays, extra, rows_together=self.rows_together, can_be_padded=self.can_be_padded)
 
     def share(self, rank: int, ranks: int) -> "Batch":
-        """One rank's rows. Which rows hold the text is not known here, so its count is divided as they are."""
+        """Returns one rank's rows. Which rows hold the text is not known here, so its count is divided as they are."""
         if ranks == 1:
             return self
         rows = len(self.labels)
@@ -100,11 +105,12 @@ class Batch:
 
 
 def share_of(count: int, rank: int, ranks: int) -> slice:
-    """One rank's part of this many things."""
+    """Returns one rank's part of this many things."""
     return slice(rank * count // ranks, (rank + 1) * count // ranks)
 
 
 def padded(rows: Sequence[Sequence[int] | np.ndarray], filler: int) -> np.ndarray:
+    """Returns the rows as one array, each filled up to the longest."""
     array = np.full((len(rows), max(map(len, rows))), filler, np.int64)
     for index, row in enumerate(rows):
         array[index, : len(row)] = row
@@ -127,10 +133,12 @@ def padded_examples(examples: Sequence[Mapping[str, Any]], pad_id: int) -> Batch
 
 
 def _stacked_to_the_largest(parts: list[np.ndarray], filler: int) -> np.ndarray:
+    """Stacks arrays of different shapes, padding each to the largest size on every axis."""
     filled = {row: part for row, part in enumerate(parts) if part.size} or dict(enumerate(parts))
     shape = map(max, zip(*(part.shape for part in filled.values()), strict=True))
     is_real = any(part.dtype.kind == "f" for part in filled.values())  # One example may hold 1, and the next 0.5.
-    stack = np.full((len(parts), *shape), filler, np.float32 if is_real else next(iter(filled.values())).dtype)
+    dtype = np.float32 if is_real else next(iter(filled.values())).dtype
+    stack = np.full((len(parts), *shape), filler, dtype)
     for row, part in filled.items():
         corner = [slice(row, row + 1), *(slice(size) for size in part.shape)]
         stack[tuple(corner)] = part
@@ -138,5 +146,5 @@ def _stacked_to_the_largest(parts: list[np.ndarray], filler: int) -> np.ndarray:
 
 
 def starts_of(opens: np.ndarray) -> np.ndarray:
-    """From where documents open, to the column at which each token's document starts."""
+    """Returns the column at which each token's document starts, given a mask of the tokens that open one."""
     return np.maximum.accumulate(np.where(opens, np.arange(opens.shape[1], dtype=np.int64), 0), axis=1)

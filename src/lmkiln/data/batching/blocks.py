@@ -12,21 +12,28 @@ from lmkiln.data.batching.order import Mixture, in_epochs
 from lmkiln.data.preparing.ragged import Ragged, joined
 from lmkiln.data.preparing.token_store import Tokens, slices_of
 
-_EVALUATION_BATCH_TOKENS = 65536
+_EVALUATION_BATCH_TOKENS = 65536  # It bounds how much is read at once. The model takes it in micro-batches.
 
 
 class Blocks(Protocol):
     """An endless sequence of blocks. Each is `length` targets, after the one token that comes before."""
 
     def take(self, positions: np.ndarray, /) -> np.ndarray:
-        """For rising positions, an array of [positions, length + 1]. A short block ends with NO_TARGET."""
+        """Returns the blocks at these rising positions, as [positions, length + 1].
 
-    def per_epoch(self) -> int: ...
+        A short block ends with NO_TARGET.
+        """
+
+    def per_epoch(self) -> int:
+        """Returns the number of blocks in one epoch."""
 
 
 @dataclass(frozen=True)
 class TokenBlocks:
-    """Every token is a target once an epoch. The last block is padded, so none is left over."""
+    """Cuts a sequence of ids into blocks.
+
+    Every token is a target once an epoch: the last block is padded, so none is left over.
+    """
 
     tokens: Tokens
     length: int
@@ -47,16 +54,18 @@ class TokenBlocks:
 
 
 class MixedBlocks:
-    """Sources mixed by weight. Each goes through its own epochs; together they count as one of equal size."""
+    """Mixes sources by weight. Each goes through its own epochs; together they count as one of equal size."""
 
     def __init__(self, sources: Sequence[Blocks], weights: Sequence[float]) -> None:
-        self._sources, self._mixture = sources, Mixture(weights)
+        self._sources = sources
+        self._mixture = Mixture(weights)
 
     def per_epoch(self) -> int:
         return sum(source.per_epoch() for source in self._sources)
 
     def take(self, positions: np.ndarray) -> np.ndarray:
-        sources, numbers = np.array(list(map(self._mixture.locate, positions.tolist())), np.int64).reshape(-1, 2).T
+        located = [self._mixture.locate(position) for position in positions.tolist()]
+        sources, numbers = np.array(located, np.int64).reshape(-1, 2).T
         by_source = np.concatenate([blocks.take(numbers[sources == n]) for n, blocks in enumerate(self._sources)])
         blocks = np.empty_like(by_source)
         blocks[np.argsort(sources, kind="stable")] = by_source
@@ -64,7 +73,7 @@ class MixedBlocks:
 
 
 def blocks_of_share(position: int, blocks: int, rows_each: int, rank: int, ranks: int) -> tuple[np.ndarray, slice]:
-    """Where each block is cut into several rows: the positions that one rank needs, and its part of their rows."""
+    """Returns the positions that one rank needs, and its part of their rows, where each block is cut into several."""
     rows = share_of(blocks * rows_each, rank, ranks)
     first, skipped = divmod(rows.start, rows_each)
     positions = position + np.arange(first, math.ceil(rows.stop / rows_each))
@@ -72,12 +81,12 @@ def blocks_of_share(position: int, blocks: int, rows_each: int, rank: int, ranks
 
 
 def stacked(blocks: Sequence[np.ndarray] | np.ndarray) -> np.ndarray:
-    """As `Blocks.take` gives them."""
+    """Returns the blocks as one padded array, as `Blocks.take` gives them."""
     return blocks if isinstance(blocks, np.ndarray) else padded(blocks, NO_TARGET)
 
 
 def spaced_blocks(blocks: TokenBlocks, most_tokens: int | None) -> Iterator[list[tuple[int, np.ndarray]]]:
-    """For evaluating: all the blocks in order or as many as hold `most_tokens`, a batch at a time, numbered."""
+    """Yields numbered blocks to evaluate, a batch at a time: all, or evenly spaced ones that hold `most_tokens`."""
     total = blocks.per_epoch()
     count = total if most_tokens is None else min(total, math.ceil(most_tokens / blocks.length))
     rows = max(1, _EVALUATION_BATCH_TOKENS // blocks.length)
@@ -87,7 +96,7 @@ def spaced_blocks(blocks: TokenBlocks, most_tokens: int | None) -> Iterator[list
 
 
 def random_batch(rows: int, length: int, vocab_size: int) -> Batch:
-    """The first row holds two documents, which takes attention's more demanding path."""
+    """Returns a batch of random ids. Its first row holds two documents, which takes attention's more demanding path."""
     blocks = np.random.default_rng(0).integers(1, vocab_size, (rows, length + 1))
     blocks[0, length // 3] = 0
     return cut_rows(blocks, length, 0, 0)
@@ -96,11 +105,16 @@ def random_batch(rows: int, length: int, vocab_size: int) -> Batch:
 def cut_rows(
     blocks: Sequence[np.ndarray] | np.ndarray, length: int, end_id: int | None, start_id: int, part: slice = slice(None)
 ) -> Batch:
-    """Rows of `length`, or a `part` of them, in which empty ones count. An `end_id` as an input starts a document."""
+    """Cuts blocks into rows of `length`, or a `part` of them, in which empty ones count.
+
+    An `end_id` as an input starts a document.
+    """
     blocks = stacked(blocks)
     filled = np.pad(blocks, ((0, 0), (0, -(blocks.shape[1] - 1) % length)), constant_values=NO_TARGET)
-    inputs, labels = filled[:, :-1].reshape(-1, length)[part], filled[:, 1:].reshape(-1, length)[part]
+    inputs = filled[:, :-1].reshape(-1, length)[part]
+    labels = filled[:, 1:].reshape(-1, length)[part]
     used = labels[:, 0] != NO_TARGET
-    inputs, labels = inputs[used], labels[used]
+    inputs = inputs[used]
+    labels = labels[used]
     opens = inputs == end_id if end_id is not None else np.zeros(inputs.shape, bool)
     return Batch(np.where(opens | (inputs == NO_TARGET), start_id, inputs), labels, starts_of(opens))

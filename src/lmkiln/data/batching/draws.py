@@ -10,14 +10,17 @@ import numpy as np
 
 Wide = tuple[np.ndarray, np.ndarray]  # The high and low halves of 128-bit numbers.
 
+# All the constants in this file are numpy's own, from its PCG64 and SeedSequence.
 _MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645  # PCG64's step is `state * _MULTIPLIER + increment`.
 _POOL_WORDS = 4
 _LOW_32 = 2**32 - 1
 
 
 class Draws:
+    """Gives any of the uniform random numbers of many generators, each seeded by a row of `keys`."""
+
     def __init__(self, keys: np.ndarray, count: int) -> None:
-        """For the first `count` draws of each row of `keys`."""
+        """Prepares the first `count` draws of each generator."""
         seed_high, seed_low, stream_high, stream_low = _seed_sequence(keys)
         increment = stream_high << 1 | stream_low >> 63, stream_low << 1 | 1
         # Seeding ends with one step from here. That step's size gives the size of all later ones.
@@ -26,7 +29,7 @@ class Draws:
         self._jumps = _jumps(1 << count.bit_length())
 
     def at(self, rows: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        """The draws with these numbers, of these rows' generators. The two arrays are broadcast."""
+        """Returns the draws with these numbers, of these rows' generators. The two arrays are broadcast."""
         distance = _multiply(_pick(self._first_step, rows), _pick(self._jumps, numbers))
         high, low = _add(distance, _pick(self._state, rows))
         # PCG64's output is the two halves' xor, rotated right by the top six bits.
@@ -39,7 +42,7 @@ class Draws:
 
 @lru_cache(maxsize=8)
 def _jumps(count: int) -> Wide:
-    """How far each draw's state is from the start, in first steps: 1 + m, 1 + m + m**2, and so on."""
+    """Returns how far each draw's state is from the start, in first steps: 1 + m, 1 + m + m**2, and so on."""
     sums = [1]
     for _ in range(count):
         sums.append((sums[-1] * _MULTIPLIER + 1) % 2**128)
@@ -62,8 +65,11 @@ def _add(a: Wide, b: Wide) -> Wide:
 
 
 def _multiply(a: Wide, b: Wide) -> Wide:
-    """Modulo 2**128. What the low halves' product carries over is found from their 32-bit parts."""
-    a0, a1, b0, b1 = a[1] & _LOW_32, a[1] >> 32, b[1] & _LOW_32, b[1] >> 32
+    """Multiplies modulo 2**128. What the low halves' product carries over is found from their 32-bit parts."""
+    a0 = a[1] & _LOW_32
+    a1 = a[1] >> 32
+    b0 = b[1] & _LOW_32
+    b1 = b[1] >> 32
     middle = a1 * b0 + (a0 * b0 >> 32)
     high = a0 * b1 + (middle & _LOW_32) >> 32
     high += middle >> 32
@@ -77,7 +83,8 @@ class _Hash:
     """SeedSequence's hash of 32-bit words, whose constant changes with each use."""
 
     def __init__(self, constant: int, multiplier: int) -> None:
-        self._constant, self._multiplier = constant, multiplier
+        self._constant = constant
+        self._multiplier = multiplier
 
     def __call__(self, words: np.ndarray) -> np.ndarray:
         words = words ^ np.uint32(self._constant)
@@ -87,15 +94,17 @@ class _Hash:
 
 
 def _mix(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Mixes two words of the pool, as SeedSequence does."""
     words: np.ndarray = x * np.uint32(0xCA01F9DD) - y * np.uint32(0x4973F715)
     words ^= words >> 16
     return words
 
 
 def _seed_sequence(keys: np.ndarray) -> list[np.ndarray]:
-    """`SeedSequence(key).generate_state(4, np.uint64)`, as four arrays."""
+    """Returns `SeedSequence(key).generate_state(4, np.uint64)` for each key, as four arrays."""
     words, counts = _words_of(keys)
-    hash_in, hash_out = _Hash(0x43B0D7E5, 0x931E8875), _Hash(0x8B51F9DD, 0x58F38DED)
+    hash_in = _Hash(0x43B0D7E5, 0x931E8875)
+    hash_out = _Hash(0x8B51F9DD, 0x58F38DED)
     pool = [hash_in(word) for word in words[:_POOL_WORDS]]
     for source in range(_POOL_WORDS):
         for target in range(_POOL_WORDS):
@@ -108,9 +117,13 @@ def _seed_sequence(keys: np.ndarray) -> list[np.ndarray]:
 
 
 def _words_of(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The keys' 32-bit words as [words, keys], and how many each key has. A number below 2**32 gives just one."""
+    """Returns the keys' 32-bit words as [words, keys], and how many each key has.
+
+    A number below 2**32 gives just one.
+    """
     words = np.zeros((max(_POOL_WORDS, 2 * keys.shape[1]), len(keys)), np.uint32)
-    each_key, counts = np.arange(len(keys)), np.zeros(len(keys), np.int64)
+    each_key = np.arange(len(keys))
+    counts = np.zeros(len(keys), np.int64)
     for numbers in keys.T:
         words[counts, each_key] = numbers & _LOW_32
         words[counts + 1, each_key] = numbers >> 32

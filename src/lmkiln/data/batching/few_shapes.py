@@ -8,6 +8,7 @@ import numpy as np
 from lmkiln.data.batching.batch import Batch
 from lmkiln.data.batching.fixed_shapes import padded_to
 
+# These are estimates, which weigh the work on padding against the cost of another shape or another pass.
 MOST_SHAPES = 16
 _NEGLIGIBLE = 0.004  # Two shapes become one if that adds under this share to the sample's tokens.
 _FEWEST_ROWS_FOR_A_SPARE = 8  # That a pass must have room for.
@@ -15,7 +16,10 @@ _PASS_COST = 512  # What another pass costs beside its tokens, in tokens.
 
 
 class FewShapes:
-    """Chosen to fit a sample of the run's batches with little padding. A shape is rows, length and target length."""
+    """Chooses shapes that fit a sample of the run's batches with little padding.
+
+    A shape is rows, length and target length.
+    """
 
     def __init__(self, sample: Sequence[Batch], longest: int, multiple: int, pad_id: int) -> None:
         """No side of a row is longer than `longest`. The other lengths will be multiples of `multiple`."""
@@ -29,7 +33,7 @@ class FewShapes:
         self._shapes: list[list[int]] = np.array([*_merged(met, MOST_SHAPES - 1), widest]).tolist()
 
     def parts(self, batch: Batch, tokens: int) -> list[Batch]:
-        """All of one shape, which has at most this many tokens, or one row."""
+        """Splits and pads a batch into parts of one shape, which has at most this many tokens, or one row."""
         rows, *lengths = _shape_of(batch)
         # A spare row keeps padding in every part. Without any, stock attention takes another path, and compiles again.
         spare = int("attention_mask" in batch.extra and tokens >= _FEWEST_ROWS_FOR_A_SPARE * batch.row_size)
@@ -51,11 +55,12 @@ def _shape_of(batch: Batch) -> list[int]:
 
 
 def _tokens(shapes: np.ndarray) -> np.ndarray:
+    """Returns the number of positions in each shape."""
     return np.asarray(shapes[..., 0] * (shapes[..., 1] + shapes[..., 2]))
 
 
 def _within(shape: list[int], tokens: int, spare: int) -> list[int]:
-    """With its rows divided evenly among as few passes as will hold them."""
+    """Returns the shape with its rows divided evenly among as few passes of `tokens` as will hold them."""
     rows, length, target_length = shape
     passes = math.ceil(rows / max(1, tokens // (length + target_length) - spare))
     return [math.ceil(rows / passes), length, target_length]
@@ -66,12 +71,15 @@ def _merged(met: np.ndarray, most: int) -> np.ndarray:
     shapes, counts = np.unique(met, axis=0, return_counts=True)
     negligible = _NEGLIGIBLE * _tokens(met).sum()
     while len(shapes) > 1:
-        covers, now = np.maximum(shapes[:, None], shapes), counts * _tokens(shapes)
+        covers = np.maximum(shapes[:, None], shapes)
+        now = counts * _tokens(shapes)
         added = (_tokens(covers) * (counts[:, None] + counts) - now[:, None] - now).astype(float)
         np.fill_diagonal(added, np.inf)
         first, second = np.unravel_index(added.argmin(), added.shape)
         if len(shapes) <= most and added[first, second] > negligible:
             break
-        shapes[first], counts[first] = covers[first, second], counts[first] + counts[second]
-        shapes, counts = np.delete(shapes, second, axis=0), np.delete(counts, second)
+        shapes[first] = covers[first, second]
+        counts[first] = counts[first] + counts[second]
+        shapes = np.delete(shapes, second, axis=0)
+        counts = np.delete(counts, second)
     return shapes

@@ -10,17 +10,21 @@ from lmkiln.data.batching.batch import NO_TARGET, Batch
 
 @dataclass(frozen=True)
 class FixedShapes:
+    """Pads every batch to one of a few lengths, each with a fixed number of rows."""
+
     lengths: list[int]  # Rising. The last is the longest that a row can be.
     tokens: int
     row_multiple: int
     pad_id: int
 
     def parts(self, batch: Batch) -> list[tuple[Batch, int]]:
-        """Each with the number of its rows that are real."""
+        """Splits and pads a batch. Returns each part with the number of its rows that are real."""
         sides = [batch.input_ids, *batch.extra.values()]
         longest = max(side.shape[1] for side in sides)
         length = next((each for each in self.lengths if each >= longest), 2 ** math.ceil(math.log2(longest)))
-        rows = self.tokens // length // (2 if "decoder_input_ids" in batch.extra else 1)
+        rows = self.tokens // length
+        if "decoder_input_ids" in batch.extra:
+            rows //= 2
         rows = max(1, math.ceil(rows / self.row_multiple)) * self.row_multiple
         return [
             (replace(padded_to(part, rows, length, length, self.pad_id), is_fixed=True), len(part.labels))
@@ -29,7 +33,7 @@ class FixedShapes:
 
 
 def padded_to(batch: Batch, rows: int, length: int, target_length: int, pad_id: int) -> Batch:
-    """With the same loss. `target_length` is for a decoder that has an input of its own."""
+    """Pads a batch without changing its loss. `target_length` is for a decoder that has an input of its own."""
     real_rows, real_length = batch.input_ids.shape
     label_length = target_length if "decoder_input_ids" in batch.extra else length
 

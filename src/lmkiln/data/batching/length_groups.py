@@ -12,15 +12,16 @@ from lmkiln.data.batching.order import Mixture, in_epochs, shuffled
 from lmkiln.data.preparing.example_store import Examples
 from lmkiln.data.preparing.ragged import ranges
 
+# An estimate: a longer window would save little more padding, and take longer to sort. It decides the batches.
 _BATCHES_IN_A_WINDOW = 256
-_LARGEST_WINDOW = 2**17
+_LARGEST_WINDOW = 2**17  # It bounds the memory of a window's entries.
 _MOST_MEASURED = 2**15  # Examples of a group, to find its mean length.
 
 Sizes = Callable[[np.ndarray], np.ndarray]  # From index entries to the tokens of their rows, [examples, sides].
 
 
 def by_length(sizes: np.ndarray, batch_tokens: int) -> tuple[np.ndarray, np.ndarray]:
-    """An order of the examples, and the bounds of its batches.
+    """Returns an order of the examples by length, and the bounds of its batches.
 
     A batch has at most this many tokens, padding included, or one example.
     """
@@ -29,7 +30,8 @@ def by_length(sizes: np.ndarray, batch_tokens: int) -> tuple[np.ndarray, np.ndar
     order = np.lexsort((sides[-1] * (1 - (sides[0] & 1) * 2), sides[0]))
     sides = sides.take(order, axis=1)
     bounds = [0]
-    while (start := bounds[-1]) < len(order):
+    while bounds[-1] < len(order):
+        start = bounds[-1]
         most = batch_tokens // max(1, int(sides[:, start].sum()))
         widths = np.maximum.accumulate(sides[:, start : start + most], axis=1).sum(axis=0, dtype=np.int64)
         tokens = widths * np.arange(1, len(widths) + 1)  # If the batch ended with each example.
@@ -38,13 +40,18 @@ def by_length(sizes: np.ndarray, batch_tokens: int) -> tuple[np.ndarray, np.ndar
 
 
 class _Window(NamedTuple):
+    """Holds a run of consecutive positions, arranged into batches."""
+
     entries: np.ndarray
     order: np.ndarray  # In which the entries are trained on.
     ends: list[int]  # Of the batches, in that order.
 
 
 class GroupedExamples:
-    """Each window of the shuffled order is sorted by length and cut into batches, which are shuffled again."""
+    """Orders examples for training.
+
+    Each window of the shuffled order is sorted by length and cut into batches, which are shuffled again.
+    """
 
     def __init__(
         self,
@@ -57,8 +64,11 @@ class GroupedExamples:
         sorts: bool = True,
         weighs_tokens: bool = False,
     ) -> None:
-        """With no seed, examples stay in their order, and are not sorted either. Those that will be packed need no
-        sorting. The `weights` are the groups' shares of the examples, or with `weighs_tokens` of the tokens."""
+        """With no seed, examples stay in their order, and are not sorted either.
+
+        Those that will be packed need no sorting. The `weights` are the groups' shares of the examples, or with
+        `weighs_tokens` of the tokens.
+        """
         self.per_epoch = sum(map(len, groups))
         if weights and weighs_tokens:
             lengths = np.array([_mean_length(group, sizes) for group in groups])
@@ -67,27 +77,32 @@ class GroupedExamples:
             # An epoch still has as many tokens as all the groups together.
             self.per_epoch = max(1, round(float(lengths @ list(map(len, groups))) / mean_length))
         self._sorts = sorts
-        self._groups, self._sizes, self._batch_tokens, self._seed = groups, sizes, batch_tokens, seed
+        self._groups = groups
+        self._sizes = sizes
+        self._batch_tokens = batch_tokens
+        self._seed = seed
         self._mixture = Mixture(weights or [1])
         self._per_batch = max(1, round(batch_tokens / mean_length))
         self._window = min(_LARGEST_WINDOW, _BATCHES_IN_A_WINDOW * self._per_batch)
         self._ordered = lru_cache(maxsize=2)(self._order)
 
     def in_batch(self, position: int) -> int:
-        """How many examples there are from here to the end of this one's batch."""
+        """Returns how many examples there are from this position to the end of its batch."""
         offset, window = self._locate(position)
         return window.ends[bisect_right(window.ends, offset)] - offset
 
     def entries(self, position: int, count: int, part: slice = slice(None)) -> np.ndarray:
-        """Of `count` examples from this one on, or of a `part` of those."""
+        """Returns the index entries of `count` examples from this position on, or of a `part` of those."""
         offset, window = self._locate(position)
         return window.entries.take(window.order[offset : offset + count][part])
 
     def _locate(self, position: int) -> tuple[int, _Window]:
+        """Returns the position's offset in its window, and that window."""
         offset = position % self.per_epoch % self._window
         return offset, self._ordered(position - offset)
 
     def _order(self, first: int) -> _Window:
+        """Arranges the window that starts at position `first`."""
         count = min(self._window, self.per_epoch - first % self.per_epoch)
         bounds = zip(self._mixture.taken_before(first), self._mixture.taken_before(first + count), strict=True)
         by_group = [self._take(group, np.arange(*each)) for group, each in enumerate(bounds)]
@@ -105,16 +120,19 @@ class GroupedExamples:
             return _Window(entries, order, [*(np.flatnonzero(np.diff(batch_numbers)) + 1).tolist(), count])
         order, cuts = by_length(self._sizes(entries), self._batch_tokens)
         batches = shuffled(np.arange(len(cuts) - 1), len(cuts) - 1, key)
-        starts, lengths = cuts[batches], np.diff(cuts)[batches]
+        starts = cuts[batches]
+        lengths = np.diff(cuts)[batches]
         return _Window(entries, order[ranges(starts, lengths)], lengths.cumsum().tolist())
 
     def _take(self, group: int, positions: np.ndarray) -> np.ndarray:
-        examples, key = self._groups[group], None if self._seed is None else (self._seed, group)
+        """Returns the entries at these positions of one group's own shuffled order."""
+        examples = self._groups[group]
+        key = None if self._seed is None else (self._seed, group)
         return examples.entries(in_epochs(positions, len(examples), key))
 
 
 def sampled_entries(examples: Examples) -> np.ndarray:
-    """Those of every example, or of a large sample that is the same each time."""
+    """Returns the entries of every example, or of a large sample that is the same each time."""
     count = len(examples)
     return examples.entries(shuffled(np.arange(min(count, _MOST_MEASURED)), count, (0,)))
 
@@ -124,7 +142,7 @@ def _mean_length(examples: Examples, sizes: Sizes) -> float:
 
 
 def spaced_batches(examples: Examples, count: int | None, sizes: Sizes, batch_tokens: int) -> Iterator[np.ndarray]:
-    """For evaluating: every example, or `count` evenly spaced ones, in batches of like length."""
+    """Yields entries to evaluate, in batches of like length: of every example, or of `count` evenly spaced ones."""
     total = len(examples)
     count = min(count or total, total)
     for first in range(0, count, _LARGEST_WINDOW):

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-_ROUNDS = 6
+_ROUNDS = 6  # Four make a Feistel network pseudorandom (Luby and Rackoff 1988). Two more are a margin for small counts.
 
 
 @lru_cache(maxsize=256)
@@ -17,7 +17,7 @@ def _round_keys(key: tuple[int, ...]) -> list[int]:
 
 
 def shuffled(indices: np.ndarray, count: int, key: tuple[int, ...]) -> np.ndarray:
-    """The items at these indices of a random permutation of range(count).
+    """Returns the items at these indices of a random permutation of range(count).
 
     A Feistel network permutes the next power of four, and is applied again until the result is in range.
     """
@@ -29,7 +29,8 @@ def shuffled(indices: np.ndarray, count: int, key: tuple[int, ...]) -> np.ndarra
     outside = np.arange(len(indices))
     while len(outside):
         values = result[outside]
-        left, right = values >> half, values & (2**half - 1)
+        left = values >> half
+        right = values & (2**half - 1)
         for scramble in rounds:
             left ^= scramble(right)
             left, right = right, left
@@ -40,18 +41,22 @@ def shuffled(indices: np.ndarray, count: int, key: tuple[int, ...]) -> np.ndarra
 
 
 def _scrambled(round_key: int, bits: int, values: np.ndarray) -> np.ndarray:
-    """A hash of each value, of this many bits."""
+    """Returns a hash of each value, of this many bits."""
     mixed = (values.astype(np.uint64) + round_key) * 0x9E3779B97F4A7C15
     mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93
     return np.asarray(mixed >> (64 - bits), np.int64)
 
 
 def in_epochs(positions: np.ndarray, count: int, key: tuple[int, ...] | None) -> np.ndarray:
-    """Which of `count` items is at each of these rising positions. With a key, they are shuffled anew each epoch."""
+    """Returns which of `count` items is at each of these rising positions.
+
+    With a key, they are shuffled anew each epoch.
+    """
     if key is None or not len(positions):
         return np.asarray(positions % count)
     epochs = range(positions[0] // count, positions[-1] // count + 1)
-    parts = zip(epochs, np.split(positions, np.searchsorted(positions, np.multiply(epochs[1:], count))), strict=True)
+    epoch_starts = np.searchsorted(positions, np.multiply(epochs[1:], count))
+    parts = zip(epochs, np.split(positions, epoch_starts), strict=True)
     return np.concatenate([shuffled(part - epoch * count, count, (*key, epoch)) for epoch, part in parts])
 
 
@@ -63,7 +68,7 @@ class Mixture:
         self._shares = [(weight / sum(exact[index:])).as_integer_ratio() for index, weight in enumerate(exact)]
 
     def taken_before(self, position: int) -> list[int]:
-        """How many of the earlier positions each source has."""
+        """Returns how many of the earlier positions each source has."""
         counts = []
         for part, whole in self._shares:
             counts.append(position * part // whole)
@@ -71,7 +76,7 @@ class Mixture:
         return counts
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The source at this position, and how many of its blocks came before."""
+        """Returns the source at this position, and how many of its blocks came before."""
         for source, (part, whole) in enumerate(self._shares):
             taken = position * part // whole
             if (position + 1) * part // whole > taken:

@@ -17,11 +17,13 @@ from pydantic import BaseModel, ValidationError
 
 from lmkiln.data.batching.blocks import TokenBlocks
 from lmkiln.data.preparing.ledger import Ledger
-from lmkiln.data.preparing.shards import Place, Recipe, Shard
+from lmkiln.data.preparing.shards import Place, Shard, Sharder
 from lmkiln.util.errors import InputError, Unreachable
 
 
 class _Entry(BaseModel):
+    """Describes one shard, as a line of the index."""
+
     tokens: int
     after: Place
     held_out: tuple[int, int] | None = None  # Its size in bytes and its CRC-32. The first release kept neither.
@@ -31,7 +33,8 @@ class _ReadAhead:
     """Makes the next shard in a thread. The thread is a daemon, so a slow source never delays a stop."""
 
     def __init__(self, shards: Iterator[Shard], number: int) -> None:
-        self.number, self._shards = number, shards
+        self.number = number
+        self._shards = shards
         self._result: queue.SimpleQueue[Shard | BaseException | None] = queue.SimpleQueue()
         self.has_given_up = False  # On a server, which may be back by the time that the shard is needed.
         threading.Thread(target=self._make, daemon=True, name="stream").start()
@@ -44,6 +47,7 @@ class _ReadAhead:
             self._result.put(error)
 
     def take(self) -> tuple[Shard | None, "_ReadAhead | None"]:
+        """Waits for the shard. Returns it, and the thread that has started on the next."""
         result = self._result.get()
         if isinstance(result, BaseException):
             raise result
@@ -51,8 +55,12 @@ class _ReadAhead:
 
 
 class TokenStream:
-    def __init__(self, recipe: Recipe, index_file: Path, *, record: bool = True) -> None:
-        self._recipe, self._index_file, self._record = recipe, index_file, record
+    """Gives a corpus's shards by number. With `record`, it adds each new one to the index file."""
+
+    def __init__(self, sharder: Sharder, index_file: Path, *, record: bool = True) -> None:
+        self._sharder = sharder
+        self._index_file = index_file
+        self._record = record
         self.entries = self._read_index()
         self.complete = False
         self._current: tuple[int, Shard] | None = None
@@ -60,26 +68,28 @@ class TokenStream:
 
     @property
     def ledger(self) -> Ledger:
-        """Of what has been read so far."""
+        """The ledger of what has been read so far."""
         return self.entries[-1].after.ledger if self.entries else Ledger()
 
     def place_before(self, number: int) -> Place:
         return self.entries[number - 1].after if number else Place()
 
     def first_shard(self) -> Shard | None:
-        """The first that has anything to train on."""
+        """Returns the first shard that has anything to train on."""
         number = 0
         while (shard := self.shard(number)) and not len(shard.tokens):
             number += 1
         return shard
 
     def shard(self, number: int) -> Shard | None:
-        """None after the last. Every earlier shard must be in the index."""
+        """Returns the shard with this number, or None after the last. Every earlier shard must be in the index."""
         if self._current and self._current[0] == number:
             return self._current[1]
-        ahead, self._ahead = self._ahead, None  # One that fails has no second result to wait for.
+        # One that fails has no second result to wait for.
+        ahead = self._ahead
+        self._ahead = None
         if not ahead or ahead.number != number or ahead.has_given_up:
-            ahead = _ReadAhead(self._recipe.shards(self.place_before(number)), number)
+            ahead = _ReadAhead(self._sharder.shards(self.place_before(number)), number)
         shard, self._ahead = ahead.take()
         if shard is None:
             self.complete = True
@@ -93,17 +103,18 @@ class TokenStream:
                     file.write(entry.model_dump_json().encode() + b"\n")
         elif (entry.tokens, entry.after) != (self.entries[number].tokens, self.entries[number].after):
             raise InputError(
-                f"{self._recipe.corpus.files[entry.after.file].name} has changed since this run first read it. "
+                f"{self._sharder.corpus.files[entry.after.file].name} has changed since this run first read it. "
                 "Put the data back, or start a new run."
             )
         self._current = number, shard
         return shard
 
     def _read_index(self) -> list[_Entry]:
-        """A kill can cut the last line short; that shard is simply read again."""
+        """Reads the index. A kill can cut the last line short; that shard is simply read again."""
         if not self._index_file.exists():
             return []
-        entries, size = [], 0
+        entries = []
+        size = 0
         with self._index_file.open("r+b" if self._record else "rb") as file:
             for line in file:
                 try:
@@ -132,12 +143,17 @@ def is_held_out_by(streams: Sequence[TokenStream], content: bytes) -> bool:
 
 
 class StreamBlocks:
+    """Cuts a stream into blocks, which are shuffled within each shard."""
+
     def __init__(self, stream: TokenStream, length: int, before: int | None, key: tuple[int, ...] | None) -> None:
-        self._stream, self._length, self._before, self._key = stream, length, before, key
+        self._stream = stream
+        self._length = length
+        self._before = before
+        self._key = key
         self._starts = [0]  # The position of each known shard's first block, and of the next one's.
 
     def per_epoch(self) -> int:
-        """Reads to the end of the stream, if that has not been reached yet."""
+        """Returns the number of blocks in one epoch, reading to the stream's end if that has not been reached yet."""
         self._reach(math.inf)
         return self._starts[-1]
 
@@ -164,6 +180,7 @@ class StreamBlocks:
         return self._before if last is None else last
 
     def _reach(self, position: float) -> None:
+        """Reads on until the shard that holds this position is known, or the stream ends."""
         stream = self._stream
         while self._starts[-1] <= position:
             number = len(self._starts) - 1

@@ -13,7 +13,7 @@ from lmkiln.data.batching.stream import StreamBlocks, TokenStream, is_held_out_b
 from lmkiln.data.preparing.hold_out import HoldOut
 from lmkiln.data.preparing.ledger import Ledger
 from lmkiln.data.preparing.preparation import Preparation, Prepared, empty_validation, nothing_left
-from lmkiln.data.preparing.shards import SHARD_BYTES, Recipe
+from lmkiln.data.preparing.shards import SHARD_BYTES, Sharder
 from lmkiln.data.preparing.token_store import Store, Tokens, stored
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.tokenizers.factory import extended_tokenizer
@@ -26,12 +26,15 @@ _PASSAGES = 8
 
 
 class PreparedText(Prepared):
+    """Holds a run's text for training and for validation."""
+
     valid: Tokens
 
     def __init__(
         self, preparation: Preparation, needs: TokenizerNeeds, special_tokens: Sequence[str], reopen: bool
     ) -> None:
-        options, reporter = preparation.options, preparation.reporter
+        options = preparation.options
+        reporter = preparation.reporter
         corpus, valid = preparation.find()
         _check_kinds(options, corpus, valid)
         surveyed = survey(corpus, valid, options.data.stream, reporter)
@@ -42,48 +45,56 @@ class PreparedText(Prepared):
             needs,
             partial(extended_tokenizer, special=special_tokens, reporter=reporter),
         )
-        self._options, self.is_stream = options, options.data.stream
+        self._options = options
+        self.is_stream = options.data.stream
         # The id between documents. Token files are one continuous stream, and have none.
         self.separator = None if corpus.holds_tokens else self.tokenizer.end_id
         self.store: Store | None = None
         self._streams: list[TokenStream] = []
 
         hold_out = HoldOut() if valid else HoldOut.for_corpus(surveyed.size, SHARD_BYTES if self.is_stream else 0)
-        recipe = Recipe(corpus, self.tokenizer, options.clean, hold_out, reopen)
+        sharder = Sharder(corpus, self.tokenizer, options.clean, hold_out, reopen)
         if self.is_stream:
-            self._open_streams(recipe, preparation)
+            self._open_streams(sharder, preparation)
         else:
-            self._open_store(recipe, preparation)
+            self._open_store(sharder, preparation)
         digests = [self.store.digest] if self.store else []
         if valid:
-            store = stored(replace(recipe, corpus=valid, clean=CleanOptions()), None, reporter)
-            self.valid, self.valid_ledger = store.kept(), store.ledger
+            store = stored(replace(sharder, corpus=valid, clean=CleanOptions()), None, reporter)
+            self.valid = store.kept()
+            self.valid_ledger = store.ledger
             digests.append(store.digest)
         if len(self.valid) < 2:
             if self.valid_ledger:
                 raise empty_validation(self.valid_ledger)
             preparation.validate_on_training_data()
-            first = None if self.store else self._streams[0].first_shard()
-            self.valid = self.store.kept() if self.store else first.tokens if first else self.valid
+            if self.store:
+                self.valid = self.store.kept()
+            elif first := self._streams[0].first_shard():
+                self.valid = first.tokens
         preparation.conclude(self, digests)
 
-    def _open_store(self, recipe: Recipe, preparation: Preparation) -> None:
+    def _open_store(self, sharder: Sharder, preparation: Preparation) -> None:
+        """Tokenizes the whole corpus into the cache, unless it is there already."""
         data = self._options.data
-        store = self.store = stored(recipe, self.basis.surveyed.size, preparation.reporter)
+        store = stored(sharder, self.basis.surveyed.size, preparation.reporter)
+        self.store = store
         if len(store.kept()) < 2:
-            raise nothing_left(recipe.corpus.about, store.ledger)
+            raise nothing_left(sharder.corpus.about, store.ledger)
         for source in range(len(data.weights or [])):
             if len(store.kept(source)) < 2:
                 raise nothing_left(data.sources[source], store.ledger)
         self.valid = store.held_out()
 
-    def _open_streams(self, recipe: Recipe, preparation: Preparation) -> None:
+    def _open_streams(self, sharder: Sharder, preparation: Preparation) -> None:
+        """Opens a stream for each weighted source, or one for all, and takes the validation ids from their starts."""
         preparation.reporter.phase("starting the stream")
-        weights, run = self._options.data.weights, preparation.run
-        corpora = [recipe.corpus.only(source) for source in range(len(weights))] if weights else [recipe.corpus]
+        weights = self._options.data.weights
+        run = preparation.run
+        corpora = [sharder.corpus.only(source) for source in range(len(weights))] if weights else [sharder.corpus]
         self._streams = [
             TokenStream(
-                replace(recipe, corpus=corpus), run / f"stream-{number}.jsonl", record=not preparation.read_only
+                replace(sharder, corpus=corpus), run / f"stream-{number}.jsonl", record=not preparation.read_only
             )
             for number, corpus in enumerate(corpora)
         ]
@@ -96,7 +107,7 @@ class PreparedText(Prepared):
             firsts = [stream.first_shard() for stream in self._streams]
             for stream in self._streams:
                 if stream.ledger.kept_tokens < 2:
-                    raise nothing_left(recipe.corpus.about, stream.ledger)
+                    raise nothing_left(sharder.corpus.about, stream.ledger)
             with staged(held_file) as staging:
                 staging.write_bytes(b"".join(shard.held_out.tobytes() for shard in firsts if shard))
         self.valid = np.fromfile(held_file, self.tokenizer.dtype)
@@ -104,13 +115,18 @@ class PreparedText(Prepared):
     @property
     def ledger(self) -> Ledger:
         total = Ledger()
-        for part in [self.store] if self.store else self._streams:
-            total.add(part.ledger)
+        if self.store:
+            total.add(self.store.ledger)
+        for stream in self._streams:
+            total.add(stream.ledger)
         return total
 
     @property
     def tokens(self) -> int:
-        """For a stream that has not been read to its end, an estimate. A budget in epochs needs the true number."""
+        """The tokens in one epoch.
+
+        For a stream that has not been read to its end it is an estimate, unless the budget is in epochs.
+        """
         if self.is_stream and parse_duration(self._options.budget).unit == "epochs":
             self.basis.corpora[0].reporter.notice(
                 "A budget in epochs needs the stream's length, so it is read through once first."
@@ -132,13 +148,15 @@ class PreparedText(Prepared):
         return not (self.is_stream or self._options.data.weights)
 
     def passages(self, total: int) -> Iterator[np.ndarray]:
-        """Evenly spaced ones, with about this many tokens in all."""
+        """Returns evenly spaced passages, with about this many tokens in all."""
         assert self.store
-        tokens, size = self.store.kept(), -(-total // _PASSAGES)
+        tokens = self.store.kept()
+        size = -(-total // _PASSAGES)
         starts = (index * len(tokens) // _PASSAGES for index in range(_PASSAGES))
         return (tokens[start : start + size] for start in starts)
 
     def blocks(self, length: int) -> Blocks:
+        """Returns the blocks of `length` in the order of training."""
         data = self._options.data
         parts: list[Blocks] = []
         for source in range(len(data.weights or [1])):
@@ -152,6 +170,7 @@ class PreparedText(Prepared):
 
 
 def _check_kinds(options: TrainOptions, corpus: Corpus, valid: Corpus | None) -> None:
+    """Refuses what can't go with token files."""
     if valid and valid.holds_tokens != corpus.holds_tokens:
         raise InputError("The training and validation data must both be text, or both be token files.")
     if not corpus.holds_tokens:

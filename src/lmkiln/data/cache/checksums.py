@@ -1,4 +1,4 @@
-"""Cache entries that are checked before they are used, and made again if they are damaged.
+"""The checksums of a cache entry's files: recording them, and finding the files that are damaged.
 
 An entry of up to 256 MB is checked whole. Reading all of a larger one would hold up every start, so there it is each
 file that has changed since the last check, and a random 256 MB of the rest.
@@ -8,57 +8,39 @@ import os
 import random
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lmkiln.data.cache.entries import BOOKKEEPING, Manifest, cached
-from lmkiln.util.errors import InputError
+from lmkiln.data.cache.manifest import BOOKKEEPING, MANIFEST_FILE, Manifest
 from lmkiln.util.events import Reporter
-from lmkiln.util.files import name_for, read_json, remove
+from lmkiln.util.files import name_for, read_json
 
-PROGRESS_FILE = ".progress.json"  # Where a builder may note which of its files are finished.
-_MANIFEST = "manifest.json"
 _SAMPLED_BYTES = 256_000_000
 _READ_AT_ONCE = 2**20
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError, EOFError, zipfile.BadZipFile)
 
 Names = tuple[str, ...]  # Of files that are checked together, as one run of bytes.
 Checksums = dict[Names, int]
+ShardChecksums = Callable[[Manifest], Checksums]  # Reads the checksums that an entry's builder recorded itself.
 
 
-def verified(
-    kind: str,
-    key: Sequence[Any],
-    about: str,
-    make: Callable[[Path], Manifest],
-    reporter: Reporter,
-    shard_checksums: Callable[[Manifest], Checksums] = lambda _: {},
-) -> tuple[Path, Manifest]:
-    """Returns the entry's folder and manifest, as `cached` does. `shard_checksums` gives those that `make` records."""
-    is_new = False
+def verified(*arguments: Any) -> tuple[Path, Manifest]:
+    """Calls `entries.cached`, for the modules that still use this name."""
+    from lmkiln.data.cache.entries import cached
 
-    def make_with_checksums(folder: Path) -> Manifest:
-        nonlocal is_new
-        is_new = True
-        manifest = make(folder)
-        covered = {*BOOKKEEPING, *(name for names in shard_checksums(manifest) for name in names)}
-        files = {path.name: crc_of([path], reporter) for path in folder.glob("[!.]*") if path.name not in covered}
-        facts = {name: name_for(value) for name, value in manifest.items()}
-        return {**manifest, "checksums": {"files": files, "facts": facts}}
+    return cached(*arguments)
 
-    for _ in range(2):
-        folder, manifest = cached(kind, key, about, make_with_checksums, reporter)
-        damaged = [] if is_new else _damaged_files(folder, manifest, shard_checksums, reporter)
-        if not damaged:
-            return folder, manifest
-        reporter.notice(f"The cache entry {folder.name} was damaged, so it is being made again.")
-        for name in (_MANIFEST, PROGRESS_FILE, *damaged):  # `make` may reuse the files that are whole.
-            remove(folder / name)
-    raise InputError(f"The cache entry {folder} is damaged, and can't be replaced. Set LMKILN_CACHE to another folder.")
+
+def checksums_of(folder: Path, manifest: Manifest, shard_checksums: ShardChecksums, reporter: Reporter) -> Manifest:
+    """Returns the checksums of a new entry's other files, and of the values in its manifest."""
+    covered = {*BOOKKEEPING, *(name for names in shard_checksums(manifest) for name in names)}
+    files = {path.name: crc_of([path], reporter) for path in folder.glob("[!.]*") if path.name not in covered}
+    facts = {name: name_for(value) for name, value in manifest.items()}
+    return {"files": files, "facts": facts}
 
 
 def crc_of(files: Iterable[Path], reporter: Reporter) -> int:
@@ -89,14 +71,13 @@ def looks_whole(file: Path) -> bool:
     return False
 
 
-def _damaged_files(
-    folder: Path, manifest: Manifest, shard_checksums: Callable[[Manifest], Checksums], reporter: Reporter
-) -> list[str]:
+def damaged_files(folder: Path, manifest: Manifest, shard_checksums: ShardChecksums, reporter: Reporter) -> list[str]:
+    """Returns the names of an entry's damaged files. If any that is checked is damaged, all are checked."""
     try:
         expected = _expected(manifest, shard_checksums)
         chosen, has_changed = _due_for_a_check(folder, list(expected))
     except _UNREADABLE:
-        return [_MANIFEST]
+        return [MANIFEST_FILE]
 
     def is_whole(names: Names) -> bool:
         with suppress(OSError):
@@ -106,14 +87,14 @@ def _damaged_files(
         return False
 
     if not all(map(is_whole, chosen)):
-        return [name for names in expected if not is_whole(names) for name in names] or [_MANIFEST]
+        return [name for names in expected if not is_whole(names) for name in names] or [MANIFEST_FILE]
     if has_changed:  # Such as by being copied. The manifest's time says when the files were last found whole.
         with suppress(OSError):
-            os.utime(folder / _MANIFEST)
+            os.utime(folder / MANIFEST_FILE)
     return []
 
 
-def _expected(manifest: Manifest, shard_checksums: Callable[[Manifest], Checksums]) -> dict[Names, int | None]:
+def _expected(manifest: Manifest, shard_checksums: ShardChecksums) -> dict[Names, int | None]:
     """Returns each file's checksum, or None where none was recorded. Raises ValueError for a manifest that is wrong."""
     recorded = manifest.get("checksums", {"files": {}, "facts": {}})
     if any(name_for(manifest[name]) != digest for name, digest in recorded["facts"].items()):
@@ -127,9 +108,10 @@ def _expected(manifest: Manifest, shard_checksums: Callable[[Manifest], Checksum
 
 
 def _due_for_a_check(folder: Path, candidates: list[Names]) -> tuple[list[Names], bool]:
-    """Also tells whether any of them has changed since the last check."""
-    last_check = _changed_at((folder / _MANIFEST).stat())
-    changed, sampled = [], []
+    """Returns the files to check this time, and whether any of them has changed since the last check."""
+    last_check = _changed_at((folder / MANIFEST_FILE).stat())
+    changed = []
+    sampled = []
     sampled_bytes = 0
     for names in random.Random().sample(candidates, len(candidates)):
         found = [(folder / name).stat() for name in names]

@@ -12,18 +12,16 @@ from typing import Any
 
 import filelock
 
+from lmkiln.data.cache.checksums import ShardChecksums, checksums_of, damaged_files
+from lmkiln.data.cache.manifest import ABOUT_FILE, BOOKKEEPING, MANIFEST_FILE, PROGRESS_FILE
+from lmkiln.data.cache.manifest import Manifest as Manifest
 from lmkiln.util.errors import InputError, did_you_mean
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import cache_folder, folder_size, name_for, read_json, remove, remove_leftovers, write_json
 from lmkiln.util.files.provenance import STAGING_PREFIX, is_cache_entry
 
 _LAYOUT_VERSION = 1
-_MANIFEST = "manifest.json"
-_ABOUT = "about.json"
-BOOKKEEPING = (_MANIFEST, _ABOUT)
 _PATIENCE_SECONDS = 120  # A builder that writes nothing for this long is taken for frozen.
-
-Manifest = dict[str, Any]
 
 
 def downloads_folder() -> Path:
@@ -31,47 +29,82 @@ def downloads_folder() -> Path:
 
 
 def cached(
-    kind: str, key: Sequence[Any], about: str, make: Callable[[Path], Manifest], reporter: Reporter
+    kind: str,
+    key: Sequence[Any],
+    about: str,
+    make: Callable[[Path], Manifest],
+    reporter: Reporter,
+    shard_checksums: ShardChecksums = lambda _: {},
 ) -> tuple[Path, Manifest]:
-    """The entry's folder and manifest. `make` fills the folder, and may find an earlier attempt's files."""
+    """Returns an entry's folder and manifest. The entry is checked first, and made if it is missing or damaged.
+
+    `make` fills the folder, and may find an earlier attempt's files there. `shard_checksums` gives the checksums that
+    `make` records itself.
+    """
     folder = cache_folder() / "data" / f"{kind}-{name_for(_LAYOUT_VERSION, *key)}"
-    if (manifest := _finished(folder, reporter)) is not None:
-        return folder, manifest
+    for _ in range(2):
+        manifest = _finished(folder, reporter)
+        if manifest is None:
+            _create(folder)
+            with _build_lock(folder, reporter):
+                manifest = _finished(folder, reporter)  # Another job may have made it meanwhile.
+                if manifest is None:
+                    return folder, _build(folder, about, make, shard_checksums, reporter)
+        damaged = damaged_files(folder, manifest, shard_checksums, reporter)
+        if not damaged:
+            return folder, manifest
+        _report_damage(folder, reporter)
+        for name in (MANIFEST_FILE, PROGRESS_FILE, *damaged):  # `make` may reuse the files that are whole.
+            remove(folder / name)
+    raise InputError(f"The cache entry {folder} is damaged, and can't be replaced. Set LMKILN_CACHE to another folder.")
+
+
+def _create(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(
             f"Can't write to the cache at {cache_folder()}: {error.strerror}. Set LMKILN_CACHE to another folder."
         ) from error
-    with _turn(folder, reporter):
-        if (manifest := _finished(folder, reporter)) is not None:
-            return folder, manifest
-        write_json(folder / _ABOUT, about)
-        manifest = make(folder)
-        files = (path for path in folder.glob("[!.]*") if path.name not in BOOKKEEPING)
-        manifest["sizes"] = {path.name: path.stat().st_size for path in files}
-        write_json(folder / _MANIFEST, manifest)
-    return folder, manifest
+
+
+def _build(
+    folder: Path, about: str, make: Callable[[Path], Manifest], shard_checksums: ShardChecksums, reporter: Reporter
+) -> Manifest:
+    """Fills the folder, and finishes the entry by writing its manifest, which it returns."""
+    write_json(folder / ABOUT_FILE, about)
+    made = make(folder)
+    checksums = checksums_of(folder, made, shard_checksums, reporter)
+    sizes = {path.name: path.stat().st_size for path in folder.glob("[!.]*") if path.name not in BOOKKEEPING}
+    manifest = {**made, "checksums": checksums, "sizes": sizes}
+    write_json(folder / MANIFEST_FILE, manifest)
+    return manifest
+
+
+def _report_damage(folder: Path, reporter: Reporter) -> None:
+    reporter.notice(f"The cache entry {folder.name} was damaged, so it is being made again.")
 
 
 def _finished(folder: Path, reporter: Reporter) -> Manifest | None:
-    if not (folder / _MANIFEST).exists():
+    """Returns the manifest of a finished entry. An entry whose files don't have their recorded sizes is removed."""
+    if not (folder / MANIFEST_FILE).exists():
         return None
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        manifest: Manifest = read_json(folder / _MANIFEST)
+        manifest: Manifest = read_json(folder / MANIFEST_FILE)
         if all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items()):
             return manifest
-    reporter.notice(f"The cache entry {folder.name} was damaged, so it is being made again.")
+    _report_damage(folder, reporter)
     remove(folder)
     return None
 
 
 @contextmanager
-def _turn(folder: Path, reporter: Reporter) -> Iterator[None]:
-    """Wait while another job visibly builds this entry. Go on without the lock if that fails in any way."""
+def _build_lock(folder: Path, reporter: Reporter) -> Iterator[None]:
+    """Waits while another job visibly builds this entry. Goes on without the lock if that fails in any way."""
     lock = filelock.FileLock(folder / ".lock")
-    size, patience = -1, _PATIENCE_SECONDS
-    while patience > 0 and not (folder / _MANIFEST).exists():
+    size = -1  # The folder's, once this job has had to wait.
+    patience = _PATIENCE_SECONDS
+    while patience > 0 and not (folder / MANIFEST_FILE).exists():
         try:
             lock.acquire(blocking=False)
         except filelock.Timeout:
@@ -79,7 +112,8 @@ def _turn(folder: Path, reporter: Reporter) -> Iterator[None]:
                 reporter.phase("waiting for another job that is preparing the same data")
             reporter.progress()
             time.sleep(1)
-            size, before = folder_size(folder), size
+            before = size
+            size = folder_size(folder)
             patience = patience - 1 if size == before else _PATIENCE_SECONDS
         except (OSError, NotImplementedError):
             break
@@ -94,6 +128,7 @@ def _turn(folder: Path, reporter: Reporter) -> Iterator[None]:
 
 
 def _remove_old_leftovers(folder: Path) -> None:
+    """Removes the half-written files of builders that were killed."""
     with suppress(OSError):
         ages = [time.time() - path.stat().st_mtime for path in folder.glob(STAGING_PREFIX + "*")]
         if min(ages, default=0) > _PATIENCE_SECONDS:  # A fresh one may belong to a builder with no lock.
@@ -109,21 +144,22 @@ def _describe(path: Path) -> dict[str, Any]:
     prepared = path.parent.name == "data"
     about = path.parent.name
     with suppress(OSError, ValueError):
-        about = read_json(path / _ABOUT) if prepared else about
+        about = read_json(path / ABOUT_FILE) if prepared else about
     return {
         "name": path.name,
         "bytes": folder_size(path) if path.is_dir() else path.stat().st_size,
-        "complete": not prepared or (path / _MANIFEST).exists(),
+        "complete": not prepared or (path / MANIFEST_FILE).exists(),
         "about": about,
     }
 
 
 def list_entries() -> list[dict[str, Any]]:
+    """Returns each entry's name, size, state and description."""
     return [_describe(path) for path in _entry_paths()]
 
 
 def clear_entries(names: Sequence[str]) -> list[dict[str, Any]]:
-    """Delete the named entries, or with no names all of them. Nothing else in the folder is touched."""
+    """Deletes the named entries, or with no names all of them. Nothing else in the folder is touched."""
     paths = {path.name: path for path in _entry_paths()}
     for name in names:
         if name not in paths:

@@ -17,9 +17,10 @@ from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 
 Pieces = Iterator[tuple[int, Piece]]
 
-# MinHash over runs of three words. Records that share 90% of their runs almost always share a band, at 80%
-# six times in seven, and at 50% once in forty.
-_BANDS, _BAND_SIZE = 14, 9
+# MinHash over runs of three words. Records that share a part s of their runs share a band with a chance of
+# 1 - (1 - s**9)**14: almost always at 90%, six times in seven at 80%, and once in forty at 50%.
+_BANDS = 14
+_BAND_SIZE = 9
 _MIXERS = np.array(
     [
         int.from_bytes(hashlib.blake2b(bytes([index]), digest_size=8).digest()) | 1
@@ -31,13 +32,15 @@ _WORD = re.compile(r"[\u2e80-\ua4cf]|[^\W\u2e80-\ua4cf]+")  # Chinese and Japane
 
 
 class _Record:
-    """What the filters need to know, gathered piece by piece."""
+    """Gathers what the filters need to know of one record, piece by piece."""
 
     def __init__(self, options: CleanOptions, tokenizer: TextTokenizer) -> None:
-        self._options, self._tokenizer = options, tokenizer
-        self.characters = self.tokens = 0
+        self._options = options
+        self._tokenizer = tokenizer
+        self.characters = 0
+        self.tokens = 0
         self._digest = hashlib.blake2b(digest_size=8)
-        self._smallest: np.ndarray | None = None
+        self._smallest: np.ndarray | None = None  # The MinHash signature.
 
     def add(self, text: str) -> None:
         self.characters += len(text)
@@ -53,17 +56,22 @@ class _Record:
                 self._smallest = smallest if self._smallest is None else np.minimum(self._smallest, smallest)
 
     def exact_key(self) -> int:
+        """Returns a hash of the whole text."""
         return int.from_bytes(self._digest.digest(), signed=True)
 
     def band_keys(self) -> list[int]:
+        """Returns a hash of each band of the signature. A near duplicate shares at least one."""
         if self._smallest is None:
             return []
         return list((self._smallest * _MIXERS).reshape(_BANDS, -1).sum(axis=1).view(np.int64).tolist())
 
 
 class Cleaner:
+    """Decides which records the --clean options drop, and remembers those that it has kept."""
+
     def __init__(self, options: CleanOptions, tokenizer: TextTokenizer) -> None:
-        self._options, self._tokenizer = options, tokenizer
+        self._options = options
+        self._tokenizer = tokenizer
         self._filters = bool(options.model_dump(exclude_defaults=True))
         self._new_keys: list[int] = []
         self._seen: sqlite3.Connection | None = None
@@ -72,16 +80,21 @@ class Cleaner:
             self._seen.execute("CREATE TABLE seen (key INTEGER PRIMARY KEY)")
 
     def remember(self, keys: list[int]) -> None:
+        """Adds the keys of records that were kept, so that their duplicates are dropped."""
         if self._seen:
             self._seen.executemany("INSERT OR IGNORE INTO seen VALUES (?)", ((key,) for key in keys))
 
     def take_new_keys(self) -> np.ndarray:
-        """What must be remembered again to continue from here."""
-        keys, self._new_keys = np.array(self._new_keys, "<i8"), []
+        """Returns the keys since the last call, which must be remembered again to continue from here."""
+        keys = np.array(self._new_keys, "<i8")
+        self._new_keys = []
         return keys
 
     def mark(self, pieces: Pieces, in_kept_record: bool) -> Pieces:
-        """The same pieces, with a reason on those of each record that is to be dropped."""
+        """Yields the same pieces, with a reason on those of each record that is to be dropped.
+
+        `in_kept_record` says that the first pieces continue a record which was already kept.
+        """
         if not self._filters:
             yield from pieces
             return
@@ -106,7 +119,7 @@ class Cleaner:
                 yield from ((file, Piece(*json.loads(line))._replace(dropped=verdict)) for line in spool)
 
     def judge(self, text: str) -> str | None:
-        """Why a whole record is to be dropped, or None."""
+        """Returns why a whole record is to be dropped, or None."""
         if not self._filters:
             return None
         record = _Record(self._options, self._tokenizer)
@@ -115,6 +128,7 @@ class Cleaner:
         return self._verdict(record)
 
     def _verdict(self, record: _Record) -> str | None:
+        """Returns why a record is to be dropped. If it is not, its keys are remembered."""
         options = self._options
         if options.min_length and record.characters < options.min_length:
             return "too_short"
@@ -124,7 +138,8 @@ class Cleaner:
             return "compresses_badly"
         if self._seen is None:
             return None
-        exact, bands = [record.exact_key()], record.band_keys()
+        exact = [record.exact_key()]
+        bands = record.band_keys()
         for reason, keys in (("duplicate", exact), ("near_duplicate", bands)):
             query = f"SELECT 1 FROM seen WHERE key IN ({','.join('?' * len(keys))}) LIMIT 1"
             if self._seen.execute(query, keys).fetchone():

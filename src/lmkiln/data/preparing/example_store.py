@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lmkiln.data.cache.entries import Manifest
+from lmkiln.data.cache.manifest import Manifest
 from lmkiln.data.preparing.layouts import ExampleList, Layout
 from lmkiln.data.preparing.ledger import Ledger
 from lmkiln.data.preparing.ragged import Ragged
@@ -19,6 +19,8 @@ _ENTRIES_AT_ONCE = 2048  # Each may be read with a gap's worth of its neighbours
 
 
 class Examples:
+    """Reads a set of stored examples. An example's entry in the index says where its ids are."""
+
     def __init__(self, index: StoredTokens, ids: Tokens, in_memory: bool = True) -> None:
         self._index = index[:] if in_memory else index
         self._ids = ids
@@ -27,31 +29,38 @@ class Examples:
         return len(self._index)
 
     def entries(self, numbers: np.ndarray) -> np.ndarray:
+        """Returns the index entries of the examples with these numbers."""
         if isinstance(self._index, np.ndarray):
             return np.take(self._index, numbers)
-        order, entries = np.argsort(numbers), np.empty(len(numbers), ENTRY)
+        order = np.argsort(numbers)
+        entries = np.empty(len(numbers), ENTRY)
         for first in range(0, len(order), _ENTRIES_AT_ONCE):
             part = order[first : first + _ENTRIES_AT_ONCE]
             entries.put(part, self._index.slices(numbers[part], np.ones_like(part)).flat())
         return entries
 
     def sides(self, entries: np.ndarray) -> tuple[Ragged, Ragged]:
-        """The ids of the first texts, and of the second."""
+        """Returns the ids of the entries' first texts, and of their second."""
         first = entries["first"].astype(np.int64)
         both = slices_of(self._ids, entries["start"], first + entries["second"])
         return both.head(first), both.tail(first)
 
     def listed(self, entries: np.ndarray, layout: Layout, for_evaluation: bool = False) -> ExampleList:
+        """Returns the entries' examples as a task sees them."""
         return ExampleList(layout, *self.sides(entries), entries, for_evaluation)
 
     def texts(self, entries: np.ndarray) -> Iterator[tuple[list[int], list[int]]]:
+        """Yields each entry's two texts, as lists of ids."""
         first, second = self.sides(entries)
         return zip(first.tolist(), second.tolist(), strict=True)
 
 
 class ExampleStore:
+    """Opens a cache entry of examples."""
+
     def __init__(self, folder: Path, manifest: Manifest, dtype: np.dtype) -> None:
-        self._folder, self._shards = folder, manifest["shards"]
+        self._folder = folder
+        self._shards = manifest["shards"]
         self.ledger = Ledger(**manifest["ledger"])
         self.lengths: dict[tuple[int, int], int] = {}  # How many kept examples have each pair of lengths.
         for key, count in manifest["lengths"].items():
@@ -62,7 +71,10 @@ class ExampleStore:
         self._ids: Tokens = ids[:] if len(ids) * dtype.itemsize <= _IN_MEMORY_BYTES else ids
 
     def written(self, entries: np.ndarray) -> list[list[str] | None]:
-        """Each source and its targets as they were read. They are kept only for pairs that are for validation."""
+        """Returns each source and its targets as they were read.
+
+        They are kept only for pairs that are for validation.
+        """
         starts = list(map(str, entries["start"].tolist()))
         found: dict[str, list[str]] = {}
         for file in sorted(self._folder.glob("*.texts")):
@@ -71,6 +83,7 @@ class ExampleStore:
         return list(map(found.get, starts))
 
     def examples(self, group: int | None = None, *, held_out: bool = False) -> Examples:
+        """Returns the kept or the held-out examples, of one group or of all."""
         spans = []
         for number, shard in enumerate(self._shards):
             first = 0

@@ -12,8 +12,9 @@ from typing import Any, Literal
 import numpy as np
 
 from lmkiln.config.options import CleanOptions
-from lmkiln.data.cache.checksums import PROGRESS_FILE, Checksums, crc_of, looks_whole, verified
-from lmkiln.data.cache.entries import Manifest
+from lmkiln.data.cache.checksums import Checksums, crc_of, looks_whole
+from lmkiln.data.cache.entries import cached
+from lmkiln.data.cache.manifest import PROGRESS_FILE, Manifest
 from lmkiln.data.preparing.cleaner import Cleaner
 from lmkiln.data.preparing.example_store import ENTRY, ExampleStore
 from lmkiln.data.preparing.layouts import Example, Layout, Packed
@@ -38,9 +39,8 @@ class Encoding:
     layout: Layout
     key: list[Any] = field(default_factory=lambda: [None, None])  # All else that the examples depend on.
     content_texts: int | None = 2  # How many of a record's texts are its content. Any others are further references.
-    keeps_texts: Literal["all", "held out"] | None = (
-        None  # Of pairs, so that outputs are scored on the text as written.
-    )
+    # Which pairs' texts are stored too, so that outputs are scored on the text as written.
+    keeps_texts: Literal["all", "held out"] | None = None
     piece_length: int | None = None  # If a long record is cut into pieces, each is held out by itself.
 
 
@@ -61,7 +61,7 @@ def stored_examples(
 
     key = [records.name, tokenizer.name, clean.model_dump(exclude_defaults=True), held_out_share, *encoding.key]
     about = f"{records.corpora[0].about}, vocabulary of {tokenizer.size:,}"
-    folder, manifest = verified("examples", key, about, make, reporter, _shard_checksums)
+    folder, manifest = cached("examples", key, about, make, reporter, _shard_checksums)
     return ExampleStore(folder, manifest, tokenizer.dtype)
 
 
@@ -71,6 +71,8 @@ def _shard_checksums(manifest: Manifest) -> Checksums:
 
 @dataclass
 class _Writer:
+    """Fills a cache entry with examples, continuing after any shards that an earlier attempt finished."""
+
     folder: Path
     tokenizer: TextTokenizer
     cleaner: Cleaner
@@ -89,9 +91,11 @@ class _Writer:
         self.stored_ids: int = sum(shard["ids"] for shard in self.shards)
         self.ids = bytearray()
         self.texts: dict[int, tuple[str, ...]] = {}
+        # The index entries, by whether they are held out and by their group.
         self.parts: dict[tuple[bool, int], list[tuple[int, int, int, float, int]]] = defaultdict(list)
 
     def write(self, records: Records) -> Manifest:
+        """Writes all the shards, and returns the entry's manifest."""
         cleaned = map(self._cleaned, records)
         for _ in islice(cleaned, self.ledger.read):  # The cleaner has to see these again, but not the tokenizer.
             self.reporter.progress()
@@ -112,6 +116,7 @@ class _Writer:
         return {"shards": self.shards, "ledger": self.ledger.model_dump(), "lengths": self.lengths}
 
     def _find_finished_shards(self) -> None:
+        """Takes up an earlier attempt's progress, if its files are whole."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             state = read_json(self.folder / PROGRESS_FILE)
             if not self._are_whole(state):
@@ -133,10 +138,12 @@ class _Writer:
         return record if record.dropped else record._replace(dropped=self.cleaner.judge("\n".join(record.texts)))
 
     def _encoded(self, records: Sequence[Record]) -> Iterator[list[Example] | str]:
+        """Yields for each record its examples, or why it is dropped."""
         usable = iter(self.encoding.examples([record for record in records if not record.dropped]))
         return (record.dropped or next(usable) or "no_examples" for record in records)
 
     def _add(self, record: Record, examples: list[Example] | str) -> None:
+        """Counts a record in the ledger, and stores its examples as kept or held out."""
         ledger = self.ledger
         content = "".join(record.texts[: self.encoding.content_texts]).encode()
         ledger.read += 1
@@ -153,11 +160,15 @@ class _Writer:
             is_held_out = zlib.crc32(packed[0].tobytes() if is_in_pieces else content) < self.held_out_share * 2**32
             is_all_held_out &= is_held_out
             self._store(record, packed, is_held_out)
-        for tally, amount in ((ledger, 1), (ledger.bytes, len(content))):
-            tally.held_out += amount * is_all_held_out
-            tally.kept += amount * (not is_all_held_out)
+        if is_all_held_out:
+            ledger.held_out += 1
+            ledger.bytes.held_out += len(content)
+        else:
+            ledger.kept += 1
+            ledger.bytes.kept += len(content)
 
     def _store(self, record: Record, packed: Packed, is_held_out: bool) -> None:
+        """Appends one example to the current shard."""
         first, second, label = packed
         start = self.stored_ids + len(self.ids) // first.itemsize
         self.parts[is_held_out, record.group].append((start, len(first), len(second), label, record.group))
@@ -167,7 +178,8 @@ class _Writer:
             self.texts[start] = record.texts
         if is_held_out:
             return
-        second = second if self.encoding.layout.second_is_text else second[:0]
+        if not self.encoding.layout.second_is_text:
+            second = second[:0]
         self.ledger.kept_tokens += len(first) + len(second)
         self.lengths[f"{len(first)} {len(second)}"] += 1
         if (unknown := self.tokenizer.unknown_id) is not None:

@@ -11,7 +11,9 @@ _SHOWN = 5
 
 
 class DataIdentity(BaseModel):
-    corpora: list[str]
+    """Identifies a run's data. The run stores it."""
+
+    corpora: list[str]  # Each one's hash.
     files: dict[str, tuple[int, str]]  # Size and, for a small corpus, hash.
     prepared: list[str] = []  # Digests of the ids. Large files are known by their times, which copying changes.
 
@@ -25,9 +27,11 @@ class DataIdentity(BaseModel):
         return cls(corpora=[corpus.name for corpus in corpora], files=files)
 
     def check_files(self, corpora: list[Corpus], stream: bool) -> None:
+        """Raises an error that lists the changes, if the files are not those that the run started with."""
         if self.corpora == [corpus.name for corpus in corpora]:
             return
-        before, now = self.files, DataIdentity.of(corpora).files
+        before = self.files
+        now = DataIdentity.of(corpora).files
         if stream or sorted(before.values()) != sorted(now.values()):
             changes = [f"new: {name}" for name in now if name not in before]
             changes += [f"missing: {name}" for name in before if name not in now]
@@ -39,13 +43,16 @@ class DataIdentity(BaseModel):
             raise _changed(changes or ["the files' times or contents differ"])
 
     def check_prepared(self, digests: list[str]) -> None:
+        """Raises if the data has given other ids than it did when the run started."""
         if digests != self.prepared:
             raise _changed(["the files have their old sizes, but give other tokens"])
 
 
 def _changed(changes: list[str]) -> InputError:
-    more = [f"and {len(changes) - _SHOWN} more"] if len(changes) > _SHOWN else []
-    lines = "".join(f"  {line}\n" for line in changes[:_SHOWN] + more)
+    shown = changes[:_SHOWN]
+    if len(changes) > _SHOWN:
+        shown.append(f"and {len(changes) - _SHOWN} more")
+    lines = "".join(f"  {line}\n" for line in shown)
     return InputError(
         f"The data has changed since this run started:\n{lines}"
         "Put the data back to resume, or give another --out for a new run."

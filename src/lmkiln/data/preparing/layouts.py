@@ -17,6 +17,8 @@ _DESCRIPTION = "__description__"
 
 
 class Layout(Protocol):
+    """Converts between an example and the form in which it is stored."""
+
     @property
     def second_is_text(self) -> bool:
         """Whether the second run is token ids too, and so counts towards the example's length."""
@@ -54,9 +56,12 @@ class NamedArrays:
         arrays = {}
         others = {}
         for name, value in example.items():
-            if name != "input_ids" and (array := _numbers(value)) is not None:
+            if name == "input_ids":
+                continue
+            array = _numbers(value)
+            if array is not None:
                 arrays[name] = array
-            elif name != "input_ids":
+            else:
                 others[name] = value
         try:
             description = json.dumps({"shape": ids.shape, "others": others})
@@ -69,6 +74,7 @@ class NamedArrays:
         return ids.ravel().astype(dtype), np.frombuffer(content + bytes([added] * added), dtype), 0.0
 
     def _checked_ids(self, example: Example) -> np.ndarray:
+        """Returns the example's `input_ids`, or raises if the model could not take them."""
         ids = _numbers(example.get("input_ids")) if isinstance(example, Mapping) else None
         if ids is None or ids.dtype.kind != "i" or not ids.ndim or not ids.size:
             raise InputError("An example must be a dict whose input_ids are token ids, in rows of one length.")

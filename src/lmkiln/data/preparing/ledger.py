@@ -6,6 +6,8 @@ from lmkiln.config.units import format_bytes
 
 
 class Tally(BaseModel):
+    """Counts what was read, by where it went."""
+
     read: int = 0
     kept: int = 0
     held_out: int = 0
@@ -23,8 +25,10 @@ class Tally(BaseModel):
 
 
 class Ledger(Tally):
-    """Counts records, or for token files tokens. A long record that lends passages to validation counts as
-    kept; `bytes`, of UTF-8 text, tells the parts apart."""
+    """Counts records, or for token files tokens.
+
+    A long record that lends passages to validation counts as kept; `bytes`, of UTF-8 text, tells the parts apart.
+    """
 
     unit: str = "records"
     bytes: Tally = Tally()
@@ -40,6 +44,8 @@ class Ledger(Tally):
         self.unknown_tokens += other.unknown_tokens
 
     def describe(self) -> str:
+        """Returns the balance as one line for the user."""
+
         def amount(count: int, size: int) -> str:
             return f"{count:,} ({format_bytes(size)})" if size else f"{count:,}"
 

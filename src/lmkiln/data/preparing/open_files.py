@@ -31,7 +31,10 @@ else:
 
     @cache
     def _descriptor_limit() -> int:
-        """The usual soft limit, 256 or 1,024, is less than a large corpus has shards. A process may raise its own."""
+        """Returns how many files may be open, after raising the limit as far as is allowed.
+
+        The usual soft limit, 256 or 1,024, is less than a large corpus has shards.
+        """
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = _MANY_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MANY_DESCRIPTORS)
         if soft == resource.RLIM_INFINITY or soft >= wanted:
@@ -43,7 +46,7 @@ else:
 
 
 class OpenFiles:
-    """Files are opened when first needed, and closed when this object is collected."""
+    """Reads from a list of files. Each is opened when first needed, and closed when this object is collected."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = paths
@@ -51,10 +54,11 @@ class OpenFiles:
         weakref.finalize(self, _close, self._descriptors.values())
 
     def read(self, numbers: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> bytes:
-        """From the file with each number, that many bytes at that offset, all joined. The numbers must not fall."""
+        """Returns, all joined, so many bytes at each offset of the file with each number. The numbers must not fall."""
         parts: list[bytes] = []
         files, counts = np.unique(numbers, return_counts=True)
-        next_sizes, next_offsets = iter(sizes.tolist()), iter(offsets.tolist())
+        next_sizes = iter(sizes.tolist())
+        next_offsets = iter(offsets.tolist())
         for number, count in zip(files.tolist(), counts.tolist(), strict=True):
             descriptor = self._descriptors[number] if number in self._descriptors else self._open(number)
             try:
@@ -65,6 +69,7 @@ class OpenFiles:
         return b"".join(parts)
 
     def _open(self, number: int) -> int:
+        """Opens a file, and keeps it open if there are descriptors to spare."""
         descriptor = os.open(self._paths[number], _FLAGS)
         # A new descriptor is the lowest free number, so this leaves half of them to the rest of the process.
         if descriptor < _descriptor_limit() // 2:

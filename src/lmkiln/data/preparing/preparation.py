@@ -22,14 +22,16 @@ from lmkiln.util.files import DamagedFile, published
 from lmkiln.util.files.contents import sampled_checksum
 from lmkiln.util.files.provenance import record_of
 
-_COPY_OVERLAP, _NOTABLE_OVERLAP = 0.99, 0.005
+# Shares of the validation data that are also in the training data.
+_COPY_OVERLAP = 0.99  # It is refused.
+_NOTABLE_OVERLAP = 0.005  # It gets a notice.
 
 VocabularyRule = Callable[[int], tuple[int, str]]  # From the characters of text to a size and its reason.
 
 
 @dataclass
 class Basis:
-    """What is settled before anything is tokenized."""
+    """Holds what is decided before anything is tokenized."""
 
     corpora: Sequence[Corpus]  # The training data's.
     surveyed: Survey
@@ -40,6 +42,8 @@ class Basis:
 
 @dataclass(frozen=True)
 class Preparation:
+    """Holds a run's options and folder, and takes the steps that preparing any kind of data shares."""
+
     options: TrainOptions
     vocabulary: VocabularyRule
     run: Path
@@ -52,20 +56,22 @@ class Preparation:
         return self.known.files if self.known else ()
 
     def readings(self, data: DataOptions | None = None) -> tuple[DataOptions, DataOptions]:
-        """How to read the training data, and the validation data."""
+        """Returns the options to read the training data with, and those for the validation data."""
         data = data or self.options.data
         return data, data.model_copy(update={"limit": None, "split": "validation"})
 
     def find(self, reading: DataOptions | None = None) -> tuple[Corpus, Corpus | None]:
-        """The training data, and any validation data."""
+        """Returns the training data, and any validation data."""
         self.reporter.phase("finding the data", opaque=True)
-        (data, valid_reading), names = self.readings(reading), self.options.valid
+        data, valid_reading = self.readings(reading)
+        names = self.options.valid
         corpus = Corpus.find(data.sources, data, self.reporter, download=not data.stream, known=self.known_files)
         valid = Corpus.find(names, valid_reading, self.reporter, known=self.known_files) if names else None
         self.check([corpus, valid] if valid else [corpus])
         return corpus, valid
 
     def check(self, corpora: list[Corpus]) -> None:
+        """Raises if the run is being resumed on other files than it started with."""
         if self.known:
             self.known.check_files(corpora, self.options.data.stream)
 
@@ -78,6 +84,7 @@ class Preparation:
         extend: Callable[[TextTokenizer], TextTokenizer] = lambda tokenizer: tokenizer,
         languages: int = 1,
     ) -> Basis:
+        """Makes the tokenizer and saves it in the run. A resumed run loads that copy instead."""
         _check_overlap(surveyed.overlap, self.reporter)
         if self.known:
             return Basis(corpora, surveyed, self._saved_tokenizer(), "", self.known)
@@ -88,6 +95,7 @@ class Preparation:
         return Basis(corpora, surveyed, tokenizer, reason, DataIdentity.of([*corpora, *valid]))
 
     def _saved_tokenizer(self) -> TextTokenizer:
+        """Loads the run's own copy of its tokenizer, after checking its files."""
         folder = self.run / "tokenizer"
         advice = f"Restore it. If the run has saved a model, {self.run / 'model'} holds a copy."
         for name, saved in (record_of(folder) or {}).items():
@@ -99,7 +107,9 @@ class Preparation:
             raise DamagedFile(folder, str(error), advice) from None
 
     def _make_tokenizer(self, surveyed: Survey, needs: TokenizerNeeds, languages: int) -> tuple[TextTokenizer, str]:
-        options, reporter = self.options, self.reporter
+        """Returns the tokenizer that the user named or else a new one, and the reason for its size."""
+        options = self.options
+        reporter = self.reporter
         if name := options.named_tokenizer:
             tokenizer = named_tokenizer(name, reporter, needs)
             base = named_tokenizer(options.base, reporter) if options.base and options.tokenizer else None
@@ -109,15 +119,18 @@ class Preparation:
                     f"--base was trained with ({base.size} tokens).\nLeave out --tokenizer."
                 )
             return tokenizer, f"from {'--tokenizer' if options.tokenizer else '--base'}"
-        size, reason = (
-            (options.vocab_size, "given") if options.vocab_size else self.vocabulary(surveyed.size * languages)
-        )
+        if options.vocab_size:
+            size = options.vocab_size
+            reason = "given"
+        else:
+            size, reason = self.vocabulary(surveyed.size * languages)
         tokenizer = new_tokenizer(surveyed, size, reporter, needs, options.tokenizer or "bpe", options.lowercase)
         if tokenizer.size < size:
             reason = f"all that this text supports, of the {size:,} wanted"
         return tokenizer, reason
 
     def conclude(self, data: "Prepared", digests: Sequence[str]) -> None:
+        """Reports unknown tokens, and records the digests of the ids, which a resumed run must match."""
         ledger = data.ledger
         if ledger.unknown_tokens:
             self.reporter.notice(
@@ -129,6 +142,7 @@ class Preparation:
         data.basis.identity.prepared = list(digests)
 
     def validate_on_training_data(self) -> None:
+        """Tells the user that the training text stands in for validation data."""
         self.reporter.notice("There is too little text to hold any out, so validation uses the training text itself.")
 
 
@@ -150,18 +164,19 @@ class Prepared(ABC):
     @property
     @abstractmethod
     def tokens(self) -> int:
-        """In one epoch."""
+        """The number of tokens in one epoch."""
 
     @property
     @abstractmethod
     def valid_tokens(self) -> int: ...
 
     def account(self) -> dict[str, Any]:
+        """Returns the ledger and the counts of files, as summary.json holds them."""
         corpora = self.basis.corpora
-        skipped = sum(
-            (Counter(each) for each in {id(corpus.skipped): corpus.skipped for corpus in corpora}.values()),
-            Counter[str](),
-        )
+        skipped = Counter[str]()
+        # The parts of one corpus share its counts, which must be added only once.
+        for counts in {id(corpus.skipped): corpus.skipped for corpus in corpora}.values():
+            skipped += Counter(counts)
         return {
             **self.ledger.model_dump(),
             "files": {"read": sum(len(corpus.files) for corpus in corpora), "skipped": dict(skipped)},
@@ -170,11 +185,15 @@ class Prepared(ABC):
         }
 
     def describe(self) -> str:
+        """Returns the account of the data as two lines for the user."""
         files = self.account()["files"]
         skipped = ", ".join(f"{count} {why.replace('_', ' ')}" for why, count in files["skipped"].items())
+        heading = "Data so far" if self.is_stream else "Data"
+        if skipped:
+            skipped = f" (skipped: {skipped})"
         return (
-            f"Data{' so far' if self.is_stream else ''}: {self.ledger.describe()}\n"
-            f"  files: {files['read']:,}{f' (skipped: {skipped})' if skipped else ''}; "
+            f"{heading}: {self.ledger.describe()}\n"
+            f"  files: {files['read']:,}{skipped}; "
             f"tokens: {format_count(self.ledger.kept_tokens)} to train on, "
             f"{format_count(self.valid_tokens)} for validation"
         )

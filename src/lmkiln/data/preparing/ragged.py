@@ -24,6 +24,7 @@ class Ragged:
 
     @classmethod
     def repeated(cls, row: Sequence[int], count: int) -> "Ragged":
+        """Returns `count` copies of one row."""
         return cls(np.array(row, np.int64), np.zeros(count, np.int64), np.full(count, len(row), np.int64))
 
     def __len__(self) -> int:
@@ -36,15 +37,15 @@ class Ragged:
         return self.values[self.starts[index] : self.starts[index] + self.lengths[index]]
 
     def head(self, most: np.ndarray | int) -> "Ragged":
-        """Each row's first values."""
+        """Returns each row's first `most` values."""
         return Ragged(self.values, self.starts, np.minimum(np.maximum(most, 0), self.lengths))
 
     def tail(self, skipped: np.ndarray | int) -> "Ragged":
-        """What `head` leaves out."""
+        """Returns each row without its first `skipped` values."""
         return Ragged(self.values, self.starts + skipped, self.lengths - skipped)
 
     def flat(self) -> np.ndarray:
-        """The rows, end to end."""
+        """Returns the rows, end to end."""
         return self.values.take(ranges(self.starts, self.lengths))
 
     def tolist(self) -> list[list[int]]:
@@ -53,18 +54,19 @@ class Ragged:
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`arange(start, start + length)` for each pair, end to end."""
+    """Returns `arange(start, start + length)` for each pair, end to end."""
     numbers = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
     numbers += np.arange(len(numbers))
     return numbers
 
 
 def joined(parts: Sequence[Ragged], filler: int, most: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """The parts side by side, in padded rows that are cut after `most` values. Also the rows' lengths."""
+    """Returns the parts side by side, in padded rows that are cut after `most` values, and the rows' lengths."""
     width = int(np.sum([part.lengths for part in parts], axis=0).max(initial=1))
     width = min(width, most or width)
     rows = np.full((len(parts[0]), width), filler, np.int64)
-    row_starts, lengths = np.arange(len(rows)) * width, np.zeros(len(rows), np.int64)
+    row_starts = np.arange(len(rows)) * width
+    lengths = np.zeros(len(rows), np.int64)
     for part in parts:
         fitting = part.head(width - lengths)
         rows.reshape(-1)[ranges(row_starts + lengths, fitting.lengths)] = fitting.flat()
@@ -73,19 +75,23 @@ def joined(parts: Sequence[Ragged], filler: int, most: int | None = None) -> tup
 
 
 def columns_before(ends: np.ndarray, width: int) -> np.ndarray:
-    """A mask of [rows, width]."""
+    """Returns a mask of [rows, width] that is true before each row's end."""
     return np.arange(width) < ends[:, None]
 
 
 def in_template(template: Template, first: Ragged, second: Ragged | None, length: int) -> list[Ragged]:
-    """`Template.fill` for many texts: the opening, first text, middle, second text and closing, for `joined`."""
-    count, room = len(first), max(1, length - template.size)
-    second = Ragged.repeated([], count) if second is None else second
-    first = first.head(np.maximum(room - second.lengths, (room + (first.lengths > second.lengths)) // 2))
+    """Does `Template.fill` for many rows.
+
+    Returns the opening, first text, middle, second text and closing, for `joined`.
+    """
+    count = len(first)
+    if second is None:
+        second = Ragged.repeated([], count)
+    most_first, most_second = template.limits(first.lengths, second.lengths, length)
     return [
         Ragged.repeated(template.opening, count),
-        first,
+        first.head(most_first),
         Ragged.repeated(template.middle, count),
-        second.head(room - first.lengths),
+        second.head(most_second),
         Ragged.repeated(template.closing, count),
     ]

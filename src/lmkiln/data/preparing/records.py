@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from lmkiln.config.limits import MAX_CLASSES, MAX_TEXT_CHARACTERS
-from lmkiln.data.cache.checksums import verified
-from lmkiln.data.cache.entries import Manifest
+from lmkiln.data.cache.entries import cached
+from lmkiln.data.cache.manifest import Manifest
 from lmkiln.data.reading import Record, SourceFile
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.reading.tables import read_rows, refusal
@@ -19,12 +19,15 @@ from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import name_for, write_json
 
+# These two bound the survey's memory.
 _SAMPLE_CHARACTERS = 8_000_000
 _MOST_COMPARED = 100_000
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Records(Protocol):
+    """Gives the records of some corpora, as often as it is iterated."""
+
     @property
     def corpora(self) -> Sequence[Corpus]: ...
 
@@ -37,7 +40,7 @@ class Records(Protocol):
 
 @dataclass(frozen=True)
 class PlainRecords:
-    """Each record of a text or table, with no label."""
+    """Gives each record of a text or table, with no label."""
 
     corpus: Corpus
 
@@ -60,7 +63,7 @@ class PlainRecords:
 
 @dataclass(frozen=True)
 class TableRecords:
-    """Each row of a table or JSON object, with all of its fields. Its texts are all the strings in those."""
+    """Gives each row of a table or JSON object, with all of its fields. Its texts are all the strings in those."""
 
     corpus: Corpus
 
@@ -85,7 +88,9 @@ class TableRecords:
         for row in read_rows(file, options, self.corpus.reporter):
             texts = tuple(text[:MAX_TEXT_CHARACTERS] for text in _strings_in(row.fields))
             # JSON can spell half a surrogate pair, which no tokenizer accepts.
-            damage = row.damage or (any(map(_SURROGATE.search, texts)) and "a text is not valid Unicode")
+            damage = row.damage
+            if not damage and any(map(_SURROGATE.search, texts)):
+                damage = "a text is not valid Unicode"
             if damage and not options.skip_damaged:
                 raise refusal(file, row, damage)
             if damage or not row.fields:
@@ -98,12 +103,15 @@ def _strings_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
+        children = value.values() if isinstance(value, dict) else value
+        for each in children:
             yield from _strings_in(each)
 
 
 @dataclass(frozen=True)
 class RecordSurvey(Survey):
+    """Adds the counts of records, groups and labels to a survey."""
+
     records: int
     group_sizes: list[int]  # In records.
     labels: dict[str, int]  # How often each is seen, up to MAX_CLASSES and one more.
@@ -112,19 +120,26 @@ class RecordSurvey(Survey):
 def survey_records(
     records: Records, valid: Records | None, reporter: Reporter, temperature: float = 1.0
 ) -> RecordSurvey:
-    """In the sample, each group has its share of the text to the power of 1 / temperature."""
+    """Returns the records' survey from the cache, where it is put first if need be.
+
+    In the sample, each group has its share of the text to the power of 1 / temperature.
+    """
 
     def make(folder: Path) -> Manifest:
         reporter.phase("reading")
         unseen = {_identity(record) for record in islice(valid or (), _MOST_COMPARED) if not record.dropped}
-        compared, labels, samplers = len(unseen), Counter[str](), defaultdict[int, _Sampler](_Sampler)
-        count = size = 0
+        compared = len(unseen)
+        labels = Counter[str]()
+        samplers = defaultdict[int, _Sampler](_Sampler)
+        count = 0
+        size = 0
         for number, record in enumerate(records):
             if number % 10_000 == 0:
                 reporter.progress()
             if record.dropped:
                 continue
-            count, size = count + 1, size + sum(map(len, record.texts))
+            count = count + 1
+            size = size + sum(map(len, record.texts))
             unseen.discard(_identity(record))
             samplers[record.group].add(record.texts, _SAMPLE_CHARACTERS // len(samplers))
             if record.label is not None and (len(labels) <= MAX_CLASSES or record.label in labels):
@@ -135,13 +150,13 @@ def survey_records(
         return {"size": size, "overlap": overlap, "records": count, "group_sizes": sizes, "labels": labels}
 
     about = records.corpora[0].about
-    folder, found = verified("survey", [records.name, valid and valid.name, temperature], about, make, reporter)
+    folder, found = cached("survey", [records.name, valid and valid.name, temperature], about, make, reporter)
     facts = (found[name] for name in ("size", "overlap", "records", "group_sizes", "labels"))
     return RecordSurvey(folder, about, f"{records.name} {temperature}", *facts)
 
 
 def _identity(record: Record) -> int:
-    """A pair's further references don't make it another pair."""
+    """Returns a hash by which overlap is found. A pair's further references don't make it another pair."""
     return hash(record.texts if record.label else record.texts[:2])
 
 
@@ -150,7 +165,9 @@ class _Sampler:
 
     def __init__(self) -> None:
         self.kept: list[tuple[str, ...]] = []
-        self.stride, self.seen, self.size = 1, 0, 0
+        self.stride = 1
+        self.seen = 0
+        self.size = 0
 
     def add(self, texts: tuple[str, ...], room: int) -> None:
         if self.seen % self.stride == 0:
@@ -158,13 +175,16 @@ class _Sampler:
             self.size += sum(map(len, texts)) + 20
         self.seen += 1
         if self.size > room:
-            self.kept, self.stride, self.size = self.kept[::2], self.stride * 2, self.size // 2
+            self.kept = self.kept[::2]
+            self.stride = self.stride * 2
+            self.size = self.size // 2
 
 
 def _mixed(samplers: Sequence[_Sampler], temperature: float) -> list[str]:
-    """A small group's records are repeated to make up its share."""
+    """Returns one sample of all the groups' texts. A small group's records are repeated to make up its share."""
     weights = [(sampler.size * sampler.stride) ** (1 / temperature) for sampler in samplers]
-    total, sample = sum(sampler.size for sampler in samplers), list[str]()
+    total = sum(sampler.size for sampler in samplers)
+    sample = list[str]()
     for sampler, weight in zip(samplers, weights, strict=True):
         count = max(1, round(len(sampler.kept) * total * weight / sum(weights) / sampler.size))
         sample += (text for number in range(count) for text in sampler.kept[number * len(sampler.kept) // count])

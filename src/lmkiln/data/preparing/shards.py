@@ -15,12 +15,12 @@ from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.util.errors import InputError
 
-SHARD_BYTES = 8_000_000
-_BATCH_BYTES = 500_000
+SHARD_BYTES = 8_000_000  # It decides where shards end, and so is part of what a resumed run checks.
+_BATCH_BYTES = 500_000  # So much text is tokenized at once, between two reports of progress.
 
 
 class Place(BaseModel):
-    """All that is needed to continue after a shard."""
+    """Holds all that is needed to continue after a shard."""
 
     file: int = 0
     cursor: list[int] | None = None
@@ -31,6 +31,8 @@ class Place(BaseModel):
 
 @dataclass
 class Shard:
+    """Holds the ids of a few megabytes of one source."""
+
     source: int
     tokens: np.ndarray  # In text, each document is followed by the end token.
     held_out: np.ndarray
@@ -39,7 +41,9 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Sharder:
+    """Holds all that decides a corpus's shards, and makes them."""
+
     corpus: Corpus
     tokenizer: TextTokenizer
     clean: CleanOptions
@@ -47,21 +51,32 @@ class Recipe:
     reopen: bool = False  # After a document's end token, put what the tokenizer opens a text with.
 
     def shards(self, place: Place, cleaner: Cleaner | None = None) -> Iterator[Shard]:
-        """Every shard after `place`. They are the same whichever place the reading starts from."""
+        """Yields every shard after `place`. They are the same whichever place the reading starts from."""
         builder = _ShardBuilder(self, place, cleaner or Cleaner(self.clean, self.tokenizer))
         return builder.from_tokens() if self.corpus.holds_tokens else builder.from_text()
 
 
+Recipe = Sharder  # Its old name, which tasks still use.
+
+
 class _ShardBuilder:
-    def __init__(self, recipe: Recipe, place: Place, cleaner: Cleaner) -> None:
-        self.recipe, self.cleaner, self.place = recipe, cleaner, place.model_copy(deep=True)
-        self.corpus, self.tokenizer, self.ledger = recipe.corpus, recipe.tokenizer, self.place.ledger
-        opening = self.tokenizer.single.opening if recipe.reopen else []
+    """Holds the state of one pass over a corpus, and the shard that it is filling."""
+
+    def __init__(self, sharder: Sharder, place: Place, cleaner: Cleaner) -> None:
+        self.sharder = sharder
+        self.cleaner = cleaner
+        self.place = place.model_copy(deep=True)
+        self.corpus = sharder.corpus
+        self.tokenizer = sharder.tokenizer
+        self.ledger = self.place.ledger
+        opening = self.tokenizer.single.opening if sharder.reopen else []
         self.end = np.array([self.tokenizer.end_id, *opening], self.tokenizer.dtype).tobytes()
         self.waiting: list[tuple[str, bool, bool]] = []  # Text, held out, ends a record.
-        self.kept, self.held = bytearray(), bytearray()
-        self.size = self.unreported = 0
-        self.started = False
+        self.kept = bytearray()
+        self.held = bytearray()
+        self.size = 0  # The bytes of text in this shard.
+        self.unreported = 0  # The bytes read since text was last tokenized.
+        self.started = False  # Whether this shard has anything in it.
 
     def from_text(self) -> Iterator[Shard]:
         place = self.place
@@ -70,7 +85,9 @@ class _ShardBuilder:
             if self._changes_source(file):
                 yield self._finish()
             self._add(piece)
-            place.file, place.cursor, place.in_record = file, list(piece.cursor), not piece.last
+            place.file = file
+            place.cursor = list(piece.cursor)
+            place.in_record = not piece.last
             self.started = True
             if self.unreported >= _BATCH_BYTES:
                 self._encode_waiting()
@@ -80,7 +97,9 @@ class _ShardBuilder:
             yield self._finish()
 
     def _add(self, piece: Piece) -> None:
-        ledger, size = self.ledger, len(piece.text.encode())
+        """Counts a piece in the ledger, and queues its kept and held-out parts for the tokenizer."""
+        ledger = self.ledger
+        size = len(piece.text.encode())
         ledger.read += piece.last
         ledger.bytes.read += size
         self.unreported += size + 20
@@ -89,11 +108,12 @@ class _ShardBuilder:
             ledger.bytes.drop(piece.dropped, size)
             return
         whole = piece.last and not self.place.in_record
-        parts = self.recipe.hold_out.split(piece.text, whole, ledger.bytes.kept, ledger.bytes.held_out)
+        parts = self.sharder.hold_out.split(piece.text, whole, ledger.bytes.kept, ledger.bytes.held_out)
         held_bytes = sum(len(text.encode()) for text, held in parts if held)
         ledger.bytes.held_out += held_bytes
         ledger.bytes.kept += size - held_bytes
-        if parts[0][1]:
+        _, is_held_out = parts[0]
+        if is_held_out:
             ledger.held_out += 1
         else:
             ledger.kept += piece.last
@@ -104,14 +124,19 @@ class _ShardBuilder:
     def _encode_waiting(self) -> None:
         encoded = self.tokenizer.encode([text for text, _, _ in self.waiting])
         for ids, (_, held, last) in zip(encoded, self.waiting, strict=True):
-            (self.held if held else self.kept).extend(ids + self.end if last else ids)
-        self.waiting, self.unreported = [], 0
+            destination = self.held if held else self.kept
+            destination.extend(ids + self.end if last else ids)
+        self.waiting = []
+        self.unreported = 0
         self.corpus.reporter.progress()
 
     def from_tokens(self) -> Iterator[Shard]:
-        place, ledger, hold_out = self.place, self.ledger, self.recipe.hold_out
+        place = self.place
+        ledger = self.ledger
+        hold_out = self.sharder.hold_out
         ledger.unit = "tokens"
-        for file, end, ids in self.corpus.token_chunks(place.file, (place.cursor or [0])[0], ledger.read):
+        start = place.cursor[0] if place.cursor else 0
+        for file, end, ids in self.corpus.token_chunks(place.file, start, ledger.read):
             if self._changes_source(file):
                 yield self._finish()
             self._check_range(ids, file)
@@ -122,7 +147,9 @@ class _ShardBuilder:
             ledger.read += len(ids)
             ledger.held_out += held
             ledger.kept += len(ids) - held
-            place.file, place.cursor, self.started = file, [end], True
+            place.file = file
+            place.cursor = [end]
+            self.started = True
             if len(self.kept) >= SHARD_BYTES:
                 yield self._finish()
         if self.started:
@@ -138,16 +165,22 @@ class _ShardBuilder:
             )
 
     def _changes_source(self, file: int) -> bool:
+        """Tells whether this file belongs to another source than the shard so far."""
         return self.started and self.corpus.files[file].source != self.corpus.files[self.place.file].source
 
     def _finish(self) -> Shard:
+        """Returns the finished shard, and starts the next."""
         self._encode_waiting()
-        tokens, held_out = (np.frombuffer(ids, self.tokenizer.dtype) for ids in (self.kept, self.held))
+        tokens = np.frombuffer(self.kept, self.tokenizer.dtype)
+        held_out = np.frombuffer(self.held, self.tokenizer.dtype)
         self.ledger.kept_tokens += len(tokens)
         if self.tokenizer.unknown_id is not None:
             self.ledger.unknown_tokens += int((tokens == self.tokenizer.unknown_id).sum())
         if len(tokens):
             self.place.last_token = int(tokens[-1])
-        self.kept, self.held, self.size, self.started = bytearray(), bytearray(), 0, False
+        self.kept = bytearray()
+        self.held = bytearray()
+        self.size = 0
+        self.started = False
         source = self.corpus.files[self.place.file].source
         return Shard(source, tokens, held_out, self.cleaner.take_new_keys(), self.place.model_copy(deep=True))

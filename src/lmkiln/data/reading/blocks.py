@@ -32,17 +32,21 @@ _ZEROS = "\0" * 8  # what a crash or an unfinished copy leaves in a file
 
 
 class LineEnd(IntEnum):
+    """Says what ends a file's lines. A lone CR does so only in a file that has no LF."""
+
     UNKNOWN = 0
     LF = 1
     CR = 2
 
 
 class Mark(NamedTuple):
+    """Holds the decoder's whole state at the start of a block. Runs store it, so its fields keep their order."""
+
     offset: int = 0  # in the decompressed bytes
     line: int = 1
-    inside_line: int = 0
-    line_end: int = 0
-    encoding: int = 0
+    inside_line: int = 0  # 1 if the block before ended in the middle of a line
+    line_end: int = 0  # a LineEnd
+    encoding: int = 0  # an index into _ENCODINGS
     shift_state: int = 0  # of encodings that have modes, such as ISO-2022-JP
 
 
@@ -52,29 +56,35 @@ MARK_LENGTH = len(Mark._fields)
 class Block(NamedTuple):
     text: str  # whole lines, or one part of a line that is longer than a block
     mark: Mark
-    final: bool
+    final: bool  # it is the file's last block
 
 
 def read_blocks(
     file: SourceFile, options: ReadOptions, reporter: Reporter, start: Sequence[int] | None
 ) -> Iterator[Block]:
-    """The blocks from the one whose Mark begins the cursor `start`."""
+    """Yields the file's blocks, from the one whose Mark begins the cursor `start`."""
     mark = Mark(*start[:MARK_LENGTH]) if start else Mark()
     with closing(content_chunks(file.location, mark.offset, reporter)) as chunks:
         yield from BlockDecoder(file.name, options, reporter, mark).decode(chunks)
 
 
 class BlockDecoder:
+    """Decodes one file's bytes into blocks, from the place that `mark` describes."""
+
     def __init__(self, name: str, options: ReadOptions, reporter: Reporter, mark: Mark) -> None:
-        self._name, self._options, self._reporter = name, options, reporter
+        self._name = name
+        self._options = options
+        self._reporter = reporter
         self._mark = mark
         self._line_end = LineEnd(mark.line_end)
         known = _ENCODINGS[mark.encoding]
         self._encoding = initial_encoding(b"", options.encoding)[0] if known == "" else known
 
     def decode(self, chunks: Iterator[bytes], *, eager: bool = False) -> Iterator[Block]:
-        """An eager decoder doesn't wait for a full block once it has a line, which suits a pipe."""
-        data, broken, final = b"", None, False
+        """Yields the blocks. If `eager`, it doesn't wait for a full block once it has a line, which suits a pipe."""
+        data = b""
+        broken = None
+        final = False
         while not final:
             if not broken:
                 data, final, broken = _fill(data, chunks, eager)
@@ -92,14 +102,15 @@ class BlockDecoder:
                 yield Block(text, mark, final)
 
     def _decode_block(self, data: bytes, *, final: bool, cut: bool) -> tuple[str, int]:
-        """The block's text and its length in bytes. Moves the mark past it."""
-        mark, bom_bytes = self._mark, 0
+        """Returns the block's text and its length in bytes, and moves the mark past it."""
+        mark = self._mark
+        bom_bytes = 0
         if mark.offset == 0:
             self._encoding, bom_bytes = initial_encoding(data, self._options.encoding)
             data = data[bom_bytes:]
         if cut:
             data = data[: self._cut(data)]
-        self._settle_encoding(data, final)
+        self._choose_encoding(data, final)
         decoder = codecs.getincrementaldecoder(self._encoding or "utf-8")("lmkiln-damage")
         if mark.shift_state:
             decoder.setstate((b"", mark.shift_state))
@@ -118,8 +129,11 @@ class BlockDecoder:
         return text, used
 
     def _cut(self, data: bytes) -> int:
-        """After the last line end, or else before the last space, or else at the end."""
-        lf, cr, space = (character.encode(self._encoding or "utf-8") for character in "\n\r ")
+        """Returns where to end a block: after the last line end, or else before the last space, or else at the end."""
+        encoding = self._encoding or "utf-8"
+        lf = "\n".encode(encoding)
+        cr = "\r".encode(encoding)
+        space = " ".encode(encoding)
         if (index := _find_last(data, lf)) >= 0:
             return index + len(lf)
         # A CR at the very end may be half of a CRLF.
@@ -129,7 +143,8 @@ class BlockDecoder:
         index = _find_last(data, space)
         return index if index > 0 else len(data)
 
-    def _settle_encoding(self, data: bytes, final: bool) -> None:
+    def _choose_encoding(self, data: bytes, final: bool) -> None:
+        """Chooses the encoding at the first block that is not all ASCII, and refuses a file that mixes two."""
         if self._encoding is None and not data.isascii():
             try:
                 decoded_bytes = codecs.utf_8_decode(data, "strict", final)[1]
@@ -169,6 +184,7 @@ class BlockDecoder:
         return text.replace("\r", "\n")
 
     def _check_damage(self, text: str) -> str:
+        """Refuses undecodable bytes and runs of zeros. If damage is skipped, it returns the text with them marked."""
         if (index := text.find(DAMAGE)) >= 0:
             self._refuse_unless_skipping(
                 self._mark.line + text.count("\n", 0, index),
@@ -194,8 +210,9 @@ class BlockDecoder:
 
 
 def _fill(data: bytes, chunks: Iterator[bytes], eager: bool) -> tuple[bytes, bool, str | None]:
-    """More than a block of bytes if there are any, whether they ran out, and what broke them off."""
-    parts, size = [], 0
+    """Returns more than a block of bytes if there are so many, whether they ran out, and what broke them off."""
+    parts = []
+    size = 0
     try:
         for chunk in chain([data], chunks):
             parts.append(chunk)
@@ -208,7 +225,7 @@ def _fill(data: bytes, chunks: Iterator[bytes], eager: bool) -> tuple[bytes, boo
 
 
 def _find_last(data: bytes, character: bytes) -> int:
-    """Like rfind, but in UTF-16 and UTF-32 only where a character starts."""
+    """Works like `rfind`, but in UTF-16 and UTF-32 it matches only where a character starts."""
     index = data.rfind(character)
     while index > 0 and index % len(character):
         index = data.rfind(character, 0, index + len(character) - 1)

@@ -44,20 +44,25 @@ _COMPRESSIONS = (
 
 
 def compression_of(head: bytes) -> Compression | None:
+    """Returns the compression that a file's first bytes show, if any."""
     return next((kind for kind in _COMPRESSIONS if re.match(kind.magic, head)), None)
 
 
 def decompress(chunks: Iterator[bytes], compression: Compression) -> Iterator[bytes]:
-    """Every member's content. All that precedes any damage comes out before BrokenArchive is raised."""
+    """Yields the content of every member. All that precedes any damage comes out before BrokenArchive is raised."""
     decompressor = None
-    taken = given = 0
+    taken = 0
+    given = 0
     for chunk in chunks:
         for start in range(0, len(chunk), compression.feed_bytes):
             data = chunk[start : start + compression.feed_bytes]
             taken += len(data)
-            # Zeros between members are padding.
-            while data := (data if decompressor else data.lstrip(b"\0")):
-                decompressor = decompressor or compression.new_decompressor()
+            while data:
+                if decompressor is None:
+                    data = data.lstrip(b"\0")  # Zeros between members are padding.
+                    if not data:
+                        break
+                    decompressor = compression.new_decompressor()
                 try:
                     for output in filter(None, _feed(decompressor, data)):
                         given += len(output)
@@ -71,12 +76,14 @@ def decompress(chunks: Iterator[bytes], compression: Compression) -> Iterator[by
                     raise BrokenArchive(f"the {compression.name} data is corrupt ({error})") from None
                 data = b""
                 if decompressor.eof:
-                    data, decompressor = decompressor.unused_data, None
+                    data = decompressor.unused_data
+                    decompressor = None
     if decompressor:
         raise BrokenArchive(f"the {compression.name} data is cut short")
 
 
 def _feed(decompressor: Any, data: bytes) -> Iterator[bytes]:
+    """Yields what `data` decompresses to, in bounded parts where the decompressor can cap its output."""
     if not isinstance(decompressor, bz2.BZ2Decompressor | lzma.LZMADecompressor):
         yield decompressor.decompress(data)
         return

@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from lmkiln.data.reading.compression import MAGIC_BYTES, compression_of, decompress
-from lmkiln.data.reading.remote import remote_chunks
+from lmkiln.data.reading.remote_files import remote_chunks
 from lmkiln.data.reading.transport import CHUNK_BYTES, discard
 from lmkiln.data.reading.types import Remote
 from lmkiln.util.errors import InputError
@@ -14,6 +14,7 @@ from lmkiln.util.events import Reporter
 
 
 def stored_chunks(location: Path | Remote, offset: int, reporter: Reporter) -> Generator[bytes, None, None]:
+    """Yields the file's bytes from `offset` on, as they are stored."""
     if isinstance(location, Remote):
         yield from remote_chunks(location, offset, reporter)
         return
@@ -27,7 +28,7 @@ def stored_chunks(location: Path | Remote, offset: int, reporter: Reporter) -> G
 
 
 def content_chunks(location: Path | Remote, offset: int, reporter: Reporter) -> Generator[bytes, None, None]:
-    """The decompressed bytes from `offset` on. Raises BrokenArchive."""
+    """Yields the decompressed bytes from `offset` on. Raises BrokenArchive."""
     with closing(stored_chunks(location, 0, reporter)) as stored:
         head = take(stored, MAGIC_BYTES)
         if offset == 0 or compression_of(head):
@@ -37,13 +38,14 @@ def content_chunks(location: Path | Remote, offset: int, reporter: Reporter) -> 
 
 
 def decompressed(head: bytes, rest: Iterator[bytes]) -> Iterator[bytes]:
+    """Returns the chunks of `head` and then `rest`, decompressed if `head` shows a compression."""
     compression = compression_of(head)
     chunks = chain([head], rest)
     return decompress(chunks, compression) if compression else chunks
 
 
 def take(chunks: Iterator[bytes], at_least: int) -> bytes:
-    """Whole chunks, joined, until there are enough bytes or no more."""
+    """Returns whole chunks, joined, until there are enough bytes or no more."""
     data = b""
     while len(data) < at_least and (chunk := next(chunks, None)) is not None:
         data += chunk

@@ -15,9 +15,11 @@ from lmkiln.util.files import name_for
 
 @dataclass(frozen=True)
 class Corpus:
+    """Holds the files that the user's sources expand to, and the options to read them with."""
+
     sources: Sequence[str]
     files: Sequence[SourceFile]
-    skipped: dict[str, int]
+    skipped: dict[str, int]  # Files of folders and globs that are not read, by reason.
     options: ReadOptions
     reporter: Reporter
 
@@ -31,6 +33,10 @@ class Corpus:
         download: bool = True,
         known: Collection[str] = (),
     ) -> "Corpus":
+        """Lists the sources' files.
+
+        Without `download`, remote files are read in place. See `find_files` for `known`.
+        """
         options = ReadOptions(**{name: getattr(options, name) for name in ReadOptions.model_fields})
         listing = find_files(
             sources, options, reporter, downloads=downloads_folder() if download else None, known=known
@@ -44,6 +50,7 @@ class Corpus:
 
     @property
     def about(self) -> str:
+        """A few words that name the files, for messages."""
         first = self.files[0].name
         return first if len(self.files) == 1 else f"{first} and {len(self.files) - 1:,} more"
 
@@ -56,12 +63,13 @@ class Corpus:
         return sum(file.size for file in self.files)
 
     def only(self, source: int) -> "Corpus":
+        """Returns the part of the corpus that came from the source with this index."""
         return replace(self, files=[file for file in self.files if file.source == source])
 
     def pieces(
         self, file: int = 0, cursor: Sequence[int] | None = None, records_read: int = 0
     ) -> Iterator[tuple[int, Piece]]:
-        """Each piece of text after the cursor, with the number of its file."""
+        """Yields each piece of text after the cursor, with the number of its file."""
         limit = self.options.limit
         for number in range(file, len(self.files)):
             if records_read == limit:
@@ -74,7 +82,7 @@ class Corpus:
                     return
 
     def token_chunks(self, file: int = 0, start: int = 0, read: int = 0) -> Iterator[tuple[int, int, np.ndarray]]:
-        """Each chunk of ids after token `start`, with the number of its file and where it ends in that."""
+        """Yields each chunk of ids after token `start`, with the number of its file and where it ends in that."""
         limit = self.options.limit
         for number in range(file, len(self.files)):
             end = start if number == file else 0
@@ -82,5 +90,6 @@ class Corpus:
                 if read == limit:
                     return
                 ids = chunk[: limit - read] if limit else chunk
-                end, read = end + len(ids), read + len(ids)
+                end = end + len(ids)
+                read = read + len(ids)
                 yield number, end, ids

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading import hub
-from lmkiln.data.reading.remote import list_remote, remote_chunks
+from lmkiln.data.reading.remote_files import list_remote, remote_chunks
 from lmkiln.data.reading.types import Found, Remote
 from lmkiln.util.errors import InputError, LmkilnError
 from lmkiln.util.events import Reporter
@@ -24,6 +24,7 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 def download(url: str, options: ReadOptions, reporter: Reporter, downloads: Path) -> list[Found]:
+    """Returns local copies of a remote source's files, fetching those that are missing or have changed."""
     choice = [options.config, options.split or "train"] if hub.is_data_set(url) else []
     folder = downloads.absolute() / _digest(url, *choice)
     copies = _read_index(folder)
@@ -58,7 +59,7 @@ def _is_whole(path: Path, size: int | None) -> bool:
 
 
 def _read_index(folder: Path) -> list[Found]:
-    """The source's files, if all of them are here."""
+    """Returns the source's files if all of them are here, and otherwise none."""
     try:
         index = json.loads((folder / _INDEX).read_bytes())
         copies = [Found(name, relative, folder / stored) for name, relative, stored in index]
@@ -69,7 +70,8 @@ def _read_index(folder: Path) -> list[Found]:
 
 
 def _with_progress(remote: Remote, reporter: Reporter) -> Iterator[bytes]:
-    received, reported_at = 0, 0.0
+    received = 0
+    reported_at = 0.0
     for chunk in remote_chunks(remote, 0, reporter):
         received += len(chunk)
         if time.monotonic() - reported_at > 0.1:
@@ -79,6 +81,7 @@ def _with_progress(remote: Remote, reporter: Reporter) -> Iterator[bytes]:
 
 
 def _publish(path: Path, chunks: Iterable[bytes]) -> None:
+    """Writes the chunks to a file that appears only once it is whole."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with staged(path) as staging, staging.open("wb") as stream:
@@ -93,7 +96,7 @@ def _publish(path: Path, chunks: Iterable[bytes]) -> None:
 
 
 def _remove_unused(folder: Path, used: set[str]) -> None:
-    """Older versions, and what killed jobs left. Recent files may belong to a job that is still running."""
+    """Removes older versions, and what killed jobs left. Recent files may belong to a job that is still running."""
     for path in folder.iterdir():
         with suppress(OSError):
             if path.name not in used and time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:

@@ -49,7 +49,8 @@ def initial_encoding(head: bytes, asked: str | None) -> tuple[str | None, int]:
 def _unmarked_utf16(head: bytes) -> str | None:
     """In the UTF-16 of a Latin alphabet, every other byte is zero."""
     head = head[:4096]
-    even, odd = head[0::2].count(0), head[1::2].count(0)
+    even = head[0::2].count(0)
+    odd = head[1::2].count(0)
     if len(head) < 8 or max(even, odd) < len(head) * 0.3 or min(even, odd) > len(head) * 0.02:
         return None
     return "utf-16-le" if odd > even else "utf-16-be"

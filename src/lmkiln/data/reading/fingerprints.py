@@ -11,7 +11,7 @@ from lmkiln.data.reading.types import Remote, SourceFile
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 
-FULL_HASH_BYTES = 10**9
+FULL_HASH_BYTES = 10**9  # Reading all of a larger corpus would hold up every start.
 _SAMPLE_BYTES = 1 << 14
 _SAMPLES_IN_A_FILE = 4
 _SAMPLED_FILES = 256
@@ -19,11 +19,16 @@ _BYTES_BETWEEN_REPORTS = 1 << 24
 
 
 def fingerprint(files: Sequence[SourceFile], reporter: Reporter) -> str:
+    """Returns a hash of the files' content.
+
+    A large corpus is known by sizes, times and samples, and a remote file by its address and version.
+    """
     total_bytes = sum(file.size for file in files if isinstance(file.location, Path))
     # Among very many files, sizes and times cover all of them, and samples only some.
     sample_every = 1 + len(files) // _SAMPLED_FILES
     whole = hashlib.sha256()
-    hashed_bytes = reported_bytes = 0
+    hashed_bytes = 0
+    reported_bytes = 0
     for number, file in enumerate(files):
         content = hashlib.sha256()
         if isinstance(file.location, Remote):
@@ -45,6 +50,7 @@ def fingerprint(files: Sequence[SourceFile], reporter: Reporter) -> str:
 
 
 def _samples(path: Path, *, with_bytes: bool) -> Iterator[bytes]:
+    """Yields the file's size and time, and if asked some evenly spaced samples of its bytes."""
     try:
         status = path.stat()
         yield f"{status.st_size} {status.st_mtime_ns}\n".encode()

@@ -49,11 +49,12 @@ _JSON_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
 def suffix_of(name: str) -> str:
+    """Returns the name's suffix in lower case, looking past one such as .gz."""
     return PurePosixPath(_COMPRESSED_SUFFIX.sub("", name.lower().replace("\\", "/"))).suffix
 
 
 def identify(entry: Found, options: ReadOptions, reporter: Reporter) -> str:
-    """A value of --data.format, or a key of UNREADABLE."""
+    """Returns what the file is: a value of --data.format, or a key of UNREADABLE."""
     suffix = suffix_of(entry.name)
     expected = _FORMAT_BY_SUFFIX.get(suffix) if options.format == "auto" else options.format
     if isinstance(entry.location, Path) and not entry.location.is_file():
@@ -84,6 +85,7 @@ def identify(entry: Found, options: ReadOptions, reporter: Reporter) -> str:
 
 
 def _by_signature(head: bytes, suffix: str) -> str | None:
+    """Returns what a file is, if it has the magic number of a known format."""
     if has_llmc_header(head):
         return "llmc"
     if head.startswith((b"PAR1\x15", b"PAR1\x00")):
@@ -101,6 +103,7 @@ def _by_signature(head: bytes, suffix: str) -> str | None:
 
 
 def _by_content(head: bytes, suffix: str, expected: str | None, options: ReadOptions) -> str:
+    """Returns what a file with no magic number is. `expected` is the format that its name or the user gave."""
     # This goes first, because small uint16 ids can't be told from UTF-16 text.
     if suffix == ".bin" and not expected and not options.encoding and _is_binary(head.decode("latin-1")):
         return headerless_format(head) or "binary"
@@ -117,5 +120,8 @@ def _by_content(head: bytes, suffix: str, expected: str | None, options: ReadOpt
 
 
 def _is_binary(text: str) -> bool:
-    """About one random byte in ten is a control character, but text can hold a stray one too."""
+    """Tells binary data from text.
+
+    About one random byte in ten is a control character, but text can hold a stray one too.
+    """
     return len(_CONTROL_CHARACTERS.findall(text)) > 1 + len(text) // 50 or text.startswith("\0")

@@ -13,11 +13,12 @@ _DATA_SET = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?/?")
 
 
 def is_data_set(url: str) -> bool:
-    """Whether the URL names a whole data set, rather than files in one."""
+    """Tells whether the URL names a whole data set, rather than files in one."""
     return bool(_DATA_SET.fullmatch(url)) and not glob.has_magic(url)
 
 
 def list_split(url: str, options: ReadOptions) -> list[Found]:
+    """Returns the files of the split and configuration that the options choose."""
     datasets = import_extra("datasets", "datasets", f"Reading {url}")
     name, revision = _DATA_SET.findall(url)[0]
     if Path(name).is_dir():

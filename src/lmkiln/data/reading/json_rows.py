@@ -26,6 +26,8 @@ _LONGEST_TOKEN = 16  # an error this near the end of the text so far may be a to
 
 
 class _Place(IntEnum):
+    """Says where the parser stands in relation to a top-level array."""
+
     OUTSIDE = 0
     AFTER_ITEM = 1
     AFTER_COMMA = 2
@@ -33,6 +35,7 @@ class _Place(IntEnum):
 
 
 def json_rows(file: SourceFile, options: ReadOptions, reporter: Reporter, start: Sequence[int] | None) -> Iterator[Row]:
+    """Yields the file's rows after the cursor `start`, whose length shows which of the two parsers made it."""
     blocks = read_blocks(file, options, reporter, start)
     if start:
         by_line = len(start) == MARK_LENGTH + 1
@@ -45,6 +48,7 @@ def json_rows(file: SourceFile, options: ReadOptions, reporter: Reporter, start:
 
 
 def _is_json_lines(head: str, format: str) -> bool:
+    """Tells from a file's first two lines whether each line is one value."""
     first, _, rest = head.lstrip(BLANKS).partition("\n")
     second = rest.lstrip(BLANKS).partition("\n")[0]
     if first.startswith("["):
@@ -55,6 +59,7 @@ def _is_json_lines(head: str, format: str) -> bool:
 
 
 def _line_rows(blocks: Iterator[Block], start: Sequence[int] | None) -> Iterator[Row]:
+    """Yields a row for each line of JSON Lines."""
     for text, line, cursor in whole_lines(blocks, start):
         if text is None:
             yield Row({}, line, cursor, TOO_LONG)
@@ -74,6 +79,7 @@ def _line_rows(blocks: Iterator[Block], start: Sequence[int] | None) -> Iterator
 
 
 def _cause(error: Exception) -> str:
+    """Returns a parser's error in words for the user."""
     if isinstance(error, RecursionError):
         return _TOO_DEEP
     if isinstance(error, json.JSONDecodeError):
@@ -84,6 +90,7 @@ def _cause(error: Exception) -> str:
 
 
 def _row(value: Any, source: str, line: int, cursor: Cursor) -> Row:
+    """Returns the row for a value that was parsed from the text `source`."""
     if DAMAGE in source:
         return Row({}, line, cursor, "a byte is damaged")
     if len(source) > 2 * MAX_NESTING and _is_too_deep(value):
@@ -110,10 +117,11 @@ def _is_too_deep(value: Any) -> bool:
 
 
 class _ValueStream:
-    """Values that ignore line ends. A cursor is a Mark, an index into its block, and a _Place."""
+    """Parses values that ignore line ends. A cursor is a Mark, an index into its block, and a _Place."""
 
     def __init__(self, name: str, blocks: Iterator[Block], start: Sequence[int] | None) -> None:
-        self._name, self._blocks = name, blocks
+        self._name = name
+        self._blocks = blocks
         self._text = ""
         self._index = 0
         self._line = start[1] if start else 1
@@ -143,6 +151,7 @@ class _ValueStream:
                 raise self._lost(self._line, "the JSON is not valid (a comma or ] is missing)")
 
     def _read_value(self) -> Row:
+        """Parses the next value, reading further blocks for as long as it seems unfinished."""
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._index)
@@ -163,7 +172,8 @@ class _ValueStream:
                 return self._cut_short(self._line)
             except (ValueError, RecursionError) as error:
                 raise self._lost(self._line, _cause(error)) from None
-        line, source = self._line, self._text[self._index : end]
+        line = self._line
+        source = self._text[self._index : end]
         if len(source) > MAX_ROW_CHARACTERS:
             raise self._lost(line, TOO_LONG)
         if has_too_many_values(source):
@@ -174,7 +184,7 @@ class _ValueStream:
         return _row(value, source, line, self._cursor())
 
     def _peek(self) -> str:
-        """The next character that isn't blank, or "" at the end."""
+        """Returns the next character that isn't blank, or "" at the end."""
         while not (found := _NOT_BLANK.search(self._text, self._index)):
             self._advance(len(self._text))
             if not self._extend():
@@ -183,9 +193,13 @@ class _ValueStream:
         return found[0]
 
     def _extend(self) -> bool:
-        """Doubles the unread text, so that a long value is parsed only a few times."""
+        """Doubles the unread text, so that a long value is parsed only a few times.
+
+        Tells whether there was any more.
+        """
         parts = [self._text[self._index :]]
-        size = unread = len(parts[0])
+        unread = len(parts[0])
+        size = unread
         self._starts = deque((start - self._index, mark) for start, mark in self._starts)
         for text, mark, _ in self._blocks:
             self._starts.append((size, mark))
@@ -193,15 +207,19 @@ class _ValueStream:
             size += len(text)
             if size > min(2 * unread, MAX_ROW_CHARACTERS):
                 break
-        self._text, self._index = "".join(parts), 0
+        self._text = "".join(parts)
+        self._index = 0
         return size > unread
 
     def _step(self, place: _Place) -> None:
+        """Moves past a bracket or comma."""
         self._place = place
         self._index += 1
 
     def _advance(self, index: int) -> None:
-        self._line, self._index = self._line_at(index), index
+        """Moves to this index of the text, and forgets the blocks before it."""
+        self._line = self._line_at(index)
+        self._index = index
         while len(self._starts) > 1 and self._starts[1][0] < index:
             self._starts.popleft()
 
@@ -213,11 +231,13 @@ class _ValueStream:
         return (*mark, self._index - start, int(self._place))
 
     def _cut_short(self, line: int) -> Row:
+        """Gives up on the rest of the file, and returns the damaged row that says so."""
         self._advance(len(self._text))
         self._place = _Place.ABANDONED
         return Row({}, line, self._cursor(), _CUT_SHORT)
 
     def _lost(self, line: int, cause: str) -> InputError:
+        """Returns the error for damage after which the next record can't be found."""
         return InputError(
             f"{self._name}, line {line}: {cause}.\n"
             "Repair the file: --data.skip-damaged can't find the next record unless each is on a line of its "

@@ -1,19 +1,20 @@
-"""Rows of a table as examples: which one or two columns hold the text, and which the label."""
+"""Rows of a table as a classifier's examples: which one or two columns hold the text, and which the label."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
 from typing import NamedTuple
 
 from lmkiln.config.options import ReadOptions
-from lmkiln.data.reading.columns import is_prose, listed, matching
-from lmkiln.data.reading.tables import Unusable, read_rows, refusal, text_of
+from lmkiln.data.reading.columns import is_prose, matching
+from lmkiln.data.reading.table import Table as Table
+from lmkiln.data.reading.table import open_table as open_table
+from lmkiln.data.reading.tables import Unusable, place_of, read_rows, refusal, text_of
 from lmkiln.data.reading.types import BLANKS, Record, Row, SourceFile
-from lmkiln.util.errors import InputError, did_you_mean
+from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 
-_SAMPLE_ROWS = 200
+# The names that GLUE and common Hub data sets use. Earlier ones are preferred.
 _USUAL_TEXTS = (
     ("sentence1", "sentence2"),
     ("#1 String", "#2 String"),
@@ -26,10 +27,13 @@ _USUAL_TEXTS = (
     ("text",),
     ("sentence",),
 )
-_USUAL_LABELS = ("label", "labels", "gold_label", "class", "is_duplicate", "quality", "score", "sentiment", "target")
+_SURE_LABELS = ("label", "labels", "gold_label")  # One of these wins over any other usual name.
+_USUAL_LABELS = (*_SURE_LABELS, "class", "is_duplicate", "quality", "score", "sentiment", "target")
 
 
 class Columns(NamedTuple):
+    """Names the columns that hold an example's one or two texts, and its label."""
+
     texts: tuple[str, ...]
     label: str | None
 
@@ -43,7 +47,10 @@ def read_labelled(
     labelled: bool = True,
     trained_on: Sequence[str] = (),
 ) -> tuple[Columns, Iterator[Record]]:
-    """`trained_on` holds the text columns that a model was trained with, which are preferred where present."""
+    """Returns the columns that were chosen, and the file's records.
+
+    `trained_on` holds the text columns that a model was trained with, which are preferred where present.
+    """
     if file.format == "text" or file.holds_tokens:
         raise InputError(
             f"{file.name} is not a table, so it has no labels. "
@@ -51,88 +58,73 @@ def read_labelled(
         )
     asked = options.column
     table, options = open_table(file, options, reporter)
-    given = table.named(label, "--data.label") if label else None
-    texts = table.texts(asked, trained_on, given)
-    columns = Columns(texts, given or (table.label(texts) if labelled else None))
+    label_column = table.named(label, "--data.label") if label else None
+    texts = _text_columns(table, asked, trained_on, label_column, reporter)
+    if labelled and not label_column:
+        label_column = _label_column(table, texts, reporter)
+    columns = Columns(texts, label_column)
     return columns, _records(file, options, reporter, columns)
 
 
 def place_of_label(file: SourceFile, options: ReadOptions, reporter: Reporter, column: str, label: str) -> str | None:
-    """Where the file first has this label. It is read again, so this is for error messages."""
+    """Returns where the file first has this label. It is read again, so this is for error messages."""
     _, options = open_table(file, options, reporter)
     for row in read_rows(file, options, reporter, None, [column]):
         with suppress(Unusable):
             if _label_of(row, column) == label:
-                return f"{file.name}, {'row' if file.format == 'parquet' else 'line'} {row.line}"
+                return place_of(file, row)
     return None
 
 
-def open_table(
-    file: SourceFile, options: ReadOptions, reporter: Reporter, reshape: Callable[[Row], Row] = lambda row: row
-) -> tuple["Table", ReadOptions]:
-    """Also the options to read it with: its header is found by one column's name."""
-    options = options.model_copy(update={"column": options.column.split(",")[0] if options.column else None})
-    sample: list[Row] = []
-    for row in islice((row for row in read_rows(file, options, reporter) if row.fields or row.damage), _SAMPLE_ROWS):
-        if row.damage and not options.skip_damaged:
-            raise refusal(file, row, row.damage)
-        sample += [reshape(row)] if row.fields else []
-    if not sample:
-        raise InputError(f"{file.name} has no rows.")
-    return Table(file.name, sample, reporter), options
+def _text_columns(
+    table: Table, asked: str | None, trained_on: Sequence[str], label: str | None, reporter: Reporter
+) -> tuple[str, ...]:
+    """Returns the columns that were asked for, or else those with usual names, or else the only one with prose."""
+    fix = "Name the text's column with --data.column, or a pair's with --data.column FIRST,SECOND."
+    if asked:
+        parts = [asked] if matching(asked, table.names) else asked.split(",")
+        if len(parts) > 2:
+            raise table.unclear(f"--data.column names {len(parts)} columns.", fix)
+        return tuple(table.named(part.strip(), "--data.column") for part in parts)
+    for usual in (trained_on, *_USUAL_TEXTS):
+        if usual and all(matching(name, table.names) for name in usual):
+            return tuple(matching(name, table.names)[0] for name in usual)
+    others = [name for name in table.names if name != label and not matching(name, _USUAL_LABELS)]
+    prose = [name for name in others if is_prose([row.fields.get(name) for row in table.sample])] or others
+    if len(prose) != 1:
+        raise table.unclear("no one column plainly holds the text.", fix)
+    reporter.notice(f"The text is read from the column {prose[0]!r}. --data.column chooses another.")
+    return (prose[0],)
 
 
-class Table:
-    def __init__(self, name: str, sample: list[Row], reporter: Reporter) -> None:
-        self.name, self._sample, self._reporter = name, sample, reporter
-        self.names = list(dict.fromkeys(column for row in sample for column in row.fields))
+def _label_column(table: Table, texts: Sequence[str], reporter: Reporter) -> str:
+    """Returns the column with a label's usual name, or else the only other one that could hold labels."""
+    others = [name for name in table.names if name not in texts]
+    usual = [name for wanted in _USUAL_LABELS for name in matching(wanted, others)]
+    if len(usual) == 1 or (usual and matching(usual[0], _SURE_LABELS)):
+        return usual[0]
+    if usual:
+        candidates = usual
+    elif len(others) == 1:
+        candidates = others
+    else:
+        candidates = [name for name in others if _has_classes(table, name)]
+    if len(candidates) != 1 or matching(candidates[0], ("id", "idx", "index")):
+        raise table.unclear("no one column plainly holds the label.", "Name it with --data.label.")
+    reporter.notice(f"The label is read from the column {candidates[0]!r}. --data.label chooses another.")
+    return candidates[0]
 
-    def unclear(self, problem: str, fix: str) -> InputError:
-        return InputError(f"{self.name}: {problem}\n{listed(self.names)}\n{fix}")
 
-    def named(self, wanted: str, option: str) -> str:
-        if found := matching(wanted, self.names):
-            return found[0]
-        if wanted.isdecimal() and 1 <= int(wanted) <= len(self.names):
-            return self.names[int(wanted) - 1]
-        problem = f"there is no column {wanted!r}.{did_you_mean(wanted, self.names)}"
-        raise self.unclear(problem, f"Choose one with {option}.")
-
-    def texts(self, asked: str | None, trained_on: Sequence[str], label: str | None) -> tuple[str, ...]:
-        fix = "Name the text's column with --data.column, or a pair's with --data.column FIRST,SECOND."
-        if asked:
-            parts = [asked] if matching(asked, self.names) else asked.split(",")
-            if len(parts) > 2:
-                raise self.unclear(f"--data.column names {len(parts)} columns.", fix)
-            return tuple(self.named(part.strip(), "--data.column") for part in parts)
-        for usual in (trained_on, *_USUAL_TEXTS):
-            if usual and all(matching(name, self.names) for name in usual):
-                return tuple(matching(name, self.names)[0] for name in usual)
-        others = [name for name in self.names if name != label and not matching(name, _USUAL_LABELS)]
-        prose = [name for name in others if is_prose([row.fields.get(name) for row in self._sample])] or others
-        if len(prose) != 1:
-            raise self.unclear("no one column plainly holds the text.", fix)
-        self._reporter.notice(f"The text is read from the column {prose[0]!r}. --data.column chooses another.")
-        return (prose[0],)
-
-    def label(self, texts: Sequence[str]) -> str:
-        others = [name for name in self.names if name not in texts]
-        usual = [name for wanted in _USUAL_LABELS for name in matching(wanted, others)]
-        if len(usual) == 1 or (usual and matching(usual[0], _USUAL_LABELS[:3])):
-            return usual[0]
-        candidates = usual or (others if len(others) == 1 else [name for name in others if self._has_classes(name)])
-        if len(candidates) != 1 or matching(candidates[0], ("id", "idx", "index")):
-            raise self.unclear("no one column plainly holds the label.", "Name it with --data.label.")
-        self._reporter.notice(f"The label is read from the column {candidates[0]!r}. --data.label chooses another.")
-        return candidates[0]
-
-    def _has_classes(self, name: str) -> bool:
-        values = [str(row.fields.get(name, "")).strip() for row in self._sample]
-        return all(values) and 1 < len(set(values)) <= len(values) / 2
+def _has_classes(table: Table, name: str) -> bool:
+    """Tells whether a column is always filled, with a few values that repeat."""
+    values = [str(row.fields.get(name, "")).strip() for row in table.sample]
+    return all(values) and 1 < len(set(values)) <= len(values) / 2
 
 
 def _records(file: SourceFile, options: ReadOptions, reporter: Reporter, columns: Columns) -> Iterator[Record]:
-    wanted = [*columns.texts, *([columns.label] if columns.label else [])]
+    wanted = list(columns.texts)
+    if columns.label:
+        wanted.append(columns.label)
     for row in read_rows(file, options, reporter, None, wanted):
         try:
             texts = tuple(text_of(row, column) for column in columns.texts)
@@ -142,12 +134,20 @@ def _records(file: SourceFile, options: ReadOptions, reporter: Reporter, columns
                 raise refusal(file, row, str(error)) from None
             yield Record((), dropped="damaged")
         else:
-            is_empty = not all(text.strip(BLANKS) for text in texts)
-            yield Record(texts, label, dropped="empty" if is_empty else "unlabelled" if label == "" else None)
+            dropped = None
+            if not all(text.strip(BLANKS) for text in texts):
+                dropped = "empty"
+            elif label == "":
+                dropped = "unlabelled"
+            yield Record(texts, label, dropped=dropped)
 
 
 def _label_of(row: Row, column: str) -> str:
-    value = row.fields.get(next(iter(matching(column, row.fields)), column) if column not in row.fields else column)
+    """Returns a row's label as text, with "" for a missing one."""
+    name = column
+    if column not in row.fields and (alike := matching(column, row.fields)):
+        name = alike[0]
+    value = row.fields.get(name)
     if isinstance(value, dict | list):
         raise Unusable(f"{column!r} holds {str(value)[:40]}, but a label is one class or one number")
     if value is None or (isinstance(value, float) and math.isnan(value)):

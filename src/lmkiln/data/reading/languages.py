@@ -31,23 +31,24 @@ _COMPRESSED = re.compile(r"\.(gz|zst|zstd|xz|bz2)$", re.IGNORECASE)
 
 
 def is_language(code: str) -> bool:
+    """Tells whether this is a two-letter code of ISO 639."""
     return code in _THREE_LETTERS
 
 
 def split_language(source: str) -> tuple[str | None, str]:
-    """`hi=FILE` in its two parts."""
+    """Splits a source such as `hi=FILE` into its language and its file. Any other source has no language."""
     match = _PREFIX.fullmatch(source)
     return (match[1], match[2]) if match and not Path(source).exists() else (None, source)
 
 
 def language_of(file_name: str) -> str | None:
-    """From a name such as train.hi, train.hi.gz or train.hi.txt."""
+    """Returns the language in a name such as train.hi, train.hi.gz or train.hi.txt."""
     _, dot, ending = _COMPRESSED.sub("", file_name).removesuffix(".txt").rpartition(".")
     return ending if dot and is_language(ending) else None
 
 
 def own_code(language: str, codes: Iterable[str]) -> str | None:
-    """The one of a model's codes, such as hi_IN, hin_Deva or >>hin<<, that stands for this language."""
+    """Returns the one of a model's codes, such as hi_IN, hin_Deva or >>hin<<, that stands for this language."""
     bare = {code.strip("<>_").removeprefix("2"): code for code in sorted(codes, reverse=True)}
     for wanted in (language, _THREE_LETTERS.get(language)):
         if found := [code for name, code in bare.items() if wanted in (name, name.partition("_")[0])]:

@@ -13,7 +13,10 @@ _PAST_THE_LIMIT = -1
 
 
 def whole_lines(blocks: Iterable[Block], start: Sequence[int] | None = None) -> Iterator[Line]:
-    """A line that is too long is reported as soon as it passes the limit, and only then skipped."""
+    """Yields the lines after the cursor `start`.
+
+    One that is too long is reported as soon as it passes the limit, and only then skipped.
+    """
     done = start[MARK_LENGTH] if start else 0
     skipping = done == _PAST_THE_LIMIT
     parts: list[str] = []
@@ -22,16 +25,21 @@ def whole_lines(blocks: Iterable[Block], start: Sequence[int] | None = None) -> 
         lines = text.split("\n")
         unfinished = lines.pop()
         if skipping:
-            skipping, done = not lines, 1
+            skipping = not lines
+            done = 1
         elif not lines:
             parts.append(unfinished)
             size += len(unfinished)
             if size > MAX_ROW_CHARACTERS:
-                parts, size, skipping = [], 0, True
+                parts = []
+                size = 0
+                skipping = True
                 yield None, mark.line, (*mark, _PAST_THE_LIMIT)
         elif parts:
             first = "".join([*parts, lines[0]])
-            parts, size, done = [], 0, 1
+            parts = []
+            size = 0
+            done = 1
             yield first if len(first) <= MAX_ROW_CHARACTERS else None, mark.line, (*mark, 1)
         for index, line in enumerate(lines[done:], done):
             # Files that were joined end to end keep their byte-order marks.

@@ -22,6 +22,7 @@ _OBJECT_BLOCK_BYTES = 8 << 20
 
 
 def list_objects(url: str) -> list[Found]:
+    """Returns the files that a URL names: one file, all below a prefix, or the matches of a glob."""
     scheme = url.partition("://")[0]
     with object_store_errors(url):
         store, path = _object_store(url)
@@ -37,7 +38,8 @@ def list_objects(url: str) -> list[Found]:
         elif (info := store.info(path))["type"] == "file":
             return [Found(url, "", described(url, info))]
         else:
-            infos, root = store.find(path, detail=True), path.rstrip("/")
+            infos = store.find(path, detail=True)
+            root = path.rstrip("/")
         urls = {key: f"{scheme}://{key.lstrip('/')}" for key in infos}
         return [
             Found(urls[key], key.removeprefix(root).lstrip("/"), described(urls[key], info))
@@ -47,7 +49,7 @@ def list_objects(url: str) -> list[Found]:
 
 
 def _hub_commit(store: Any, path: str) -> str | None:
-    """None for a bucket, which has no history."""
+    """Returns the commit that a Hub path is at, or None for a bucket, which has no history."""
     from huggingface_hub import HfApi
 
     place = store.resolve_path(path)
@@ -60,6 +62,7 @@ def _hub_commit(store: Any, path: str) -> str | None:
 
 
 def _hub_address(store: Any, path: str, commit: str) -> str:
+    """Returns the HTTP address of a Hub file as it is at this commit."""
     from huggingface_hub import hf_hub_url
 
     place = store.resolve_path(path)
@@ -67,6 +70,7 @@ def _hub_address(store: Any, path: str, commit: str) -> str:
 
 
 def read_object(remote: Remote, offset: int, end: int | None) -> Iterator[bytes]:
+    """Yields the file's bytes from `offset` to `end`, after checking that it has not changed."""
     with object_store_errors(remote.url):
         store, path = _object_store(remote.url)
         store.invalidate_cache(path)
@@ -80,6 +84,7 @@ def read_object(remote: Remote, offset: int, end: int | None) -> Iterator[bytes]
 
 
 def _object_store(url: str) -> tuple[Any, str]:
+    """Returns the URL's fsspec file system, and its path in that."""
     from fsspec.core import url_to_fs
 
     # s3fs repeats botocore's own attempts, and both together would be silent for long enough to be a stall.
@@ -96,6 +101,7 @@ def _describe_object(url: str, info: dict[str, Any]) -> Remote:
 
 @contextmanager
 def object_store_errors(url: str) -> Iterator[None]:
+    """Turns a store's errors into an InputError where trying again can't help, and otherwise into Interrupted."""
     try:
         yield
     except InputError:
@@ -114,7 +120,10 @@ def object_store_errors(url: str) -> Iterator[None]:
 
 
 def _response_behind(error: BaseException | None) -> Any:
-    """The Hub's errors carry the response, but `datasets` wraps them in its own."""
+    """Returns the HTTP response behind an error, if any.
+
+    The Hub's errors carry one, but `datasets` wraps them in its own.
+    """
     while error and not hasattr(getattr(error, "response", None), "status_code"):
         error = error.__cause__
     return getattr(error, "response", None)

@@ -14,7 +14,7 @@ from lmkiln.data.reading.transport import BUSY_STATUSES, Interrupted
 from lmkiln.util.errors import Stopped, Unreachable
 from lmkiln.util.events import Reporter
 
-PATIENCE_SECONDS = 360.0
+PATIENCE_SECONDS = 360.0  # Long enough for a server to restart, or for a rate limit of five minutes to lift.
 # For an address that has never answered, and so may be misspelt.
 BRIEF_PATIENCE_SECONDS = 5.0
 FIRST_PAUSE_SECONDS = 0.5
@@ -24,11 +24,13 @@ _NO_LIMIT = 10**6
 
 
 class Outage:
-    """The failures in a row of one transfer."""
+    """Tracks the failures in a row of one transfer, and decides how long to go on waiting."""
 
     def __init__(self, name: str, reporter: Reporter, *, has_answered: bool, waits: bool = True) -> None:
-        self._name, self._reporter = name, reporter
-        self._has_answered, self._waits = has_answered, waits
+        self._name = name
+        self._reporter = reporter
+        self._has_answered = has_answered
+        self._waits = waits
         self._began: float | None = None
         self._is_told = False
         self._cause = ""
@@ -42,25 +44,33 @@ class Outage:
         self.retries.outage = self
 
     def end(self) -> None:
-        """Any new byte ends it, so a long download survives many drops."""
+        """Ends the outage. Any new byte does that, so a long download survives many drops."""
         if self._began is not None:
-            self._began, self._is_told = None, False
+            self._began = None
+            self._is_told = False
             self.retries = self.retries.new(total=_NO_LIMIT, history=())
 
     def wait_after(self, error: Interrupted) -> None:
+        """Pauses after a failure that urllib3 didn't see."""
         self.retries = self.retries.increment(error=error)
         self.note(str(error), is_answer=error.response is not None)
         self.retries.sleep(error.response)
 
     def note(self, cause: str, is_answer: bool) -> None:
+        """Remembers the latest failure, and whether the server has ever answered."""
         self._cause = cause
         self._has_answered |= is_answer
 
     def pause(self, backoff: float, asked: float) -> None:
-        """Raises instead if the next attempt would come too late."""
+        """Sleeps for the backoff, or for as long as the server asked.
+
+        Raises instead if the next attempt would come too late.
+        """
         now = time.monotonic()
-        self._began = now if self._began is None else self._began
-        waited, seconds = now - self._began, max(backoff, asked)
+        if self._began is None:
+            self._began = now
+        waited = now - self._began
+        seconds = max(backoff, asked)
         left = (PATIENCE_SECONDS if self._has_answered else BRIEF_PATIENCE_SECONDS) - waited
         if not self._waits or left <= asked:
             raise Unreachable(self._verdict(waited, asked))
@@ -77,6 +87,7 @@ class Outage:
             time.sleep(min(remaining, 0.5))
 
     def _verdict(self, waited: float, asked: float) -> str:
+        """Returns the message for giving up."""
         cause = self._cause + (f", and asked for a wait of {asked:.0f} s" if asked else "")
         advice = "Check the address and the network, and try again."
         if self._has_answered:
@@ -85,6 +96,8 @@ class Outage:
 
 
 class _Retries(Retry):
+    """Reports urllib3's failures to an Outage, and lets that do the sleeping."""
+
     outage: Outage
 
     def new(self, **changes: Any) -> Self:
@@ -108,6 +121,6 @@ class _Retries(Retry):
 
 
 def describe(error: BaseException) -> str:
-    """The innermost cause. urllib3's own words would repeat the address, which may hold a secret."""
+    """Returns the innermost cause in words. urllib3's own would repeat the address, which may hold a secret."""
     inner = error.__cause__ or next((each for each in error.args if isinstance(each, BaseException)), None)
     return describe(inner) if inner else getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lmkiln.config.limits import MAX_ROW_CHARACTERS
-from lmkiln.data.reading.remote import seekable
+from lmkiln.data.reading.remote_files import seekable
 from lmkiln.data.reading.types import TOO_LONG, Remote, Row, SourceFile
 from lmkiln.util.errors import InputError, import_extra
 from lmkiln.util.events import Reporter
@@ -19,6 +19,7 @@ _REMOTE_BUFFER_BYTES = 4 << 20  # Each filling is a request.
 def parquet_rows(
     file: SourceFile, reporter: Reporter, start: Sequence[int] | None, columns: list[str] | None
 ) -> Iterator[Row]:
+    """Yields the rows after the cursor `start`. What is left of a corrupt row group comes as damaged rows."""
     arrow = import_extra("pyarrow", "parquet", f"Reading {file.name}")
     parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {file.name}")
     done = start[0] if start else 0
@@ -29,9 +30,12 @@ def parquet_rows(
             table = parquet.ParquetFile(stream, buffer_size=buffer_size, pre_buffer=False)
             end = 0
             for group in range(table.num_row_groups):
-                first, end = end, end + table.metadata.row_group(group).num_rows
+                first = end
+                end += table.metadata.row_group(group).num_rows
+                if end <= done:
+                    continue
                 try:
-                    for row in _group_rows(table, group, first, done, columns, reporter) if end > done else ():
+                    for row in _group_rows(table, group, first, done, columns, reporter):
                         done = row.line
                         yield row
                 except (arrow.ArrowException, OSError, ValueError) as error:
@@ -56,6 +60,7 @@ def _open(file: SourceFile, reporter: Reporter) -> Any:
 def _group_rows(
     table: Any, group: int, number: int, done: int, columns: list[str] | None, reporter: Reporter
 ) -> Iterator[Row]:
+    """Yields a row group's rows. The file has `number` rows before it, and its first `done` have been read already."""
     metadata = table.metadata.row_group(group)
     if _least_row_bytes(metadata, columns) > _MOST_BYTES_A_CHARACTER * MAX_ROW_CHARACTERS:
         # Such rows might not fit in memory, so the group is never unpacked.
@@ -86,7 +91,7 @@ def _least_row_bytes(group: Any, columns: list[str] | None) -> int:
 
 
 def _with_times_as_text(batch: Any) -> Any:
-    """Python's datetime can't hold every Parquet time."""
+    """Returns the batch with its times as strings, because Python's datetime can't hold every Parquet time."""
     import pyarrow
 
     for index, field in enumerate(batch.schema):

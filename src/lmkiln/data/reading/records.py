@@ -9,8 +9,8 @@ from lmkiln.data.reading.blocks import Block, BlockDecoder, Mark
 from lmkiln.data.reading.compression import MAGIC_BYTES
 from lmkiln.data.reading.content import decompressed
 from lmkiln.data.reading.lines import whole_lines
-from lmkiln.data.reading.plain import text_pieces
 from lmkiln.data.reading.tables import table_pieces
+from lmkiln.data.reading.text_files import text_pieces
 from lmkiln.data.reading.transport import CHUNK_BYTES
 from lmkiln.data.reading.types import Piece, SourceFile
 from lmkiln.util.errors import InputError
@@ -20,7 +20,7 @@ from lmkiln.util.events import Reporter
 def read_pieces(
     file: SourceFile, options: ReadOptions, reporter: Reporter, start: Sequence[int] | None = None
 ) -> Iterator[Piece]:
-    """The file's records, long ones in several pieces. `start` is the cursor of a piece read earlier."""
+    """Yields the file's records, long ones in several pieces. `start` is the cursor of a piece read earlier."""
     if file.holds_tokens:
         raise InputError(f"{file.name} holds token ids, not text.")
     read = text_pieces if file.format == "text" else table_pieces
@@ -28,7 +28,7 @@ def read_pieces(
 
 
 def read_lines(stream: BinaryIO, name: str, reporter: Reporter) -> Iterator[str]:
-    """Every line, without its terminator. A line comes as soon as a pipe or terminal delivers it."""
+    """Yields every line, without its terminator, as soon as a pipe or terminal delivers it."""
     for text, number, _ in whole_lines(_stream_blocks(stream, name, reporter)):
         if text is None:
             raise InputError(

@@ -21,7 +21,7 @@ def first_excess_cell(line: str, delimiter: str, quoted: bool) -> int | None:
 
 
 def has_too_many_values(text: str) -> bool:
-    """Says whether this JSON, which may be unfinished, is past the limit on values."""
+    """Tells whether this JSON, which may be unfinished, is past the limit on values."""
     if len(text) < MAX_JSON_VALUES or sum(map(text.count, ",[{")) < MAX_JSON_VALUES:
         return False
     return bool(re.match(f"(?:{_JSON_VALUE}){{{MAX_JSON_VALUES}}}+", text))

@@ -10,8 +10,8 @@ from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading import hub
 from lmkiln.data.reading.downloads import download
 from lmkiln.data.reading.formats import UNREADABLE, identify, suffix_of
-from lmkiln.data.reading.local import list_local, without_our_files
-from lmkiln.data.reading.remote import list_remote
+from lmkiln.data.reading.local_files import list_local, without_our_files
+from lmkiln.data.reading.remote_files import list_remote
 from lmkiln.data.reading.transport import check_supported, public_name
 from lmkiln.data.reading.types import TOKEN_FORMATS, Found, Listing, Remote, SourceFile
 from lmkiln.util.errors import InputError, import_extra
@@ -26,10 +26,10 @@ def find_files(
     downloads: Path | None,
     known: Collection[str] = (),
 ) -> Listing:
-    """Expand the sources. Remote files are copied to `downloads`, or read in place if that is None.
+    """Expands the sources. Remote files are copied to `downloads`, or read in place if that is None.
 
-    Files of lmkiln's runs and cache are left out of a folder, unless they are `known`: a run of format version 1
-    read them, and goes on with the same data.
+    Files of lmkiln's runs and cache are left out of a folder, unless they are `known`: a run of format version 1 read
+    them, and goes on with the same data.
     """
     # Whatever can be refused at once is refused before the first download.
     local = {source: _list_path(source) for source in sources if not _is_url(source)}
@@ -78,6 +78,7 @@ def _list_path(source: str) -> list[Found]:
 def _select(
     found: list[Found], source: int, options: ReadOptions, reporter: Reporter
 ) -> tuple[list[SourceFile], Counter[str]]:
+    """Returns the files of one source that can be read, and how many of the others are skipped for each reason."""
     kinds = []
     for number, entry in enumerate(sorted(found, key=lambda entry: entry.relative)):
         kinds.append((entry, "hidden" if entry.hidden else identify(entry, options, reporter)))
@@ -105,12 +106,16 @@ def _size(entry: Found) -> int:
 
 
 def _is_stray(entry: Found, kind: str) -> bool:
-    """Almost any bytes pass for ids. Among text files, only a corpus's size or name makes that credible."""
+    """Tells whether a file among text files only passes for token ids.
+
+    Almost any bytes do, so only a corpus's size or name makes that credible.
+    """
     named_like_data = re.search(r"(train|val|token)[^/]*$", entry.relative.lower())
     return kind in ("uint16", "int32") and _size(entry) < 1_000_000 and not named_like_data
 
 
 def _check_together(files: list[SourceFile]) -> None:
+    """Refuses a mixture of text and token files, and Parquet without its extra."""
     examples = {file.holds_tokens: file.name for file in reversed(files)}
     if len(examples) > 1:
         raise InputError(

@@ -9,7 +9,7 @@ from typing import Any
 
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.columns import TEXT_NAMES, choose_column, matching
-from lmkiln.data.reading.delimited import delimited_rows
+from lmkiln.data.reading.csv_rows import csv_rows
 from lmkiln.data.reading.json_rows import json_rows
 from lmkiln.data.reading.parquet import parquet_rows
 from lmkiln.data.reading.types import BLANKS, PIECE_CHARACTERS, Cursor, Piece, Row, SourceFile, damage_error
@@ -21,7 +21,7 @@ _SAMPLE_CHARACTERS = 1 << 22
 
 
 class Unusable(Exception):
-    """Why a row's text can't be used."""
+    """Says why a row's text can't be used."""
 
 
 def read_rows(
@@ -31,19 +31,21 @@ def read_rows(
     start: Sequence[int] | None = None,
     columns: list[str] | None = None,
 ) -> Iterator[Row]:
-    """Every row, damaged ones included. `columns` lets a format that can do so leave the others unread."""
+    """Yields every row, damaged ones included. `columns` lets a format that can do so leave the others unread."""
     if file.format == "parquet":
         return parquet_rows(file, reporter, start, columns)
     if file.format in ("csv", "tsv"):
-        return delimited_rows(file, options, reporter, start)
+        return csv_rows(file, options, reporter, start)
     return json_rows(file, options, reporter, start)
 
 
 def table_pieces(
     file: SourceFile, options: ReadOptions, reporter: Reporter, start: Sequence[int] | None
 ) -> Iterator[Piece]:
+    """Yields the text column's records after the cursor `start`."""
     column = _text_column(file, options, reporter)
-    done, previous = (start[0], tuple(start[1:])) if start else (0, ())
+    done = start[0] if start else 0
+    previous = tuple(start[1:]) if start else ()
     for row in read_rows(file, options, reporter, previous, [column]):
         try:
             text = text_of(row, column)
@@ -58,15 +60,26 @@ def table_pieces(
                 yield Piece(text, True, (0, *row.cursor))
             else:
                 yield from _cut(text, done, previous, row.cursor)
-        done, previous = 0, row.cursor
+        done = 0
+        previous = row.cursor
+
+
+def place_of(file: SourceFile, row: Row) -> str:
+    """Returns the file's name and the row's place in it, for messages."""
+    unit = "row" if file.format == "parquet" else "line"
+    return f"{file.name}, {unit} {row.line}"
 
 
 def refusal(file: SourceFile, row: Row, cause: str) -> InputError:
-    return damage_error(f"{file.name}, {'row' if file.format == 'parquet' else 'line'} {row.line}", cause)
+    """Returns the error for a damaged row."""
+    return damage_error(place_of(file, row), cause)
 
 
 def _text_column(file: SourceFile, options: ReadOptions, reporter: Reporter) -> str:
-    """Always chosen from the first rows, so that it doesn't depend on where reading starts."""
+    """Returns the text's column.
+
+    It is always chosen from the first rows, so that it doesn't depend on where reading starts.
+    """
     wanted = options.column or TEXT_NAMES[0]
     sample: list[Row] = []
     size = 0
@@ -84,6 +97,7 @@ def _text_column(file: SourceFile, options: ReadOptions, reporter: Reporter) -> 
 
 
 def text_of(row: Row, column: str) -> str:
+    """Returns the text in a row's column, with "" for a missing value. Raises Unusable."""
     if row.damage:
         raise Unusable(row.damage)
     value: Any = row.fields.get(column)
@@ -107,9 +121,13 @@ def text_of(row: Row, column: str) -> str:
 
 
 def _cut(text: str, done: int, before: Cursor, after: Cursor) -> Iterator[Piece]:
+    """Yields a long text from `done` on, in pieces that end at a line end or else a space where there is one."""
     while len(text) - done > PIECE_CHARACTERS:
         limit = done + PIECE_CHARACTERS
-        end = text.rfind("\n", done, limit) + 1 or max(0, text.rfind(" ", done + 1, limit)) or limit
+        end = text.rfind("\n", done, limit) + 1
+        if not end:
+            space = text.rfind(" ", done + 1, limit)
+            end = space if space > 0 else limit
         yield Piece(text[done:end], False, (end, *before))
         done = end
     yield Piece(text[done:], True, (0, *after))

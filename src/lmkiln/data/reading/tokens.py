@@ -25,7 +25,7 @@ def has_llmc_header(head: bytes) -> bool:
 
 
 def headerless_format(head: bytes) -> str | None:
-    """The width of the ids in a file's first bytes, or None if these don't look like ids."""
+    """Returns the type of the ids in a file's first bytes, or None if these don't look like ids."""
     halves = np.frombuffer(head, "<u2", len(head) // 2)
     if len(halves) < 2:
         return None
@@ -40,7 +40,7 @@ def headerless_format(head: bytes) -> str | None:
 
 
 def read_token_chunks(file: SourceFile, options: ReadOptions, start: int = 0) -> Iterator[np.ndarray]:
-    """The ids from number `start` on, in the file's own integer type."""
+    """Yields the ids from number `start` on, in the file's own integer type."""
     try:
         yield from _read(file, file.format if options.format == "auto" else options.format, start)
     except BrokenArchive as error:
@@ -58,7 +58,8 @@ def _read(file: SourceFile, format: str, start: int) -> Iterator[np.ndarray]:
         size = file.location.stat().st_size if isinstance(file.location, Path) else file.size
         _check_size(file.name, size - header_bytes, dtype, count)
 
-    body_bytes, step = start * dtype.itemsize, CHUNK_IDS * dtype.itemsize
+    body_bytes = start * dtype.itemsize
+    step = CHUNK_IDS * dtype.itemsize
     pending = bytearray()
     for chunk in content_chunks(file.location, header_bytes + body_bytes, silent):
         pending += chunk
@@ -72,7 +73,7 @@ def _read(file: SourceFile, format: str, start: int) -> Iterator[np.ndarray]:
 
 
 def _layout(name: str, format: str, head: bytes) -> tuple[np.dtype, int | None]:
-    """The type of an id, and how many the header promises if there is a header."""
+    """Returns the type of an id, and how many the header promises if there is a header."""
     if format != "llmc":
         if has_llmc_header(head):
             raise InputError(f"{name} has an llm.c header, so it is not plain {format}. Pass --data.format llmc.")

@@ -27,7 +27,7 @@ def is_http(url: str) -> bool:
 
 
 def public_name(url: str) -> str:
-    """The URL without credentials or query."""
+    """Returns the URL without credentials or query."""
     if not is_http(url):
         return url
     parts = urlsplit(url)
@@ -35,11 +35,13 @@ def public_name(url: str) -> str:
 
 
 def without_credentials(url: str) -> str:
+    """Returns the URL with its query, but without a user's name and password."""
     query = urlsplit(url).query if is_http(url) else ""
     return public_name(url) + (f"?{query}" if query else "")
 
 
 def check_supported(url: str) -> None:
+    """Refuses a URL of an unknown kind, one with no valid host, and one whose library is missing."""
     scheme = url.partition("://")[0]
     if scheme in _LIBRARIES:
         import_extra(*_LIBRARIES[scheme], purpose=f"Reading {url}")
@@ -55,16 +57,17 @@ def check_supported(url: str) -> None:
 
 
 def discard(chunks: Iterable[bytes], count: int, reporter: Reporter) -> Iterator[bytes]:
-    """The chunks without their first `count` bytes."""
+    """Yields the chunks without their first `count` bytes."""
     for chunk in chunks:
         if count < len(chunk):
             yield chunk[count:]
-        elif count >> 22 != (count - len(chunk)) >> 22:
+        elif count >> 22 != (count - len(chunk)) >> 22:  # Once in every 4 MB.
             reporter.progress()
         count = max(0, count - len(chunk))
 
 
 def check_unchanged(before: Remote, now: Remote) -> None:
+    """Raises if a remote file's size or version is no longer what it was."""
     resized = None not in (before.size, now.size) and before.size != now.size
     if resized or (before.version and now.version and before.version != now.version):
         raise InputError(f"{public_name(before.url)} changed while it was being read. Run the command again.")

@@ -19,6 +19,8 @@ Cursor = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Remote:
+    """Describes a remote file as it was when it was listed."""
+
     url: str = field(repr=False)  # may hold credentials
     size: int | None
     version: str  # an ETag or a time of change; empty if the server gives neither
@@ -27,6 +29,8 @@ class Remote:
 
 @dataclass(frozen=True)
 class SourceFile:
+    """Describes a file that will be read."""
+
     name: str  # for messages
     size: int  # bytes as stored, or 0 if unknown
     source: int  # index of the source that it came from
@@ -54,6 +58,8 @@ class Found(NamedTuple):
 
 
 class Piece(NamedTuple):
+    """Holds a text record, or a part of one that is too long to hold at once."""
+
     text: str  # a record, or a part of a long one
     last: bool  # this piece ends its record
     cursor: Cursor  # pass as `start` to continue right after this piece
@@ -80,7 +86,7 @@ class Row(NamedTuple):
 
 
 def is_hidden(name: str) -> bool:
-    """Dot files, Office's lock files, and what file managers and Python leave in folders."""
+    """Tells whether this names a dot file, an Office lock file, or what file managers and Python leave in folders."""
     return name.startswith((".", "~$")) or name.lower() in (
         "__macosx",
         "__pycache__",

@@ -29,6 +29,7 @@ from lmkiln.util.events import Reporter
 
 
 def list_http(url: str, outage: Outage) -> list[Found]:
+    """Returns the one file that an HTTP address names, with its size and version."""
     # Signed URLs allow only GET, and some servers answer every HEAD with an error or a length of 0.
     with _response(url, "HEAD", {}, outage.retries.new(status_forcelist=())) as response:
         if response.status < 400 and response.headers.get("Content-Length") != "0":
@@ -39,19 +40,21 @@ def list_http(url: str, outage: Outage) -> list[Found]:
 
 
 def read_http(remote: Remote, offset: int, end: int | None, outage: Outage, reporter: Reporter) -> Iterator[bytes]:
-    """The bytes from `offset` on. If there is an `end` they stop there, unless the server can't send a part."""
+    """Yields the bytes from `offset` on. If there is an `end` they stop there, unless the server can't send a part."""
     with _get(remote, offset, end, outage) as response:
         first_byte = 0
         if response.status == 206:
             found = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
-            if not found or (first_byte := int(found[1])) > offset:
+            if not found or int(found[1]) > offset:
                 raise Interrupted("the server sent the wrong part of the file")
+            first_byte = int(found[1])
         if remote.size is None and not {"content-length", "transfer-encoding"} & set(map(str.lower, response.headers)):
             reporter.notice(f"The server gives no length for {public_name(remote.url)}, so a cut would go unnoticed.")
         yield from discard(iter(lambda: response.read1(CHUNK_BYTES), b""), offset - first_byte, reporter)
 
 
 def serves_parts(remote: Remote, outage: Outage) -> bool:
+    """Tells whether the server answers range requests."""
     if not is_http(remote.url):
         return True
     with _get(remote, 0, 1, outage) as response:
@@ -60,7 +63,12 @@ def serves_parts(remote: Remote, outage: Outage) -> bool:
 
 @contextmanager
 def _get(remote: Remote, offset: int, end: int | None, outage: Outage) -> Iterator[urllib3.BaseHTTPResponse]:
-    headers = {"Range": f"bytes={offset}-{end - 1 if end else ''}"} if offset or end else {}
+    """Requests a range of the file, and checks that the file has not changed."""
+    headers = {}
+    if end:
+        headers["Range"] = f"bytes={offset}-{end - 1}"
+    elif offset:
+        headers["Range"] = f"bytes={offset}-"
     if remote.hub_address:
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -77,7 +85,7 @@ def _get(remote: Remote, offset: int, end: int | None, outage: Outage) -> Iterat
 def _response(
     url: str, method: str, headers: dict[str, str], retries: urllib3.Retry
 ) -> Iterator[urllib3.BaseHTTPResponse]:
-    """urllib3 follows redirects, and takes no password or token along to another host."""
+    """Makes one request. urllib3 follows redirects, and takes no password or token along to another host."""
     parts = urlsplit(url)
     proxy = None if proxy_bypass(parts.netloc.rpartition("@")[2]) else getproxies().get(parts.scheme)
     try:
@@ -113,7 +121,10 @@ def _connections(proxy: str | None) -> urllib3.PoolManager:
 
 
 def _login(url: str) -> str | None:
-    """make_headers encodes it as Latin-1, so unquoting with that sends the very bytes that the URL spells."""
+    """Returns the URL's `user:password`, if it has one.
+
+    make_headers encodes it as Latin-1, so unquoting with that sends the very bytes that the URL spells.
+    """
     parts = urlsplit(url)
     if not parts.username:
         return None

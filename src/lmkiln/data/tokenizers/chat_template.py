@@ -34,21 +34,31 @@ class Message(NamedTuple):
 
 
 def template_of(folder: Path) -> str | None:
+    """Returns the chat template in a tokenizer's folder, if it has one."""
     if (file := folder / "chat_template.jinja").exists():
         return file.read_text(encoding="utf-8")
     found = read_json(folder / "tokenizer_config.json").get("chat_template")
-    return {each["name"]: each["template"] for each in found}.get("default") if isinstance(found, list) else found
+    if isinstance(found, list):
+        found = {each["name"]: each["template"] for each in found}.get("default")
+    template: str | None = found
+    return template
 
 
 def _shared_start(one: str, other: str) -> int:
+    """Returns the length of the texts' common prefix."""
     return bisect_left(range(min(len(one), len(other))), True, key=lambda end: one[: end + 1] != other[: end + 1])
 
 
 class ChatFormat:
-    """Special tokens get secret spellings, which only those that the template wrote are given."""
+    """Encodes conversations with a tokenizer's chat template.
+
+    Special tokens get secret spellings, which only those that the template wrote are given. So a message that spells
+    one stays text.
+    """
 
     def __init__(self, tokenizer: TextTokenizer) -> None:
-        self._template, config = template_of(tokenizer.folder), read_json(tokenizer.folder / "tokenizer_config.json")
+        self._template = template_of(tokenizer.folder)
+        config = read_json(tokenizer.folder / "tokenizer_config.json")
         self._variables: dict[str, Any] = {
             name: value["content"] if isinstance(value, dict) else value
             for name, value in config.items()
@@ -57,9 +67,10 @@ class ChatFormat:
         self.name = name_for(self._template, self._variables)
         self._backend: Tokenizer = loaded_backend(tokenizer.folder / "tokenizer.json")
         self._backend.post_processor = None  # It would trim the offsets.
-        special = {n: x for n, x in self._backend.get_added_tokens_decoder().items() if x.special}
-        self._secret = secret = uuid.uuid4().hex
-        self._disguises = {token.content: f"[{secret}:{number}]" for number, token in special.items()}
+        added = self._backend.get_added_tokens_decoder()
+        special = {number: token for number, token in added.items() if token.special}
+        self._secret = uuid.uuid4().hex
+        self._disguises = {token.content: f"[{self._secret}:{number}]" for number, token in special.items()}
         self._backend.add_tokens(
             [
                 AddedToken(self._disguises[x.content], lstrip=x.lstrip, rstrip=x.rstrip, normalized=False)
@@ -69,13 +80,16 @@ class ChatFormat:
         self._real_ids = {
             self._backend.token_to_id(self._disguises[x.content]): number for number, x in special.items()
         }
-        self._spellings = re.compile("|".join(map(re.escape, sorted(self._disguises, key=len, reverse=True))) or "(?!)")
+        longest_first = sorted(self._disguises, key=len, reverse=True)
+        self._spellings = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # With none, nothing matches.
 
     def _render(self, messages: Sequence[Message], to_reply: bool = False) -> str:
+        """Returns the template's text, in which the special tokens that it wrote have their secret spellings."""
         from jinja2 import TemplateError
         from transformers.utils.chat_template_utils import render_jinja_template
 
         def broken(match: re.Match[str]) -> str:
+            """Splits a spelling in a message, so that it isn't taken for the template's. It is mended below."""
             return f"{match[0][0]}({self._secret}){match[0][1:]}"
 
         turns = [{"role": role, "content": self._spellings.sub(broken, content)} for role, content in messages]
@@ -88,6 +102,7 @@ class ChatFormat:
         return self._spellings.sub(lambda match: self._disguises[match[0]], text).replace(f"({self._secret})", "")
 
     def _encode(self, text: str) -> tuple[Encoding, list[int]]:
+        """Returns the encoding of a rendered text, and its ids with the real special tokens put back."""
         encoding = self._backend.encode(text, add_special_tokens=False)
         return encoding, [self._real_ids.get(number, number) for number in encoding.ids]
 
@@ -155,5 +170,6 @@ class ChatFormat:
 
     @cached_property
     def reply_end(self) -> int:
+        """The id of the special token that ends a reply."""
         ids, spans = self.encode([Message("user", "a"), Message("assistant", "b")])
         return ids[spans[0][1] - 1]

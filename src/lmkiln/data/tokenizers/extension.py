@@ -13,12 +13,13 @@ from lmkiln.data.tokenizers.trainer import MASK_TOKEN
 from lmkiln.util.errors import InputError
 from lmkiln.util.files import read_json, write_json, write_text
 
-_FIRST_STAND_IN = 0x10000
-_MOST_WORDS = 200_000
+_FIRST_STAND_IN = 0x10000  # From here on, no character is a surrogate or white space.
+_MOST_WORDS = 200_000  # It bounds the trainer's time and memory.
 _NEVER = -1e4  # A score that keeps a special token's spelling in text from being taken for it.
 
 
 def add_special_tokens(folder: Path, spellings: Sequence[str]) -> None:
+    """Adds special tokens to the tokenizer in this folder, in every file that lists them."""
     if not spellings:
         return
     config = read_json(folder / "tokenizer_config.json")
@@ -34,16 +35,19 @@ def add_special_tokens(folder: Path, spellings: Sequence[str]) -> None:
         write_json(folder / "vocab.json", read_json(folder / "vocab.json") | ids)
     if "added_tokens_decoder" in config:
         config["added_tokens_decoder"] |= {str(ids[each]): {"content": each, "special": True} for each in spellings}
-    write_json(folder / "tokenizer_config.json", config | ({"mask_token": MASK_TOKEN} if MASK_TOKEN in ids else {}))
+    if MASK_TOKEN in ids:
+        config["mask_token"] = MASK_TOKEN
+    write_json(folder / "tokenizer_config.json", config)
 
 
 def add_pieces(folder: Path, texts: Sequence[str], count: int) -> None:
-    """First the characters that it lacks, then the most frequent joins of its pieces, as BPE would go on."""
+    """Adds `count` pieces: first the characters that it lacks, then the most frequent joins, as BPE would go on."""
     file = folder / "tokenizer.json"
     content = read_json(file) if file.exists() else {"model": {"type": "Marian"}}
     if content["model"]["type"] not in ("BPE", "Unigram"):
         raise InputError(f"--add-vocab can't extend a {content['model']['type']} tokenizer. Leave it out.")
-    words, vocabulary = _words(Tokenizer.from_file(str(file)), texts), _Vocabulary(content)
+    words = _words(Tokenizer.from_file(str(file)), texts)
+    vocabulary = _Vocabulary(content)
     characters = Counter[str]()
     for word, times in words.items():
         characters.update(dict.fromkeys(word, times))
@@ -56,6 +60,7 @@ def add_pieces(folder: Path, texts: Sequence[str], count: int) -> None:
 
 
 def _words(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[str, int]:
+    """Counts the commonest words, as the tokenizer normalises and splits them."""
     words = Counter[str]()
     for text in texts:
         text = tokenizer.normalizer.normalize_str(text) if tokenizer.normalizer else text
@@ -64,7 +69,10 @@ def _words(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[str, int]:
 
 
 def _joins(tokenizer: Tokenizer, words: dict[str, int], count: int) -> list[tuple[str, str]]:
-    """Each existing piece stands in as one character, so that the library's own trainer can find the merges."""
+    """Returns the `count` best merges of the tokenizer's pieces.
+
+    Each existing piece stands in as one character, so that the library's own trainer can find them.
+    """
     spelt = {
         "".join(chr(_FIRST_STAND_IN + token.id) for token in tokenizer.model.tokenize(word)): times
         for word, times in words.items()
@@ -82,11 +90,15 @@ def _joins(tokenizer: Tokenizer, words: dict[str, int], count: int) -> list[tupl
 
 
 class _Vocabulary:
-    """A tokenizer.json's model. Its added tokens are moved in, so that new pieces can come after them."""
+    """Edits a tokenizer.json's model in place.
+
+    Its added tokens are moved in, so that new pieces can come after them.
+    """
 
     def __init__(self, content: dict[str, Any]) -> None:
         self._model = content["model"]
         pieces = self._model["vocab"]
+        # A Unigram model lists its pieces with scores. A BPE model maps them to ids.
         self._scores: dict[str, float] | None = dict(pieces) if isinstance(pieces, list) else None
         self._lowest = min((self._scores or {}).values(), default=0.0)
         self.ids: dict[str, int] = pieces if self._scores is None else {x: n for n, (x, _) in enumerate(pieces)}
@@ -102,6 +114,7 @@ class _Vocabulary:
             self._model["vocab"].append([piece, self._scores[piece]])
 
     def join(self, first: str, second: str) -> None:
+        """Adds the piece that these two make together."""
         if self._scores is None:
             self._model["merges"].append([first, second])
         # As likely as its rarer part, and so likelier than the two together.

@@ -9,8 +9,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from lmkiln.config.checks import SMALLEST_VOCABULARY
-from lmkiln.data.cache.checksums import verified
-from lmkiln.data.cache.entries import Manifest
+from lmkiln.data.cache.entries import cached
+from lmkiln.data.cache.manifest import Manifest
 from lmkiln.data.tokenizers.chat_template import REPLY_END, ROLE_TOKENS, TEMPLATE, template_of
 from lmkiln.data.tokenizers.controls import spellings
 from lmkiln.data.tokenizers.extension import add_pieces, add_special_tokens
@@ -26,7 +26,7 @@ from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import checksum, read_json, staged, write_json
 
-_SAMPLE_CHARACTERS_PER_TOKEN = 2000
+_SAMPLE_CHARACTERS_PER_TOKEN = 2000  # An estimate: enough text for the rarest tokens to be seen many times.
 _READY = ("tokenizer.json", "tokenizer_config.json")
 _TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "*.model", "*.spm", "chat_template*")
 
@@ -34,6 +34,8 @@ _TOKENIZER_FILES = ("*token*", "vocab*", "merges*", "*.model", "*.spm", "chat_te
 def new_tokenizer(
     survey: Survey, size: int, reporter: Reporter, needs: TokenizerNeeds, kind: str, lowercase: bool
 ) -> TextTokenizer:
+    """Returns a tokenizer of this kind and size, trained on the survey's sample."""
+
     def make(folder: Path) -> None:
         reporter.phase("training the tokenizer", opaque=True)
         train_tokenizer(survey.sample(size * _SAMPLE_CHARACTERS_PER_TOKEN), size, needs, kind, lowercase, folder)
@@ -43,7 +45,7 @@ def new_tokenizer(
 
 
 def named_tokenizer(name: str, reporter: Reporter, needs: TokenizerNeeds = PLAIN) -> TextTokenizer:
-    """With any special token added that the model needs and the tokenizer lacks."""
+    """Returns "bytes", or a saved or published tokenizer, with any special token added that the model needs."""
 
     def make(folder: Path) -> None:
         source = pin(place, "tokenizer", reporter).fetch_settings(reporter) if is_published else place
@@ -62,7 +64,8 @@ def named_tokenizer(name: str, reporter: Reporter, needs: TokenizerNeeds = PLAIN
     elif name != "bytes":
         path = Path(place)
         files = [path] if path.is_file() else [file for pattern in _TOKENIZER_FILES for file in path.glob(pattern)]
-        files += [path / FRAMING_FILE, path / "config.json"] if needs.has_frames else []
+        if needs.has_frames:
+            files += [path / FRAMING_FILE, path / "config.json"]
         key = sorted(checksum(file) for file in files if file.is_file())
     return _tokenizer(["named", key, needs.name], name, make, reporter)
 
@@ -77,7 +80,9 @@ def framed_tokenizer(
     survey: Survey,
     reporter: Reporter,
 ) -> TextTokenizer:
-    """With the tags, special tokens and new pieces that a run needs, and the frame of each of its directions."""
+    """Returns the tokenizer with the tags, special tokens and new pieces that a run needs, and a frame for each
+    direction.
+    """
     tags = Framer(tokenizer).missing_tags(directions, prefix)
     if tags and Framing.of(tokenizer.folder).family != "lmkiln":
         reporter.notice(f"The base model gets new language tags: {' '.join(tags)}")
@@ -102,10 +107,11 @@ def framed_tokenizer(
 
 
 def chat_tokenizer(tokenizer: TextTokenizer, reporter: Reporter) -> TextTokenizer:
-    """With lmkiln's chat template and its tokens, unless it has a template of its own."""
+    """Returns the tokenizer with lmkiln's chat template and its tokens, unless it has a template of its own."""
     if template_of(tokenizer.folder):
         return tokenizer
-    opening = "{{ bos_token }}" * (len(tokenizer.prompt_ids("a")) > len(tokenizer.ids(["a"])[0]))
+    adds_start_token = len(tokenizer.prompt_ids("a")) > len(tokenizer.ids(["a"])[0])
+    opening = "{{ bos_token }}" if adds_start_token else ""
     # Stock apply_chat_template finds the template's tokens by their spelling.
     settings = {"chat_template": opening + TEMPLATE, "split_special_tokens": False}
     return extended_tokenizer(tokenizer, [*ROLE_TOKENS.values(), REPLY_END], reporter, settings)
@@ -114,30 +120,36 @@ def chat_tokenizer(tokenizer: TextTokenizer, reporter: Reporter) -> TextTokenize
 def extended_tokenizer(
     tokenizer: TextTokenizer, special: Sequence[str], reporter: Reporter, settings: dict[str, Any] | None = None
 ) -> TextTokenizer:
+    """Returns the tokenizer with these special tokens added, and these settings in its tokenizer_config.json."""
+    if not special:
+        return tokenizer
+
     def make(folder: Path) -> None:
         with tempfile.TemporaryDirectory() as name:
             scratch = Path(name)
             tokenizer.copy_to(scratch)
             add_special_tokens(scratch, special)
-            write_json(scratch / _READY[1], read_json(scratch / _READY[1]) | (settings or {}))
+            config_file = scratch / "tokenizer_config.json"
+            write_json(config_file, read_json(config_file) | (settings or {}))
             _copy(scratch.iterdir(), folder)
 
     key = [tokenizer.folder.name, list(special), settings]
-    return (
-        _tokenizer(key, f"{tokenizer.size:,} tokens and {len(special)} more", make, reporter) if special else tokenizer
-    )
+    return _tokenizer(key, f"{tokenizer.size:,} tokens and {len(special)} more", make, reporter)
 
 
 def _tokenizer(key: list[Any], about: str, make: Callable[[Path], None], reporter: Reporter) -> TextTokenizer:
+    """Returns the cached tokenizer with this key. If there is none, `make` writes its files."""
+
     def fill(folder: Path) -> Manifest:
         make(folder)
         return {}
 
-    return TextTokenizer(verified("tokenizer", key, about, fill, reporter)[0])
+    folder, _ = cached("tokenizer", key, about, fill, reporter)
+    return TextTokenizer(folder)
 
 
 def _is_ready(source: Path, needs: TokenizerNeeds) -> bool:
-    """Whether it is a plain tokenizer with all that the model needs, which saves importing transformers."""
+    """Tells whether it is a plain tokenizer with all that the model needs, which saves importing transformers."""
     try:
         config = read_json(source / "tokenizer_config.json")
         return bool(
@@ -146,13 +158,14 @@ def _is_ready(source: Path, needs: TokenizerNeeds) -> bool:
             and not needs.has_frames
             and (not needs.masks or "mask_token" in config)
             and {config["eos_token"], config["pad_token"]}
-            <= Tokenizer.from_file(str(source / _READY[0])).get_vocab().keys()
+            <= Tokenizer.from_file(str(source / "tokenizer.json")).get_vocab().keys()
         )
     except Exception:  # tokenizers raises plain Exception. The full import will explain what is wrong.
         return False
 
 
 def _published_framing(place: str, tokenizer: Any) -> Framing:
+    """Returns how a published encoder-decoder frames its texts, as its tokenizer's class and its config show."""
     import transformers
 
     name = type(tokenizer).__name__.removesuffix("Fast").removesuffix("Tokenizer")
@@ -163,16 +176,20 @@ def _published_framing(place: str, tokenizer: Any) -> Framing:
         )
     config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
     start = getattr(config, "decoder_start_token_id", None)
-    return Framing(family=family or ("plain" if config.is_encoder_decoder else "lmkiln"), decoder_start=start)
+    if family is None:
+        family = "plain" if config.is_encoder_decoder else "lmkiln"
+    return Framing(family=family, decoder_start=start)
 
 
 def _copy(files: Iterable[Path], folder: Path) -> None:
+    """Copies files into a cache entry, where each must appear whole."""
     for file in files:
         with staged(folder / file.name) as staging:
             staging.write_bytes(file.read_bytes())
 
 
 def _import(place: str, needs: TokenizerNeeds, folder: Path) -> None:
+    """Writes the tokenizer at `place` into the folder, through transformers unless it is ready as it is."""
     if needs.has_frames and (Path(place) / FRAMING_FILE).exists():
         not_the_tokenizers = ("config.json", "generation_config.json", "README.md")
         files = (file for file in Path(place).glob("[!.]*") if file.name not in not_the_tokenizers and file.is_file())
@@ -198,7 +215,8 @@ def _import(place: str, needs: TokenizerNeeds, folder: Path) -> None:
         tokenizer.pad_token = tokenizer.eos_token
     if needs.masks and tokenizer.mask_token is None:
         tokenizer.add_special_tokens({"mask_token": transformers.AddedToken(MASK_TOKEN, lstrip=True, special=True)})
-        tokenizer.init_kwargs["split_special_tokens"] = tokenizer.split_special_tokens = False
+        tokenizer.split_special_tokens = False
+        tokenizer.init_kwargs["split_special_tokens"] = False
     with tempfile.TemporaryDirectory() as scratch:
         tokenizer.save_pretrained(scratch)
         with explain_loading(place, "tokenizer"):

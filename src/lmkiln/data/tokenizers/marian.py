@@ -12,6 +12,7 @@ _NEVER = -1e4  # The score of a piece that only the other side's model has.
 
 
 def convert_marian(folder: Path) -> None:
+    """Writes a tokenizer for each side into a Marian tokenizer's folder."""
     formats = import_extra("sentencepiece.sentencepiece_model_pb2", "marian", "A Marian model")
     if (folder / "target_vocab.json").exists():
         raise ValueError("it has a separate vocabulary for each side")
@@ -22,8 +23,11 @@ def convert_marian(folder: Path) -> None:
         pieces = [(piece, scores.get(piece, _NEVER)) for piece in sorted(ids, key=ids.__getitem__)]
         tokenizer = Tokenizer(models.Unigram(pieces, ids["<unk>"], False))
         table = trained.normalizer_spec.precompiled_charsmap
-        tidying = [normalizers.Strip(), normalizers.Replace(Regex(" {2,}"), " ")]
-        tokenizer.normalizer = normalizers.Sequence([*([normalizers.Precompiled(table)] if table else []), *tidying])
-        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        steps = [normalizers.Strip(), normalizers.Replace(Regex(" {2,}"), " ")]
+        if table:
+            steps.insert(0, normalizers.Precompiled(table))
+        tokenizer.normalizer = normalizers.Sequence(steps)
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+        tokenizer.decoder = decoders.Metaspace()
         tokenizer.add_special_tokens([piece for piece in ("</s>", "<unk>", "<pad>") if piece in ids])
         write_text(folder / name, tokenizer.to_str())

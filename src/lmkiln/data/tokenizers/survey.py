@@ -10,23 +10,27 @@ from pathlib import Path
 
 import numpy as np
 
-from lmkiln.data.cache.checksums import verified
-from lmkiln.data.cache.entries import Manifest
+from lmkiln.data.cache.entries import cached
+from lmkiln.data.cache.manifest import Manifest
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.reading.types import PIECE_CHARACTERS
 from lmkiln.data.tokenizers.tokenizer import WORD
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import read_json, write_json
 
-_PASSAGE = 2000
+# These sizes bound the survey's time and memory.
+_PASSAGE = 2000  # Characters.
 _SAMPLE_CHARACTERS = 16_000_000
+_LEAST_SAMPLE_CHARACTERS = 4_000_000
 _OVERLAP_CHARACTERS = 8_000_000  # How much of the validation data is looked for.
 _STREAM_CHARACTERS = 16_000_000  # How much of a stream is surveyed.
-_WINDOW = 32
+_WINDOW = 32  # Token files overlap where they share a run of this many ids.
 
 
 @dataclass(frozen=True)
 class Survey:
+    """Holds what the first read found. Its sample stays in the cache until it is asked for."""
+
     folder: Path
     about: str
     name: str  # Of the training text alone, so that other validation data leaves the tokenizer as it is.
@@ -34,12 +38,12 @@ class Survey:
     overlap: float  # The share of the validation data that is also in the training data.
 
     def sample(self, characters: int) -> list[str]:
-        """Passages from all over the text, in a fixed random order."""
+        """Returns passages from all over the text, in a fixed random order."""
         # A conversation's turn can be far longer, and a trainer needs hundreds of bytes for each character of one.
         passages: list[str] = [text[:PIECE_CHARACTERS] for text in read_json(self.folder / "sample.json")]
         random.Random(0).shuffle(passages)
         sizes = list(itertools.accumulate(map(len, passages)))
-        chosen = passages[: bisect_left(sizes, max(characters, 4_000_000)) + 1]
+        chosen = passages[: bisect_left(sizes, max(characters, _LEAST_SAMPLE_CHARACTERS)) + 1]
         return [part for passage in chosen for part in _without_huge_words(passage)]
 
 
@@ -51,6 +55,8 @@ def _without_huge_words(text: str) -> list[str]:
 
 
 def survey(corpus: Corpus, valid: Corpus | None, stream: bool, reporter: Reporter) -> Survey:
+    """Returns the corpus's survey from the cache, where it is put first if need be."""
+
     def make(folder: Path) -> Manifest:
         reporter.phase("reading")
         limit = _STREAM_CHARACTERS if stream else math.inf
@@ -64,7 +70,7 @@ def survey(corpus: Corpus, valid: Corpus | None, stream: bool, reporter: Reporte
         return {"size": size, "overlap": 1.0 if valid and valid.name == corpus.name else overlap}
 
     key = [corpus.name, valid and valid.name, stream]
-    folder, found = verified("survey", key, corpus.about, make, reporter)
+    folder, found = cached("survey", key, corpus.about, make, reporter)
     return Survey(folder, corpus.about, f"{corpus.name} {stream}", found["size"], found["overlap"])
 
 
@@ -73,7 +79,9 @@ class _Sampler:
 
     def __init__(self) -> None:
         self.passages: list[str] = []
-        self._stride, self._seen, self._pending = 1, 0, ""
+        self._stride = 1
+        self._seen = 0
+        self._pending = ""
 
     def add(self, text: str) -> None:
         text = self._pending + text
@@ -83,7 +91,8 @@ class _Sampler:
         self._seen += whole
         self._pending = text[whole * _PASSAGE :]
         if len(self.passages) * _PASSAGE > _SAMPLE_CHARACTERS:
-            self.passages, self._stride = self.passages[::2], self._stride * 2
+            self.passages = self.passages[::2]
+            self._stride = self._stride * 2
 
     def finish(self) -> list[str]:
         return [*self.passages, self._pending]
@@ -92,9 +101,12 @@ class _Sampler:
 def _survey_text(
     corpus: Corpus, valid: Corpus | None, limit: float, reporter: Reporter
 ) -> tuple[int, float, list[str]]:
+    """Returns the number of characters, the share of the validation lines that are also here, and a sample."""
     unseen = _distinct_lines(valid) if valid and not valid.holds_tokens else set()
     total = sum(map(len, unseen))
-    sampler, size, reported = _Sampler(), 0, 0
+    sampler = _Sampler()
+    size = 0
+    reported = 0
     for count, (file, piece) in enumerate(corpus.pieces()):
         size += len(piece.text)
         sampler.add(piece.text + "\n" if piece.last and not piece.text.endswith("\n") else piece.text)
@@ -109,6 +121,7 @@ def _survey_text(
 
 
 def _distinct_lines(valid: Corpus) -> set[str]:
+    """Returns the distinct lines at the start of the validation data."""
     lines: set[str] = set()
     room = _OVERLAP_CHARACTERS
     for _, piece in valid.pieces():
@@ -120,10 +133,13 @@ def _distinct_lines(valid: Corpus) -> set[str]:
 
 
 def _survey_tokens(corpus: Corpus, valid: Corpus | None, limit: float, reporter: Reporter) -> tuple[int, float]:
+    """Returns the number of ids, and the share of the first validation chunk's windows that are also here."""
     unseen = np.empty(0, np.uint64)
     if valid and valid.holds_tokens:
-        unseen = np.unique(next(_window_hashes(valid), (0, unseen))[1])
-    total, size = len(unseen), 0
+        _, first_hashes = next(_window_hashes(valid), (0, unseen))
+        unseen = np.unique(first_hashes)
+    total = len(unseen)
+    size = 0
     for count, hashes in _window_hashes(corpus, wanted=total > 0):
         size += count
         unseen = unseen[~np.isin(unseen, hashes)]
@@ -134,7 +150,7 @@ def _survey_tokens(corpus: Corpus, valid: Corpus | None, limit: float, reporter:
 
 
 def _window_hashes(corpus: Corpus, wanted: bool = True) -> Iterator[tuple[int, np.ndarray]]:
-    """For each chunk its length, and the hashes of a sample of its windows that doesn't depend on offset."""
+    """Yields for each chunk its length, and the hashes of a sample of its windows that doesn't depend on offset."""
     for _, _, ids in corpus.token_chunks():
         hashes = (ids if wanted else ids[:0]).astype(np.uint64)
         for doubling in range(_WINDOW.bit_length() - 1):

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, models
 
-from lmkiln.data.cache.entries import BOOKKEEPING
+from lmkiln.data.cache.manifest import BOOKKEEPING
 from lmkiln.data.tokenizers.long_texts import enough_of
 from lmkiln.util.files import checksum, name_for, read_json
 from lmkiln.util.machine import thread_count
@@ -27,8 +27,10 @@ SPLIT_PATTERN = (
 WORD = re.compile(r"[^\S\x1c-\x1f]*+[\S\x1c-\x1f]++(?:[^\S\x1c-\x1f]*[\r\n])?|\s+")
 _UNUSUAL_SPACES = ["\0", *(each for each in map(chr, range(0x3001)) if each.isspace() and each not in " \n")]
 MARIAN_FILES = ("source-tokenizer.json", "target-tokenizer.json")  # It splits the two sides differently.
-_MOST_WORDS, _LONGEST_WORD = 500_000, 40
-_MOST_THREADS_FOR_WORDS = 8  # With more, the library's own threads are faster than one Python loop.
+# These two bound the memory of the table of encoded words.
+_MOST_WORDS = 500_000
+_LONGEST_WORD = 40
+_MOST_THREADS_FOR_WORDS = 8  # An estimate of where the library's own threads overtake one Python loop.
 
 
 @dataclass(frozen=True)
@@ -45,23 +47,34 @@ class Template:
     def size(self) -> int:
         return len(self.opening) + len(self.middle) + len(self.closing)
 
-    def fill(self, first: list[int], second: list[int], length: int) -> tuple[list[int], list[int]]:
-        """Ids and token types, in at most `length` tokens. The longer text is cut first."""
+    def limits(self, first: int | np.ndarray, second: int | np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the most tokens to keep of two texts of these lengths, in a row of `length`.
+
+        The longer text is cut first. The lengths may be arrays, with an entry for each row.
+        """
         room = max(1, length - self.size)
-        first = first[: max(room - len(second), (room + (len(first) > len(second))) // 2)]
-        ids = [*self.opening, *first, *self.middle, *second[: room - len(first)], *self.closing]
+        most_first = np.maximum(room - second, (room + (first > second)) // 2)
+        return most_first, room - np.minimum(first, most_first)
+
+    def fill(self, first: list[int], second: list[int], length: int) -> tuple[list[int], list[int]]:
+        """Returns the ids and token types of a row of at most `length` tokens."""
+        most_first, most_second = self.limits(len(first), len(second), length)
+        first = first[:most_first]
+        ids = [*self.opening, *first, *self.middle, *second[:most_second], *self.closing]
         in_first = len(self.opening) + len(first) + self.first_type_middle
         return ids, [0] * in_first + [self.second_type] * (len(ids) - in_first)
 
 
 class TextTokenizer:
+    """Encodes and decodes with the tokenizer in a folder, without importing transformers."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        files = [
-            folder / name for name in (MARIAN_FILES if (folder / MARIAN_FILES[0]).exists() else ["tokenizer.json"])
-        ]
+        is_marian = (folder / MARIAN_FILES[0]).exists()
+        files = [folder / name for name in MARIAN_FILES] if is_marian else [folder / "tokenizer.json"]
         backends = [loaded_backend(file) for file in files]
-        self._backend, self._target_backend = backends[0], backends[-1]
+        self._backend = backends[0]
+        self._target_backend = backends[-1]
         config = read_json(folder / "tokenizer_config.json")
 
         def special(role: str) -> int | None:
@@ -69,15 +82,19 @@ class TextTokenizer:
             token = token["content"] if isinstance(token, dict) else token
             return self._backend.token_to_id(token) if token else None
 
-        end, start, unknown = special("eos"), special("bos"), special("unk")
-        start = special("cls") if start is None else start
+        end = special("eos")
+        start = special("bos")
+        unknown = special("unk")
+        if start is None:
+            start = special("cls")
         if unknown is None and (spelling := getattr(self._backend.model, "unk_token", None)):
             unknown = self._backend.token_to_id(spelling)
         assert end is not None
         self.end_id: int = end
         self.start_id: int = end if start is None else start
         self.unknown_id = None if unknown in (start, end) else unknown
-        self.mask_id, pad = special("mask"), special("pad")
+        self.mask_id = special("mask")
+        pad = special("pad")
         self.pad_id: int = end if pad is None else pad
         self.size: int = max(self._backend.get_vocab().values()) + 1
         self.dtype = np.dtype("<u2" if self.size <= 2**16 else "<u4")
@@ -86,6 +103,7 @@ class TextTokenizer:
         self._words: dict[str, str] = {}  # Packed ids as Latin-1, because strings join faster than bytes.
 
     def copy_to(self, folder: Path) -> None:
+        """Copies the tokenizer's files into a folder, without the cache's own."""
         folder.mkdir(parents=True, exist_ok=True)
         for file in self.folder.glob("[!.]*"):
             if file.name not in BOOKKEEPING:
@@ -111,15 +129,19 @@ class TextTokenizer:
 
     @cached_property
     def single(self) -> Template:
+        """The special tokens around one text."""
         return self._template(None)
 
     @cached_property
     def pair(self) -> Template:
+        """The special tokens around and between two texts."""
         return self._template("b")
 
     def _template(self, second: str | None) -> Template:
+        """Finds a template by encoding a sample text or pair."""
         encoding = self._backend.encode("a", second)
-        ids, types = encoding.ids, encoding.type_ids
+        ids = encoding.ids
+        types = encoding.type_ids
         own = [index for index, special in enumerate(encoding.special_tokens_mask) if not special]
         if not own:
             return Template([], [], [], 0, 0)
@@ -128,6 +150,7 @@ class TextTokenizer:
         return Template(ids[: own[0]], [ids[index] for index in middle], ids[own[-1] + 1 :], first_type, types[-1])
 
     def ids(self, texts: Sequence[str], target: bool = False) -> list[list[int]]:
+        """Returns each text's ids, with no special tokens added. `target` chooses a Marian model's second tokenizer."""
         return [np.frombuffer(packed, self.dtype).tolist() for packed in self.encode(texts, target)]
 
     def first_ids(self, texts: Sequence[str], count: int, target: bool = False) -> list[list[int]]:
@@ -140,7 +163,7 @@ class TextTokenizer:
         return enough_of(text, count, lambda part: self.ids([part])[0], from_end=True)
 
     def encode(self, texts: Sequence[str], target: bool = False) -> list[bytes]:
-        """Each text's ids, packed as `dtype`, with no special tokens added."""
+        """Returns each text's ids, packed as `dtype`, with no special tokens added."""
         if not self._by_word:
             return self._encode_whole(texts, target)
         # Most words have been seen before, and looking one up is several times faster than encoding it.
@@ -158,21 +181,25 @@ class TextTokenizer:
         ]
 
     def _encode_whole(self, texts: Sequence[str], target: bool = False) -> list[bytes]:
+        """Encodes with the library alone, without the table of words."""
         backend = self._target_backend if target else self._backend
         encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, self.dtype).tobytes() for encoding in encodings]
 
     def prompt_ids(self, text: str) -> list[int]:
-        """With a start token only if the tokenizer asks for one, or there is nothing else."""
-        plain, marked = (self._backend.encode(text, add_special_tokens=add).ids for add in (False, True))
-        return [self.start_id, *plain] if not plain or plain[0] != marked[0] == self.start_id else list(plain)
+        """Returns a prompt's ids, with a start token only if the tokenizer asks for one, or there is nothing else."""
+        plain = self._backend.encode(text, add_special_tokens=False).ids
+        marked = self._backend.encode(text, add_special_tokens=True).ids
+        if not plain or (marked[0] == self.start_id and plain[0] != self.start_id):
+            return [self.start_id, *plain]
+        return list(plain)
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=not keep_special))
 
 
 def _split_at_spaces(text: str) -> list[str]:
-    """Pieces whose edges no match of SPLIT_PATTERN crosses. Plain text needs no regular expression for that."""
+    """Returns pieces whose edges no match of SPLIT_PATTERN crosses. Plain text needs no regular expression for that."""
     if len(text) < 1000 or any(character in text for character in _UNUSUAL_SPACES):
         return WORD.findall(text)
     marked = text.replace(" ", "\0 ").replace("\n", "\n\0").replace(" \0", " ").replace("\n\0\0", "\n")
@@ -181,6 +208,7 @@ def _split_at_spaces(text: str) -> list[str]:
 
 
 def loaded_backend(file: Path) -> Tokenizer:
+    """Loads a tokenizer.json, set up never to pad, truncate or find a special token in text."""
     backend = Tokenizer.from_file(str(file))
     backend.no_padding()
     backend.no_truncation()
@@ -197,6 +225,7 @@ def loaded_backend(file: Path) -> Tokenizer:
 
 
 def _splits_as_ours(backend: Tokenizer) -> bool:
+    """Tells whether the tokenizer splits by SPLIT_PATTERN alone, so that words can be encoded one at a time."""
     if backend.normalizer or not backend.pre_tokenizer:
         return False
     steps = json.loads(backend.pre_tokenizer.__getstate__()).get("pretokenizers", [])

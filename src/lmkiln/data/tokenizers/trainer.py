@@ -12,9 +12,13 @@ from lmkiln.data.tokenizers.needs import TokenizerNeeds
 from lmkiln.data.tokenizers.tokenizer import SPLIT_PATTERN, WORD
 from lmkiln.util.files import write_json, write_text
 
-END_TOKEN, PAD_TOKEN, MASK_TOKEN, UNKNOWN_TOKEN = "<|endoftext|>", "<pad>", "<mask>", "<unk>"
+END_TOKEN = "<|endoftext|>"
+PAD_TOKEN = "<pad>"
+MASK_TOKEN = "<mask>"
+UNKNOWN_TOKEN = "<unk>"
 _MOST_DISTINCT_BYTES = 3_000_000  # The trainer's memory follows the distinct words, not the sample's size.
 _LONG_WORD = re.compile(r"\S{64,}")
+# Estimates of how much text without spaces a Unigram vocabulary needs. They bound the trainer's time.
 _LONG_WORD_BYTES_PER_TOKEN = 64
 _LEAST_LONG_WORD_BYTES = 200_000
 
@@ -22,6 +26,7 @@ _LEAST_LONG_WORD_BYTES = 200_000
 def train_tokenizer(
     passages: Iterable[str], size: int, needs: TokenizerNeeds, kind: str, lowercase: bool, folder: Path
 ) -> None:
+    """Trains a "bpe", "unigram" or "wordpiece" tokenizer of at most `size` tokens, and writes it into the folder."""
     special = {"bos_token": END_TOKEN, "eos_token": END_TOKEN, "pad_token": END_TOKEN}
     if needs.pads:
         special |= {"pad_token": PAD_TOKEN, "mask_token": MASK_TOKEN}
@@ -29,7 +34,8 @@ def train_tokenizer(
         special["unk_token"] = UNKNOWN_TOKEN
     spellings = list(dict.fromkeys(special.values()))
     texts = [text.lower() if lowercase else text for text in _bounded(passages)]
-    tokenizer = {"bpe": _bpe, "unigram": _unigram, "wordpiece": _wordpiece}[kind](texts, size, spellings)
+    train = {"bpe": _bpe, "unigram": _unigram, "wordpiece": _wordpiece}[kind]
+    tokenizer = train(texts, size, spellings)
     if lowercase:
         tokenizer.normalizer = normalizers.Lowercase()
     # A word's token holds the space before it, so the mask that stands for one must take that space too.
@@ -51,6 +57,7 @@ def train_tokenizer(
 
 
 def _bounded(passages: Iterable[str]) -> Iterator[str]:
+    """Yields passages until their distinct words would take the trainer too much memory."""
     seen: set[str] = set()
     room = _MOST_DISTINCT_BYTES
     for passage in passages:
@@ -80,7 +87,7 @@ def _with_few_long_words(texts: list[str], size: int) -> list[str]:
 
 
 def _byte_level(model: models.Model) -> Tokenizer:
-    """With no normalisation and every byte a token, so that any text survives a round trip."""
+    """Returns a tokenizer with no normalisation and every byte a token, so that any text survives a round trip."""
     tokenizer = Tokenizer(model)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -93,7 +100,8 @@ def _byte_level(model: models.Model) -> Tokenizer:
 
 
 def _bpe(texts: list[str], size: int, special: list[str]) -> Tokenizer:
-    tokenizer, alphabet = _byte_level(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
+    tokenizer = _byte_level(models.BPE())
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=size, min_frequency=2, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
@@ -102,7 +110,8 @@ def _bpe(texts: list[str], size: int, special: list[str]) -> Tokenizer:
 
 
 def _unigram(texts: list[str], size: int, special: list[str]) -> Tokenizer:
-    tokenizer, alphabet = _byte_level(models.Unigram()), pre_tokenizers.ByteLevel.alphabet()
+    tokenizer = _byte_level(models.Unigram())
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.UnigramTrainer(
         vocab_size=max(size - len(special), len(alphabet) + 1), initial_alphabet=alphabet, show_progress=False
     )
@@ -115,7 +124,7 @@ def _unigram(texts: list[str], size: int, special: list[str]) -> Tokenizer:
 
 
 def _wordpiece(texts: list[str], size: int, special: list[str]) -> Tokenizer:
-    """As BERT's: white space is not kept, and a word with an unseen character is unknown."""
+    """Trains a tokenizer like BERT's: white space is not kept, and a word with an unseen character is unknown."""
 
     def with_model(model: models.Model) -> Tokenizer:
         tokenizer = Tokenizer(model)

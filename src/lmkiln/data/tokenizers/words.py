@@ -11,25 +11,28 @@ _SENTENCE_ENDS = tuple(".!?\n\N{DEVANAGARI DANDA}\N{IDEOGRAPHIC FULL STOP}\N{ARA
 
 
 class Words:
-    """A word is a run of letters and digits. Any other token stands alone."""
+    """Finds words and sentences in ids. A word is a run of letters and digits, and any other token stands alone."""
 
     def __init__(self, tokenizer: TextTokenizer) -> None:
         self._tokenizer = tokenizer
 
     def starts(self, ids: np.ndarray) -> np.ndarray:
-        """Whether each token starts a word, along the last axis."""
+        """Tells for each token whether it starts a word, along the last axis."""
         joins_left, joins_right, _ = self._edges
         starts = np.ones(ids.shape, bool)
         starts[..., 1:] = ~(joins_right[ids[..., :-1]] & joins_left[ids[..., 1:]])
         return starts
 
     def sentences(self, ids: np.ndarray) -> list[np.ndarray]:
-        ends = self._edges[2][ids]
+        """Splits the ids after each sentence's end."""
+        _, _, ends_sentence = self._edges
+        ends = ends_sentence[ids]
         return np.split(ids, np.flatnonzero(ends[:-1] & ~ends[1:]) + 1)
 
     @cached_property
     def _edges(self) -> np.ndarray:
-        """For each token: whether it can continue a word, a word can go on after it, and it ends a sentence.
+        """Three rows that say of each token whether it can continue a word, a word can go on after it, and it ends a
+        sentence.
 
         Decoding it after a letter shows that for every kind of tokenizer, however it marks spaces.
         """
@@ -43,5 +46,5 @@ class Words:
 
 
 def _in_a_word(character: str) -> bool:
-    """A token that holds only part of a character decodes to U+FFFD."""
+    """Tells whether a character can be part of a word. A token that holds only part of one decodes to U+FFFD."""
     return unicodedata.category(character)[0] in "LMN" or character == "\N{REPLACEMENT CHARACTER}"

@@ -20,6 +20,7 @@ _LEAST_REQUEST_BYTES = 1 << 20
 
 
 def list_remote(url: str, options: ReadOptions, reporter: Reporter, *, retry: bool = True) -> list[Found]:
+    """Returns the files that a URL names. With `retry`, it waits for a server that doesn't answer."""
     from lmkiln.data.reading import outages, web
 
     outage = outages.Outage(public_name(url), reporter, has_answered=False, waits=retry)
@@ -35,7 +36,10 @@ def list_remote(url: str, options: ReadOptions, reporter: Reporter, *, retry: bo
 def remote_chunks(
     remote: Remote, offset: int, reporter: Reporter, end: int | None = None
 ) -> Generator[bytes, None, None]:
-    """The bytes from `offset` on, in chunks whose sizes don't depend on the network. An `end` needs `serves_parts`."""
+    """Yields the bytes from `offset` on, in chunks whose sizes don't depend on the network.
+
+    An `end` needs a server that `serves_parts`.
+    """
     from lmkiln.data.reading import outages, web
 
     outage = outages.Outage(public_name(remote.url), reporter, has_answered=True)
@@ -66,7 +70,7 @@ def remote_chunks(
 
 @contextmanager
 def seekable(remote: Remote, size: int, reporter: Reporter) -> Generator[IO[bytes] | io.RawIOBase, None, None]:
-    """For formats that are not read from start to end."""
+    """Opens a remote file for a format that is not read from start to end."""
     from lmkiln.data.reading import outages, web
 
     name = public_name(remote.url)
@@ -85,11 +89,17 @@ def seekable(remote: Remote, size: int, reporter: Reporter) -> Generator[IO[byte
 
 
 class _RemoteParts(io.RawIOBase):
-    """Each request names its last byte. A server keeps sending an open-ended one after the reader has moved on."""
+    """Reads a remote file by range requests.
+
+    Each request names its last byte. A server keeps sending an open-ended one after the reader has moved on.
+    """
 
     def __init__(self, remote: Remote, size: int, reporter: Reporter) -> None:
-        self._remote, self._size, self._reporter = remote, size, reporter
-        self._position = self._held_from = 0
+        self._remote = remote
+        self._size = size
+        self._reporter = reporter
+        self._position = 0
+        self._held_from = 0
         self._held = b""
 
     def readable(self) -> bool:
@@ -99,11 +109,13 @@ class _RemoteParts(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        start, end = self._position, min(self._position + len(buffer), self._size)
+        start = self._position
+        end = min(self._position + len(buffer), self._size)
         if end <= start:
             return 0
         if start < self._held_from or end > self._held_from + len(self._held):

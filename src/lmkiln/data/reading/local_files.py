@@ -12,6 +12,7 @@ from lmkiln.util.files.provenance import belongs_to_a_run, is_cache_entry
 
 
 def list_local(source: str) -> list[Found]:
+    """Returns the files that a path, folder or glob names."""
     path = Path(source) if _exists(Path(source)) else Path(os.path.expanduser(source))  # noqa: PTH111
     try:
         if path.is_file():
@@ -55,7 +56,7 @@ def _found(paths: Iterator[Path], root: Path) -> Iterator[Found]:
 
 
 def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
-    """The files below a folder. A hidden folder is one entry, and no folder is entered twice."""
+    """Yields the files below a folder. A hidden folder is one entry, and no folder is entered twice."""
     if (real := folder.resolve()) in visited:
         return
     visited.add(real)
@@ -68,15 +69,18 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
 
 
 def _expand(source: str, pattern: Path) -> list[Found]:
+    """Returns the files that match a glob, and those in the folders that match it."""
     # The part that exists is literal, even if it holds brackets.
     root = next((parent for parent in pattern.parents if _exists(parent)), Path())
     matches = _match(root, pattern.relative_to(root).parts, set())
     visited: set[Path] = set()
-    files = dict.fromkeys(
-        file
-        for path in matches
-        for file in (_walk(path, visited) if path.is_dir() and not is_hidden(path.name) else [path])
-    )
+    paths: list[Path] = []
+    for path in matches:
+        if path.is_dir() and not is_hidden(path.name):
+            paths += _walk(path, visited)
+        else:
+            paths.append(path)
+    files = dict.fromkeys(paths)
     if not files:
         raise InputError(f"No file matches {source}.{_nearest_spelling(pattern)}")
     found = list(_found(iter(files), root))
@@ -87,7 +91,9 @@ def _expand(source: str, pattern: Path) -> list[Found]:
 
 
 def _match(path: Path, parts: tuple[str, ...], visited: set[Path]) -> Iterator[Path]:
-    """Like glob.glob, whose `**` would follow a symbolic link loop and list its files many times."""
+    """Yields a pattern's matches as glob.glob does, whose `**` would follow a symbolic link loop and list its files
+    many times.
+    """
     if not parts:
         yield path
     elif not path.is_dir():
@@ -104,7 +110,7 @@ def _match(path: Path, parts: tuple[str, ...], visited: set[Path]) -> Iterator[P
 
 
 def _nearest_spelling(path: Path) -> str:
-    """A suggestion for the first part of the path that is missing."""
+    """Returns a suggestion for the first part of the path that is missing, or ""."""
     missing = next((part for part in (*reversed(path.parents), path) if not _exists(part)), path)
     try:
         names = [sibling.name for sibling in missing.parent.iterdir() if sibling.name != missing.name]

@@ -23,25 +23,26 @@ _QUOTED_CELL = re.compile(r'(?<![^\t\n])"((?:[^"]++|"")*+)(?:"(?![^\t\n])|\Z)')
 
 
 class _Quotes(IntEnum):
+    """Says what is known of a file's double quotes. In TSV they may be plain text."""
+
     UNSEEN = 0
     ENCLOSE_CELLS = 1
     ARE_TEXT = 2
 
 
 class _Unclosed(Exception):
-    """Why a row that spans lines is given up."""
+    """Says why a row that spans lines is given up."""
 
 
-def delimited_rows(
-    file: SourceFile, options: ReadOptions, reporter: Reporter, start: Sequence[int] | None
-) -> Iterator[Row]:
+def csv_rows(file: SourceFile, options: ReadOptions, reporter: Reporter, start: Sequence[int] | None) -> Iterator[Row]:
+    """Yields the file's rows after the cursor `start`. The layout always comes from the file's first lines."""
     # The limit is the whole process's, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARACTERS))
     lines = whole_lines(read_blocks(file, options, reporter, None))
     head = _sample(lines)
     layout = find_layout([text or "" for text, _, _ in head], file.format, options.column)
     if layout is None:
-        layout = Layout(",", ["1"], [], 0, 1, False)
+        layout = Layout(delimiter=",", names=["1"], header=[], title_lines=0, body_line=1, doubtful=False)
     elif len(layout.names) > MAX_COLUMNS:
         raise InputError(f"{file.name}: {TOO_WIDE}.\nIf it is not a table, give --data.format text.")
     else:
@@ -57,7 +58,9 @@ def delimited_rows(
 
 
 def _sample(lines: Iterator[Line]) -> list[Line]:
-    sample, size = [], 0
+    """Takes and returns the next lines, as many as a guess about the file is based on."""
+    sample = []
+    size = 0
     for line in lines:
         sample.append(line)
         size += MAX_ROW_CHARACTERS if line[0] is None else len(line[0])
@@ -67,6 +70,7 @@ def _sample(lines: Iterator[Line]) -> list[Line]:
 
 
 def _explain(layout: Layout, name: str, reporter: Reporter) -> None:
+    """Tells the user what was assumed about the header."""
     if layout.title_lines:
         reporter.notice(f"{name}: the header is on line {layout.title_lines + 1}; what is above it is not read.")
     if not layout.header:
@@ -82,15 +86,20 @@ def _explain(layout: Layout, name: str, reporter: Reporter) -> None:
 
 
 class _Parser:
+    """Splits lines into rows. Only a line that has a quote goes through the slower `csv` module."""
+
     def __init__(self, lines: Iterator[Line], layout: Layout, quotes: _Quotes) -> None:
-        self._lines, self._layout, self._quotes = lines, layout, quotes
+        self._lines = lines
+        self._layout = layout
+        self._quotes = quotes
         self._given_back: deque[Line] = deque()
         self._spaced = layout.spaced
         self._last_swallowed = 0  # The line at which the latest open quote was given up, and why.
         self._last_damage = ""
 
     def rows(self) -> Iterator[Row]:
-        names, header = self._layout.names, self._layout.header
+        names = self._layout.names
+        header = self._layout.header
         for line in self._unread():
             text, number, cursor = line
             cells: list[str] = []
@@ -98,7 +107,8 @@ class _Parser:
             if text is None:
                 damage = TOO_LONG
             elif '"' in text and self._quotes_enclose(line):
-                cells, (_, _, cursor), damage = self._read_quoted(line)
+                cells, last_line, damage = self._read_quoted(line)
+                _, _, cursor = last_line
             elif len(text) >= MAX_COLUMNS and first_excess_cell(text, self._layout.delimiter, quoted=False):
                 damage = TOO_WIDE
             else:
@@ -118,22 +128,33 @@ class _Parser:
                 yield Row(dict(zip(names, cells, strict=False)), number, cursor)
 
     def _unread(self) -> Iterator[Line]:
-        while line := self._given_back.popleft() if self._given_back else next(self._lines, None):
-            yield line
+        """Yields the next lines, starting with any that were read ahead and given back."""
+        while True:
+            if self._given_back:
+                yield self._given_back.popleft()
+            elif line := next(self._lines, None):
+                yield line
+            else:
+                return
 
     def _misfit(self, cells: list[str]) -> str | None:
-        """Why a row of another width is damaged, unless the difference is only delimiters at the end."""
-        names, header = self._layout.names, self._layout.header
-        missing_are_unnamed = bool(header) and not "".join(header[len(cells) :]).strip()
-        if missing_are_unnamed if len(cells) < len(names) else not "".join(cells[len(names) :]).strip():
+        """Returns why a row of another width is damaged, or None if the difference is only delimiters at the end."""
+        names = self._layout.names
+        header = self._layout.header
+        if len(cells) < len(names):
+            missing_are_unnamed = not "".join(header[len(cells) :]).strip()
+            if header and missing_are_unnamed:
+                return None
+        elif not "".join(cells[len(names) :]).strip():
             return None
         advice = "a cell that holds a delimiter or a line break needs quotes"
         if self._quotes == _Quotes.ARE_TEXT:
             advice = "quotes were taken as plain text; with --data.format csv they enclose cells"
-        return f"the row has {len(cells)} cell{'s' * (len(cells) != 1)} instead of {len(names)} ({advice})"
+        noun = "cell" if len(cells) == 1 else "cells"
+        return f"the row has {len(cells)} {noun} instead of {len(names)} ({advice})"
 
     def _read_quoted(self, first: Line) -> tuple[list[str], Line, str | None]:
-        """The cells of a row that may span lines, its last line, and any damage."""
+        """Returns the cells of a row that may span lines, its last line, and any damage."""
         taken: list[Line] = []
 
         def texts() -> Iterator[str]:
@@ -172,6 +193,7 @@ class _Parser:
         return [], first, damage
 
     def _quotes_enclose(self, line: Line) -> bool:
+        """Tells whether quotes enclose cells in this file. The lines from its first quote on decide that."""
         if self._quotes == _Quotes.UNSEEN:
             ahead = _sample(self._unread())
             self._given_back.extendleft(reversed(ahead))
@@ -182,7 +204,9 @@ class _Parser:
 
 
 def _is_from_csv_writer(lines: list[str], width: int) -> bool:
-    """Such a writer leaves no quote outside a quoted cell, and has a reason to quote."""
+    """Tells whether a CSV writer wrote these lines: one leaves no quote outside a quoted cell, and has a reason to
+    quote.
+    """
     text = "\n".join(lines)
     outside = _QUOTED_CELL.sub("", text)
     quoted = [match[1] for match in _QUOTED_CELL.finditer(text) if match.end(1) < match.end()]

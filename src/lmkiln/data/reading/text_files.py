@@ -14,6 +14,7 @@ from lmkiln.util.events import Reporter
 def text_pieces(
     file: SourceFile, options: ReadOptions, reporter: Reporter, start: Sequence[int] | None
 ) -> Iterator[Piece]:
+    """Yields a text file's records after the cursor `start`, cut as --data.documents says."""
     blocks = read_blocks(file, options, reporter, start)
     done = start[MARK_LENGTH] if start else 0
     if options.documents == "file":
@@ -26,6 +27,7 @@ def text_pieces(
 
 
 def _whole_file(blocks: Iterator[Block], done: int) -> Iterator[Piece]:
+    """Yields each block as a piece of one record."""
     if done:
         next(blocks, None)
     for text, mark, final in blocks:
@@ -36,6 +38,7 @@ def _whole_file(blocks: Iterator[Block], done: int) -> Iterator[Piece]:
 
 
 def line_pieces(blocks: Iterable[Block], done: int = 0) -> Iterator[Piece]:
+    """Yields each line as a record, leaving out the first `done` lines of the first block."""
     # Piece's own constructor takes as long as all the rest of this loop.
     new = tuple.__new__
     for text, mark, _ in blocks:
@@ -51,6 +54,7 @@ def line_pieces(blocks: Iterable[Block], done: int = 0) -> Iterator[Piece]:
 
 
 def _paragraphs(lines: Iterator[Piece]) -> Iterator[Piece]:
+    """Joins lines into records that end at blank lines."""
     parts: list[str] = []
     size = 0
     cursor: Cursor = ()
@@ -58,7 +62,8 @@ def _paragraphs(lines: Iterator[Piece]) -> Iterator[Piece]:
         if parts and (blank or size + len(text) >= PIECE_CHARACTERS):
             joined = "".join(parts)
             yield Piece(joined[:-1] if blank else joined, bool(blank), cursor)
-            parts, size = [], 0
+            parts = []
+            size = 0
         if not blank:
             parts.append(text + "\n" if ends_line else text)
             size += len(text) + 1
@@ -78,6 +83,9 @@ def _without_damage(pieces: Iterator[Piece], start: Sequence[int] | None) -> Ite
         if DAMAGE in text:
             if is_open:
                 yield Piece("", True, (*previous, 0))
-            text, last, dropped = "", True, "damaged"
-        previous, is_open = cursor, not last
+            text = ""
+            last = True
+            dropped = "damaged"
+        previous = cursor
+        is_open = not last
         yield Piece(text, last, (*cursor, int(is_open)), dropped)
