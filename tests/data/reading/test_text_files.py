@@ -79,7 +79,19 @@ def test_utf8_after_windows_1252_is_refused(reader, small_blocks):
 
 @pytest.mark.parametrize(
     "text",
-    ["Sie sagte „groß“ und ging.", "Il a dit «\xa0été\xa0» à Noël.", "A ação não é fácil.", "£5, 20°C"],
+    [
+        "Sie sagte „groß“ und ging, müde.",
+        "Il a dit «\xa0été\xa0» à Noël.",
+        "A ação não é fácil.",
+        "¿Dónde está el niño? ¡Mañana volverá!",
+        "Perché è così? La città può più.",
+        "Räksmörgås är gott på sjön.",
+        "Hyvää päivää, tämä on yö.",
+        "Þetta er góður dagur, það er víst.",
+        "Le cœur de l’œuvre coûte 5 €.",
+        "£5, 20°C",
+        "naïve",
+    ],
 )
 def test_western_text_is_plain(reader, text):
     assert reader.read("a.txt", text.encode("cp1252")) == [text + "\n"]
@@ -92,10 +104,13 @@ def test_western_text_is_plain(reader, text):
         ("gbk", "今天天气很好"),
         ("cp932", "今日はいい天気です"),
         ("cp1250", "Zażółć gęślą jaźń, była"),
+        ("cp1254", "Bugün hava çok güzel, değil mi? Işık"),
         ("mac-roman", "the café wasn’t “open” in été"),
     ],
 )
-def test_other_encodings_must_be_named(reader, encoding, text):
+@pytest.mark.parametrize("english_lines", [0, 500])
+def test_other_encodings_must_be_named(reader, encoding, text, english_lines):
+    text = "Nobody came to the house that day.\n" * english_lines + text
     assert "--data.encoding" in reader.refuse("a.txt", text.encode(encoding), skip_damaged=True)
     assert reader.read("a.txt", text.encode(encoding), encoding=encoding) == [text + "\n"]
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.compression import BrokenArchive
 from lmkiln.data.reading.content import content_chunks
-from lmkiln.data.reading.encodings import SURELY_UTF8, guess_encoding, initial_encoding
+from lmkiln.data.reading.encodings import find_utf8, guess_encoding, initial_encoding
 from lmkiln.data.reading.types import PIECE_CHARACTERS, SourceFile, damage_error
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
@@ -158,9 +158,9 @@ class BlockDecoder:
                         "or pass --data.encoding utf-8 --data.skip-damaged."
                     ) from None
         if self._encoding == "cp1252" and not self._options.encoding:
-            if found := SURELY_UTF8.search(data):
+            if (index := find_utf8(data)) is not None:
                 raise InputError(
-                    f"{self._place_of_byte(data, found.start())}: this line is UTF-8, but an earlier one "
+                    f"{self._place_of_byte(data, index)}: this line is UTF-8, but an earlier one "
                     "is not.\nPass --data.encoding utf-8 to find it, and --data.skip-damaged to skip it."
                 )
             self._reporter.notice(
