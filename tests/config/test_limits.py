@@ -15,6 +15,7 @@ from lmkiln.config import limits
 from lmkiln.data.reading import compression, csv_rows, lines, parquet, sizes
 from lmkiln.data.tokenizers import trainer as tokenizer_training
 from lmkiln.data.tokenizers.chat_template import ChatFormat
+from lmkiln.data.tokenizers.needs import PLAIN
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.scoring.texts import text_metrics
 from lmkiln.tasks.chat.reader import Message
@@ -215,7 +216,7 @@ def test_inputs_past_their_limits_are_refused(reference, encoder, chatter, tmp_p
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram", "wordpiece"])
 def test_a_cut_text_keeps_the_ids_of_the_whole(kind, tmp_path):
-    tokenizer_training.train_tokenizer(sentences(200), 400, "decoder", kind, False, tmp_path)
+    tokenizer_training.train_tokenizer(sentences(200), 400, PLAIN, kind, False, tmp_path)
     tokenizer = TextTokenizer(tmp_path)
     for text in (MODERATE, MODERATE.replace(" ", ""), MODERATE[:5000].replace(" ", " " * 40), "naïve 東京" * 4000):
         (whole,) = tokenizer.ids([text])
@@ -279,9 +280,7 @@ def test_unigram_learns_from_a_bounded_part_of_text_without_spaces(tmp_path, mon
     monkeypatch.setattr(tokenizer_training, "_LONG_WORD_BYTES_PER_TOKEN", 4)
     choose = random.Random(0).choices
     early, late = ("".join(choose(words, k=1000)) for words in (["cat", "dog", "owl"], ["zzq", "qqx", "xxz"]))
-    tokenizer_training.train_tokenizer(
-        [early, late, "hen hen fox fox " * 9], 400, "decoder", "unigram", False, tmp_path
-    )
+    tokenizer_training.train_tokenizer([early, late, "hen hen fox fox " * 9], 400, PLAIN, "unigram", False, tmp_path)
     tokenizer = TextTokenizer(tmp_path)
     first, second = tokenizer.ids([early, late])
     assert len(first) < len(early) / 2 and len(second) == len(late) and tokenizer.decode(second) == late

@@ -24,7 +24,7 @@ def _as_list(value: Any) -> Any:
 
 def listed(value: Any) -> Any:
     """Returns a list, so that `0.9 0.95` and `0.9,0.95` mean the same."""
-    parts = []
+    parts: list[Any] = []
     for item in _as_list(value):
         parts += item.split(",") if isinstance(item, str) else [item]
     return parts

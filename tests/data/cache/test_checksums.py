@@ -9,6 +9,7 @@ import pytest
 from support import TINY, needs_compiler, read_json, reviews, sentences, write_lines
 
 from lmkiln.data.cache import checksums
+from lmkiln.data.cache.entries import cached
 from lmkiln.models.kernels import build
 from lmkiln.util.events import Reporter
 
@@ -106,12 +107,12 @@ def test_a_zeroed_array_with_no_checksum_is_found(cache, monkeypatch, name):
         return {}
 
     monkeypatch.setenv("LMKILN_CACHE", str(cache))
-    folder, _ = verifying.verified("arrays", [], "", make, Reporter())
+    folder, _ = cached("arrays", [], "", make, Reporter())
     whole = (folder / name).read_bytes()
     as_first_released(cache)
-    assert verifying.looks_whole(folder / name)
+    assert checksums.looks_whole(folder / name)
     zero(folder / name)
-    verifying.verified("arrays", [], "", make, Reporter())
+    cached("arrays", [], "", make, Reporter())
     assert (folder / name).read_bytes() == whole
 
 
@@ -123,13 +124,13 @@ def test_a_large_entry_is_sampled_but_a_changed_file_is_always_checked(cache, mo
 
     monkeypatch.setenv("LMKILN_CACHE", str(cache))
     monkeypatch.setattr(checksums, "_SAMPLED_BYTES", 200)
-    folder, _ = verifying.verified("large", [], "", make, Reporter())
+    folder, _ = cached("large", [], "", make, Reporter())
     events = []
-    verifying.verified("large", [], "", make, Reporter(events.append))
+    cached("large", [], "", make, Reporter(events.append))
     assert len(events) == 2  # One for each file that was read.
     zero(folder / "7.part")
     os.utime(folder / "7.part", ns=(0, (folder / "manifest.json").stat().st_mtime_ns + 10**9))
-    verifying.verified("large", [], "", make, Reporter())
+    cached("large", [], "", make, Reporter())
     assert (folder / "7.part").read_bytes() == b"x" * 100
 
 

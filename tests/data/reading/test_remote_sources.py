@@ -9,6 +9,7 @@ import subprocess
 import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
+from typing import ClassVar
 
 import fsspec
 import pyarrow
@@ -227,8 +228,8 @@ def bucket(monkeypatch):
     class Bucket(MemoryFileSystem):
         protocol = "s3"
         cachable = False
-        store = {}
-        pseudo_dirs = [""]
+        store: ClassVar = {}
+        pseudo_dirs: ClassVar = [""]
 
         @classmethod
         def _strip_protocol(cls, path):

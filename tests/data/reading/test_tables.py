@@ -173,7 +173,7 @@ def test_lists_on_lines_are_not_flattened(reader):
 
 
 def test_rows_over_the_limit(reader, small_blocks, monkeypatch):
-    for module in (lines, json_rows, delimited):
+    for module in (lines, json_rows, csv_rows):
         monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 200)
     long = "word " * 100
     files = {"a.csv": f"id,text\n1,{long}\n2,ok\n", "a.jsonl": f'\n{{"text": "{long}"}}\n{{"text": "ok"}}\n'}

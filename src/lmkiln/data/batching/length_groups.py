@@ -64,7 +64,7 @@ class GroupedExamples:
         sorts: bool = True,
         weighs_tokens: bool = False,
     ) -> None:
-        """With no seed, examples stay in their order, and are not sorted either.
+        """Sets up the order. With no seed, examples are neither shuffled nor sorted.
 
         Those that will be packed need no sorting. The `weights` are the groups' shares of the examples, or with
         `weighs_tokens` of the tokens.

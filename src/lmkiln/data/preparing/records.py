@@ -39,14 +39,18 @@ class Records(Protocol):
 
 
 @dataclass(frozen=True)
-class PlainRecords:
-    """Gives each record of a text or table, with no label."""
+class CorpusRecords:
+    """The base of the `Records` that come from one corpus."""
 
     corpus: Corpus
 
     @property
     def corpora(self) -> Sequence[Corpus]:
         return [self.corpus]
+
+
+class PlainRecords(CorpusRecords):
+    """Gives each record of a text or table, with no label."""
 
     @property
     def name(self) -> str:
@@ -61,15 +65,8 @@ class PlainRecords:
                 text = ""
 
 
-@dataclass(frozen=True)
-class TableRecords:
+class TableRecords(CorpusRecords):
     """Gives each row of a table or JSON object, with all of its fields. Its texts are all the strings in those."""
-
-    corpus: Corpus
-
-    @property
-    def corpora(self) -> Sequence[Corpus]:
-        return [self.corpus]
 
     @property
     def name(self) -> str:
