@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 def recomputed(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls it, keeping only its arguments for the backward pass, which calls it again."""
+    """Calls the function, keeping only its arguments for the backward pass, which calls it again."""
     device = next((each.device for each in arguments if isinstance(each, torch.Tensor)), None)
     if device is None or device.type != "xla":
         return checkpoint(function, *arguments, use_reentrant=False)

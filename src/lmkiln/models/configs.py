@@ -5,11 +5,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import (
-    AutoConfig,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from lmkiln.config.options import ModelOptions
 from lmkiln.config.plan import Shape
@@ -23,7 +19,9 @@ Config = Any  # transformers' annotations don't describe what its Auto classes r
 
 # These number their positions from one past the padding token's id.
 _OFFSET_POSITIONS = ("roberta", "camembert", "data2vec-text", "longformer", "mpnet", "ibert", "xmod", "luke")
+# A user's own config gets these fields even if it declares none of them.
 _ALWAYS_GIVEN = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings")
+_MLP_FIELDS = ("intermediate_size", "ffn_dim", "encoder_ffn_dim", "d_ff")
 _DROPOUT_FIELDS = (
     *("resid_pdrop", "embd_pdrop", "attn_pdrop", "dropout", "hidden_dropout", "attention_dropout"),
     *("hidden_dropout_prob", "attention_probs_dropout_prob", "embedding_dropout", "mlp_dropout", "dropout_rate"),
@@ -31,34 +29,43 @@ _DROPOUT_FIELDS = (
 
 
 def own_class_of(config: Config) -> str | None:
-    """The name of the user's class that it is for, if it is for no stock one."""
+    """Returns the name of the user's own model class, or None if the config is for a stock one."""
     return getattr(config, "lmkiln_class", None)
 
 
 def _own_class(name: str) -> Any:
-    kind: Any = own_code.find(name, PreTrainedModel, "transformers.PreTrainedModel")
-    if kind.config_class is None:
+    found: Any = own_code.find(name, PreTrainedModel, "transformers.PreTrainedModel")
+    if found.config_class is None:
         raise InputError(f"{name} needs a config_class, as every transformers model has.")
-    return kind
+    return found
 
 
 def model_class(config: Config, kind: ModelKind) -> Any:
-    return _own_class(name) if (name := own_class_of(config)) else getattr(transformers, kind.auto_class)
+    """Returns the class that builds and loads the model: the user's own, or one of transformers' Auto classes."""
+    if name := own_class_of(config):
+        return _own_class(name)
+    return getattr(transformers, kind.auto_class)
 
 
 def from_config(config: Config, kind: ModelKind) -> Any:
+    """Returns a model in fp32, with its class's own initialisation."""
     maker = model_class(config, kind)
-    return (maker._from_config if own_class_of(config) else maker.from_config)(config, dtype=torch.float32)
+    if own_class_of(config):  # Only the Auto classes have this method under a public name.
+        return maker._from_config(config, dtype=torch.float32)
+    return maker.from_config(config, dtype=torch.float32)
 
 
 def new_config(shape: Shape, tokenizer: TextTokenizer | None, overrides: Mapping[str, Any], kind: ModelKind) -> Config:
+    """Returns the config of a new model of this shape. `overrides` are the fields given with --model.set."""
     own = _own_class(shape.arch) if own_code.is_own(shape.arch) else None
     if not own and shape.arch not in kind.architectures():
         hint = did_you_mean(shape.arch, kind.architectures())
         raise InputError(f"--model.arch {shape.arch} is not in transformers as {kind.wanted}.{hint}")
     defaults = own.config_class() if own else AutoConfig.for_model(shape.arch)
-    # A decoder needs no padding index, which would freeze that row of the embedding.
-    pad_id = (tokenizer.pad_id if tokenizer else 1) if kind.tokenizer.pads else None
+    pad_id = None  # A decoder needs no padding index, which would freeze that row of the embedding.
+    if kind.tokenizer.pads:
+        pad_id = tokenizer.pad_id if tokenizer else 1
+    # Each architecture has its own names for some of these, and takes those that it knows.
     wanted = {
         "vocab_size": shape.vocab_size,
         "hidden_size": shape.width,
@@ -67,9 +74,7 @@ def new_config(shape: Shape, tokenizer: TextTokenizer | None, overrides: Mapping
         "num_key_value_heads": shape.heads,
         "head_dim": shape.width // shape.heads,
         "max_position_embeddings": shape.context + _position_offset(shape.arch, pad_id),
-        **dict.fromkeys(
-            ("intermediate_size", "ffn_dim", "hidden_dim", "encoder_ffn_dim", "decoder_ffn_dim", "d_ff"), shape.mlp
-        ),
+        **dict.fromkeys((*_MLP_FIELDS, "hidden_dim", "decoder_ffn_dim"), shape.mlp),
         **dict.fromkeys(("decoder_layers", "num_decoder_layers"), shape.decoder_layers),
         "decoder_attention_heads": shape.heads,
         "decoder_start_token_id": tokenizer and tokenizer.end_id,
@@ -84,11 +89,16 @@ def new_config(shape: Shape, tokenizer: TextTokenizer | None, overrides: Mapping
     fields: dict[str, Any] = {defaults.attribute_map.get(key, key): value for key, value in wanted.items()}
     fields = {key: value for key, value in fields.items() if key in known or (own and key in _ALWAYS_GIVEN)}
     fields |= _tuned_fields(shape.model_copy(update={"arch": defaults.model_type}))
-    fields |= {"lmkiln_class": shape.arch, "lmkiln_role": kind.name} if own else {}
+    if own:
+        fields |= {"lmkiln_class": shape.arch, "lmkiln_role": kind.name}
     return _configured(defaults, fields, overrides, kind, shape.dropout or None, shape.has_stock_pass)
 
 
 def _tuned_fields(shape: Shape) -> dict[str, Any]:
+    """Returns the fields in which lmkiln's default architectures depart from their stock configs.
+
+    The rotary bases are estimates. They grow with the context, since a base sets the longest wavelength.
+    """
     if shape.arch == "qwen3":
         base = 4.0 * max(shape.context, 256) if shape.context <= 1024 else 10.0 * shape.context
         return {"rope_parameters": {"rope_type": "default", "rope_theta": base}}
@@ -109,6 +119,7 @@ def _tuned_fields(shape: Shape) -> dict[str, Any]:
 
 
 def read_config(place: str) -> Config:
+    """Reads the config of a model folder or of a name on the Hub."""
     with explain_loading(place, "model"):
         if name := PreTrainedConfig.get_config_dict(place)[0].get("lmkiln_class"):
             return _own_class(name).config_class.from_pretrained(place)
@@ -126,7 +137,9 @@ def base_config(
             f"--model.context {options.context} is longer than the {context_of(config)} positions of {place}. "
             "Leave it out."
         )
-    dropout = least_dropout if options.dropout is None and least_dropout > _dropout_of(config) else options.dropout
+    dropout = options.dropout
+    if dropout is None and least_dropout > _dropout_of(config):
+        dropout = least_dropout
     return _configured(config, config.to_dict(), options.set, kind, dropout, has_stock_pass)
 
 
@@ -138,13 +151,12 @@ def _configured(
     dropout: float | None,
     has_stock_pass: bool,
 ) -> Config:
+    """Returns a config of the same class as `like`, once it has been shown to make a model."""
     known = [*like.to_dict(), *like.attribute_map]
     for key, value in overrides.items():
         if key == "rope_theta" and "rope_parameters" in known:
-            rope = {**like.rope_parameters, **fields.get("rope_parameters", {})}
-            by_layer = all(isinstance(each, dict) for each in rope.values())
-            fields["rope_parameters"] = (
-                {k: x | {key: value} for k, x in rope.items()} if by_layer else rope | {key: value}
+            fields["rope_parameters"] = _with_rope_theta(
+                like.rope_parameters | fields.get("rope_parameters", {}), value
             )
         elif key in known:
             fields[like.attribute_map.get(key, key)] = value
@@ -166,26 +178,32 @@ def _configured(
     return config
 
 
+def _with_rope_theta(rope: dict[str, Any], theta: Any) -> dict[str, Any]:
+    """Returns the rotary parameters with this base. Some configs have a set of them for each type of layer."""
+    if all(isinstance(each, dict) for each in rope.values()):
+        return {layer_type: each | {"rope_theta": theta} for layer_type, each in rope.items()}
+    return rope | {"rope_theta": theta}
+
+
 def has_fast_forward(config: Config) -> bool:
-    """Whether lmkiln has its own forward pass for this model. That one applies dropout itself."""
+    """Tells whether lmkiln has its own forward pass for this model. That one applies dropout itself."""
     if config.model_type not in ("qwen3", "modernbert") or _dropout_of(config) or own_class_of(config):
         return False
     if config.model_type == "qwen3":
-        activation, rope, unusual = config.hidden_act, config.rope_parameters, config.attention_bias
+        activation = config.hidden_act
+        rope = config.rope_parameters
+        has_unsupported_bias = config.attention_bias
     else:
-        activation, rope = config.hidden_activation, config.rope_parameters["full_attention"]
-        unusual = config.norm_bias or config.decoder_bias
+        activation = config.hidden_activation
+        rope = config.rope_parameters["full_attention"]
+        has_unsupported_bias = config.norm_bias or config.decoder_bias
     is_global = set(config.layer_types) == {"full_attention"}
-    return bool(activation == "silu" and rope["rope_type"] == "default" and is_global and not unusual)
+    return bool(activation == "silu" and rope["rope_type"] == "default" and is_global and not has_unsupported_bias)
 
 
 def shape_of(config: Config, kind: ModelKind) -> Shape:
-    mlp = next(
-        filter(
-            None, (getattr(config, name, None) for name in ("intermediate_size", "ffn_dim", "encoder_ffn_dim", "d_ff"))
-        ),
-        None,
-    )
+    """Returns the shape of the model that the config makes, with its parameters counted."""
+    mlp = next((getattr(config, name) for name in _MLP_FIELDS if getattr(config, name, None)), None)
     return Shape(
         arch=own_class_of(config) or config.model_type,
         layers=config.num_hidden_layers,
@@ -202,6 +220,7 @@ def shape_of(config: Config, kind: ModelKind) -> Shape:
 
 
 def _dropout_of(config: Config) -> float:
+    """Returns the highest of the config's dropout rates."""
     if config.model_type == "mpt":  # Its config has the usual fields, but its model reads only this one.
         return float(config.attn_config.attn_pdrop)
     return float(max(getattr(config, name, None) or 0 for name in _DROPOUT_FIELDS))
@@ -217,8 +236,10 @@ def _position_offset(arch: str, pad_id: int | None) -> int:
 
 
 def first_position(config: Config) -> int:
+    """Returns the position id of a text's first token."""
     return _position_offset(config.model_type, getattr(config, "pad_token_id", None))
 
 
 def context_of(config: Config) -> int:
+    """Returns the most tokens that the model takes in a row."""
     return int(getattr(config, "max_position_embeddings", None) or 2048) - first_position(config)

@@ -7,6 +7,8 @@ from lmkiln.data.tokenizers.needs import TokenizerNeeds
 
 @dataclass(frozen=True)
 class ModelKind:
+    """Says how such a model is built, and what it needs of its tokenizer."""
+
     name: str  # It is stored in configs and exports.
     noun: str  # What messages call such a model.
     wanted: str  # What messages ask for when they were given another kind.
@@ -19,6 +21,7 @@ class ModelKind:
     has_new_head: bool = False  # Its output layer is not the vocabulary's, and is added to any other kind of model.
 
     def architectures(self) -> set[str]:
+        """Returns the `model_type` of every stock model of this kind."""
         from transformers.models.auto import modeling_auto
 
         return set(getattr(modeling_auto, self.table)).difference(*(getattr(modeling_auto, x) for x in self.not_in))

@@ -18,23 +18,23 @@ def has_adapters(model: Model) -> bool:
 
 
 def with_adapters(output: Tensor, hidden: Tensor, linears: Sequence[Any]) -> Tensor:
-    """Adds the adapters' part to the joined output of layers that share an input, in two products for them all."""
+    """Adds the adapters' part to the joined output of layers that share an input, in two matmuls for them all."""
     adapted = [linear for linear in linears if hasattr(linear, "lora_A")]
     if not adapted:
         return output
     down = torch.cat([linear.lora_A["default"].weight for linear in adapted])
-    ups = [
-        linear.lora_B["default"].weight * linear.scaling["default"]
-        if hasattr(linear, "lora_A")
-        else down.new_zeros(linear.out_features, 0)
-        for linear in linears
-    ]
+    ups = []
+    for linear in linears:
+        if hasattr(linear, "lora_A"):
+            ups.append(linear.lora_B["default"].weight * linear.scaling["default"])
+        else:
+            ups.append(down.new_zeros(linear.out_features, 0))
     narrow = adapted[0].lora_dropout["default"](hidden) @ down.to(hidden.dtype).T
     return torch.addmm(output, narrow, torch.block_diag(*ups).to(hidden.dtype).T)
 
 
 def add_adapters(model: Model, options: LoraOptions, also_trained: list[nn.Parameter]) -> None:
-    """Freezes all but the adapters and `also_trained`, which are the weights that the base model lacked."""
+    """Adds adapters, and freezes all else but `also_trained`, which are the weights that the base model lacked."""
     peft = import_extra("peft", "lora", "--lora.rank")
     assert options.rank
     settings = peft.LoraConfig(
@@ -43,13 +43,14 @@ def add_adapters(model: Model, options: LoraOptions, also_trained: list[nn.Param
         lora_dropout=options.dropout,
         target_modules=_targets(model, options.targets),
     )
-    with warnings.catch_warnings(action="ignore"):  # Such as that it has noticed GPT-2's transposed weights.
+    with warnings.catch_warnings(action="ignore"):  # It warns that it has noticed GPT-2's transposed weights.
         peft.inject_adapter_in_model(settings, model)
     for parameter in also_trained:
         parameter.requires_grad_()
 
 
 def _targets(model: Model, wanted: list[str] | None) -> list[str]:
+    """Returns the names of the backbone's linear layers that end in one of `wanted`, or of them all."""
     inside = set(model.base_model.modules())
     layers = [
         name
@@ -67,16 +68,20 @@ def _targets(model: Model, wanted: list[str] | None) -> list[str]:
 
 
 @torch.no_grad()
-def merged_weights(model: Model, own: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-    """Under the stock names, leaving the model as it is."""
-    own = own or model.state_dict()
-    weights = {name.replace(".base_layer", ""): x for name, x in own.items() if ".lora_" not in name}
+def merged_weights(model: Model, gathered: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
+    """Returns the weights with the adapters merged in, under the stock names. The model is left as it is.
+
+    peft merges only in place, and undoing that leaves rounding errors in a model that is still being trained. It also
+    reads the live parameters, of which a rank has only a shard under FSDP. `gathered` then has them whole.
+    """
+    state = gathered or model.state_dict()
+    weights = {name.replace(".base_layer", ""): x for name, x in state.items() if ".lora_" not in name}
     for name, module in model.named_modules():
         if hasattr(module, "lora_A"):
-            change = (
-                own[f"{name}.lora_B.default.weight"] @ own[f"{name}.lora_A.default.weight"] * module.scaling["default"]
-            )
-            weights[f"{name}.weight"] = (
-                weights[f"{name}.weight"] + (change.T if module.fan_in_fan_out else change)
-            ).cpu()
+            down = state[f"{name}.lora_A.default.weight"]
+            up = state[f"{name}.lora_B.default.weight"]
+            change = up @ down * module.scaling["default"]
+            if module.fan_in_fan_out:
+                change = change.T
+            weights[f"{name}.weight"] = (weights[f"{name}.weight"] + change).cpu()
     return weights

@@ -23,6 +23,7 @@ def write_model(
     tokenizer.copy_to(folder)
     add_files(folder)
     config = read_json(folder / "config.json")
+    # Sharding gives the model a class of its own, which nobody else could load.
     config["architectures"] = [name.removeprefix("FSDP") for name in config["architectures"]]
     if base := (config.get("rope_parameters") or {}).get("rope_theta"):
         config["rope_theta"] = base  # transformers 4, and runtimes that follow it, otherwise assume 10,000.

@@ -13,7 +13,7 @@ from lmkiln.data.batching.batch import Batch
 from lmkiln.models.builder import Model
 from lmkiln.models.configs import has_fast_forward, own_class_of
 from lmkiln.models.forward.inputs import Inputs, arrays_of
-from lmkiln.models.forward.objective import FastObjective, Objective
+from lmkiln.models.forward.objective import FastObjective, Objective, in_eval_mode
 from lmkiln.models.forward.output_loss import chunk_size, head_loss, linear_loss
 from lmkiln.models.kernels import flash
 from lmkiln.models.kernels.reference import Layout
@@ -21,25 +21,31 @@ from lmkiln.util.errors import InputError
 
 
 def decoder_loss(model: Model, setup: Setup, dropout: float = 0.0) -> Objective:
+    """Returns the fastest objective that suits this decoder."""
     if own_class_of(model.config):
         return OwnModelLoss(model, setup)
-    return Qwen3Loss(model, setup, dropout) if has_fast_forward(model.config) else StockLoss(model, setup)
+    if has_fast_forward(model.config):
+        return Qwen3Loss(model, setup, dropout)
+    return StockLoss(model, setup)
 
 
 class Qwen3Loss(FastObjective):
-    """A faster forward pass over stock Qwen3's own parameters: joined projections and fused kernels."""
+    """Runs a faster forward pass over stock Qwen3's own parameters, with joined projections and fused kernels."""
 
     def __init__(self, model: Model, setup: Setup, dropout: float) -> None:
         super().__init__(model, setup, dropout)
-        self._heads, self._eps = model.config.num_attention_heads, model.config.rms_norm_eps
+        self._heads = model.config.num_attention_heads
+        self._eps = model.config.rms_norm_eps
         self._uses_flash = flash.can_attend(torch.device(setup.device), self.dtype, model.config.head_dim)
 
     def loss(self, inputs: Inputs) -> Tensor:
         backbone = self.model.model
         layout = Layout(inputs, backbone.rotary_emb.inv_freq, causal=True)
-        stream, update = self._drop(backbone.embed_tokens(inputs["input_ids"].flatten()).float()), None
-        if self.is_compiled:  # Or the first layer would need a graph of its own.
-            stream, update = stream.requires_grad_(), torch.zeros_like(stream, dtype=self.dtype, requires_grad=True)
+        stream = self._drop(backbone.embed_tokens(inputs["input_ids"].flatten()).float())
+        update = None
+        if self.is_compiled:  # Otherwise the first layer would need a graph of its own.
+            stream.requires_grad_()
+            update = torch.zeros_like(stream, dtype=self.dtype, requires_grad=True)
         for layer in backbone.layers:
             stream, update = self._run(layer, (layout,), stream, update)
         _, hidden = self.kernels.add_norm(stream, update, backbone.norm.weight, self._eps)
@@ -48,7 +54,7 @@ class Qwen3Loss(FastObjective):
 
     def _layer(self, layer: Any, layout: Layout, stream: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
         stream, qkv = self._before_attention(layer, stream, update)
-        gains = layer.self_attn.q_norm.weight, layer.self_attn.k_norm.weight
+        gains = (layer.self_attn.q_norm.weight, layer.self_attn.k_norm.weight)
         mixed = self.kernels.attention(qkv, gains, layout, self._heads, self._eps)
         return self._after_attention(layer, stream, mixed)
 
@@ -65,18 +71,18 @@ class Qwen3Loss(FastObjective):
 
 
 class StockLoss(Objective):
-    """Any decoder, through its own backbone. Families differ in ways that no config field tells reliably,
-    so some tiny forward passes find out how this one makes its logits and keeps documents apart."""
+    """Runs any decoder through its own backbone.
+
+    Families differ in ways that no config field tells reliably, so some tiny forward passes find out how this one
+    makes its logits and keeps documents apart.
+    """
 
     def __init__(self, model: Model, setup: Setup) -> None:
         super().__init__(model, setup)
-        was_training = model.training
-        model.eval()
-        with torch.no_grad():
+        with in_eval_mode(model):
             self._head = self._find_head()
             self._needs_mask = self._documents_leak()
             self._uses_flash = self._try_flash()
-        model.train(was_training)
 
     def loss(self, inputs: Inputs) -> Tensor:
         model = self.model
@@ -93,16 +99,18 @@ class StockLoss(Objective):
         return hidden
 
     def _packing(self, inputs: Inputs, with_mask: bool) -> dict[str, Tensor]:
+        """Returns the model's arguments that keep a row's documents apart: restarted positions, and perhaps a mask."""
         if not inputs.batch.is_packed:
             return {}
         starts = inputs["starts"]
         columns = torch.arange(starts.shape[1], device=starts.device)
         if not with_mask:
             return {"position_ids": columns - starts}
-        hidden = (columns > columns[:, None]) | (columns < starts[:, :, None])
-        return {"position_ids": columns - starts, "attention_mask": hidden[:, None] * -1e9}
+        is_unseen = (columns > columns[:, None]) | (columns < starts[:, :, None])
+        return {"position_ids": columns - starts, "attention_mask": is_unseen[:, None] * -1e9}
 
     def _flash_packing(self, inputs: Inputs) -> dict[str, Tensor]:
+        """Returns the model's arguments that keep a row's documents apart under the flash kernel."""
         starts = inputs["starts"]
         return {
             "position_ids": torch.arange(starts.shape[1], device=starts.device) - starts,
@@ -112,7 +120,7 @@ class StockLoss(Objective):
         }
 
     def _try_flash(self) -> bool:
-        """Whether the model now attends with the flash kernel, which needs no [length, length] mask."""
+        """Switches to the flash kernel, which needs no mask, if that gives the same outputs. Tells whether it did."""
         model = self.model
         if self._needs_mask or not flash.suits(model, torch.device(self.setup.device), self.dtype):
             return False
@@ -129,9 +137,11 @@ class StockLoss(Objective):
         return False
 
     def _find_head(self) -> Callable[[Tensor], Tensor] | None:
-        """None for a plain matrix, which has the faster loss."""
-        model, ids = self.model, torch.arange(1, 3, device=self.model.device)[None]
-        linear, config = model.get_output_embeddings(), model.config
+        """Returns the function from hidden states to logits, or None for a plain matrix, which has the faster loss."""
+        model = self.model
+        config = model.config
+        ids = torch.arange(1, 3, device=model.device)[None]
+        linear = model.get_output_embeddings()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         cap = getattr(config, "final_logit_softcapping", None)
 
@@ -144,7 +154,7 @@ class StockLoss(Objective):
         return head if cap or scale != 1 or linear.bias is not None else None
 
     def _documents_leak(self) -> bool:
-        """Whether restarted positions alone fail to separate documents, so that a mask is needed."""
+        """Tells whether restarted positions alone fail to separate documents, so that a mask is needed."""
         ids = np.array([[1, 3], [2, 3]])
         inputs = self.inputs(Batch(ids, ids, np.array([[0, 1], [0, 1]])))
         for with_mask in (False, True):
@@ -158,7 +168,7 @@ class StockLoss(Objective):
 
 
 class OwnModelLoss(StockLoss):
-    """A user's class can do anything in its forward pass, so all of that runs, and its logits are taken as they are."""
+    """Runs the whole forward pass of a user's class, which can do anything, and takes its logits as they are."""
 
     def _hidden(self, input_ids: Tensor, **packing: Tensor) -> Tensor:
         logits: Tensor = self.model(input_ids=input_ids, use_cache=False, **packing).logits

@@ -13,7 +13,7 @@ from lmkiln.data.batching.batch import NO_TARGET, Batch
 from lmkiln.models.builder import Model
 from lmkiln.models.configs import first_position, has_fast_forward, own_class_of
 from lmkiln.models.forward.inputs import Inputs
-from lmkiln.models.forward.objective import FastObjective, Objective
+from lmkiln.models.forward.objective import FastObjective, Objective, in_eval_mode
 from lmkiln.models.forward.output_loss import linear_loss
 from lmkiln.models.kernels import flash
 from lmkiln.models.kernels.reference import Layout
@@ -22,18 +22,24 @@ from lmkiln.util.errors import InputError
 
 
 def encoder_loss(model: Model, setup: Setup, dropout: float = 0.0) -> "MaskedObjective":
-    is_fast = has_fast_forward(model.config) and not has_adapters(model)
-    return ModernBertLoss(model, setup, dropout) if is_fast else StockMaskedLoss(model, setup)
+    """Returns the fastest objective that suits this encoder."""
+    if has_fast_forward(model.config) and not has_adapters(model):
+        return ModernBertLoss(model, setup, dropout)
+    return StockMaskedLoss(model, setup)
 
 
 class MaskedObjective(Objective):
+    """Gives the logits at the masked positions too."""
+
     def logits(self, batch: Batch) -> Tensor:
-        """One row for each target."""
+        """Returns a row of logits for each target."""
         return self._logits(self.inputs(batch))
 
     def eval_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Returns the loss, and for each target whether it was the likeliest token."""
         inputs = self.inputs(batch)
-        logits, targets = self._logits(inputs).float(), inputs["targets"]
+        logits = self._logits(inputs).float()
+        targets = inputs["targets"]
         return F.cross_entropy(logits, targets, reduction="sum"), logits.argmax(1) == targets
 
     def _logits(self, inputs: Inputs) -> Tensor:
@@ -41,11 +47,15 @@ class MaskedObjective(Objective):
 
 
 class ModernBertLoss(FastObjective, MaskedObjective):
-    """With fused kernels. After the last layer's attention, it drops the positions that have no target."""
+    """Runs a faster forward pass over stock ModernBERT's own parameters, with fused kernels.
+
+    After the last layer's attention, it leaves out the positions that have no target.
+    """
 
     def __init__(self, model: Model, setup: Setup, dropout: float) -> None:
         super().__init__(model, setup, dropout)
-        self._heads, self._eps = model.config.num_attention_heads, model.config.norm_eps
+        self._heads = model.config.num_attention_heads
+        self._eps = model.config.norm_eps
         head_size = model.config.hidden_size // self._heads
         self._uses_flash = flash.can_attend(torch.device(setup.device), self.dtype, head_size)
 
@@ -56,10 +66,13 @@ class ModernBertLoss(FastObjective, MaskedObjective):
         return self._project(self._hidden(inputs), self.model.decoder)
 
     def _hidden(self, inputs: Inputs) -> Tensor:
-        backbone, head = self.model.model, self.model.head
+        """Returns the output layer's input for each target."""
+        backbone = self.model.model
+        head = self.model.head
         layout = Layout(inputs, backbone.rotary_emb.full_attention_inv_freq, causal=False)
         embedded = backbone.embeddings.tok_embeddings(inputs["input_ids"].flatten())
-        stream, update = self._drop(self._layer_norm(backbone.embeddings.norm, embedded)), None
+        stream = self._drop(self._layer_norm(backbone.embeddings.norm, embedded))
+        update = None
         for layer in backbone.layers:
             kept = inputs["positions"] if layer is backbone.layers[-1] else None
             stream, update = self._run(layer, (layout, kept), stream, update)
@@ -76,7 +89,8 @@ class ModernBertLoss(FastObjective, MaskedObjective):
             stream, qkv = self._before_attention(layer, stream, update)
         mixed = self.kernels.attention(qkv, (None, None), layout, self._heads, self._eps)
         if kept is not None:
-            stream, mixed = stream.index_select(0, kept), mixed.index_select(0, kept)
+            stream = stream.index_select(0, kept)
+            mixed = mixed.index_select(0, kept)
         return self._after_attention(layer, stream, mixed)
 
     def _before_attention(self, layer: Any, stream: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
@@ -91,14 +105,12 @@ class ModernBertLoss(FastObjective, MaskedObjective):
 
 
 class StockMaskedLoss(MaskedObjective):
-    """Any encoder, through its own forward pass."""
+    """Runs any encoder through its own forward pass."""
 
     def __init__(self, model: Model, setup: Setup) -> None:
         super().__init__(model, setup)
-        was_training = model.training
-        model.eval()
-        self._can_pack = self._packing_is_exact()
-        model.train(was_training)
+        with in_eval_mode(model):
+            self._can_pack = self._packing_is_exact()
 
     def loss(self, inputs: Inputs) -> Tensor:
         return F.cross_entropy(self._logits(inputs).float(), inputs["targets"], reduction="sum")
@@ -114,6 +126,7 @@ class StockMaskedLoss(MaskedObjective):
         return self._stock_logits(inputs, self._packing(inputs))
 
     def _stock_logits(self, inputs: Inputs, named: dict[str, Any]) -> Tensor:
+        """Calls the model with these further arguments. A hook keeps all but the targets from a stock model's head."""
         positions = inputs["positions"]
 
         def keep_targets(_module: Any, _inputs: Any, output: Any) -> None:
@@ -128,7 +141,9 @@ class StockMaskedLoss(MaskedObjective):
         return logits
 
     def _packing(self, inputs: Inputs) -> dict[str, Any]:
-        config, starts = self.model.config, inputs["starts"]
+        """Returns the model's arguments that keep a row's documents apart."""
+        config = self.model.config
+        starts = inputs["starts"]
         columns = torch.arange(starts.shape[1], device=starts.device)
         apart = (starts[:, None] != starts[:, :, None])[:, None]
         mask: Any = apart * -1e9
@@ -137,10 +152,12 @@ class StockMaskedLoss(MaskedObjective):
             mask = {"full_attention": mask, "sliding_attention": (apart | far) * -1e9}
         return {"attention_mask": mask, "position_ids": columns - starts + first_position(config)}
 
-    @torch.no_grad()
     def _packing_is_exact(self) -> bool:
-        ids, labels = np.array([[5, 6, 7, 8]]), np.array([[NO_TARGET, NO_TARGET, 0, 0]])
-        packed, dtype = self.inputs(Batch(ids, labels, np.array([[0, 0, 2, 2]]))), self.dtype
+        """Tells whether the second document of a packed row gets the logits that it would get alone."""
+        ids = np.array([[5, 6, 7, 8]])
+        labels = np.array([[NO_TARGET, NO_TARGET, 0, 0]])
+        packed = self.inputs(Batch(ids, labels, np.array([[0, 0, 2, 2]])))
+        dtype = self.dtype
         self.dtype = torch.float32
         try:
             with suppress(RuntimeError, TypeError, ValueError, IndexError):

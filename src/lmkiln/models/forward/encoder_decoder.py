@@ -12,38 +12,42 @@ from lmkiln.data.batching.batch import NO_TARGET
 from lmkiln.models.builder import Model
 from lmkiln.models.configs import own_class_of
 from lmkiln.models.forward.inputs import Inputs
-from lmkiln.models.forward.objective import FastObjective, Objective
+from lmkiln.models.forward.objective import FastObjective, Objective, in_eval_mode
 from lmkiln.models.forward.output_loss import linear_loss
 from lmkiln.models.lora import has_adapters
 
 
 def seq2seq_loss(model: Model, setup: Setup, smoothing: float = 0.0) -> Objective:
+    """Returns the fastest objective that suits this encoder-decoder."""
+    if _is_plain_mbart(model):
+        return MBartLoss(model, setup, smoothing)
+    return StockSeq2SeqLoss(model, setup, smoothing)
+
+
+def _is_plain_mbart(model: Model) -> bool:
+    """Tells whether the model is an mBART that uses nothing that `MBartLoss` leaves out."""
     config = model.config
-    is_fast = (
-        config.model_type == "mbart"
-        and not own_class_of(config)
-        and not (
-            config.attention_dropout
-            or config.activation_dropout
-            or config.encoder_layerdrop
-            or config.decoder_layerdrop
-        )
-        and not (has_adapters(model) or model.final_logits_bias.any())
-    )
-    return MBartLoss(model, setup, smoothing) if is_fast else StockSeq2SeqLoss(model, setup, smoothing)
+    if config.model_type != "mbart" or own_class_of(config):
+        return False
+    if config.attention_dropout or config.activation_dropout or config.encoder_layerdrop or config.decoder_layerdrop:
+        return False
+    return not (has_adapters(model) or model.final_logits_bias.any())
 
 
 class MBartLoss(FastObjective):
-    """A faster forward pass over stock mBART's own parameters: joined projections, and fused kernels."""
+    """Runs a faster forward pass over stock mBART's own parameters, with joined projections and fused kernels."""
 
     _parts = ("_before_attention", "_between_attentions", "_after_attention")
 
     def __init__(self, model: Model, setup: Setup, smoothing: float) -> None:
         super().__init__(model, setup, model.config.dropout)
-        self._smoothing, self._activation = smoothing, model.model.encoder.layers[0].activation_fn.forward
+        self._smoothing = smoothing
+        self._activation = model.model.encoder.layers[0].activation_fn.forward
 
     def loss(self, inputs: Inputs) -> Tensor:
-        encoder, decoder, real = self.model.model.encoder, self.model.model.decoder, inputs["attention_mask"] > 0
+        encoder = self.model.model.encoder
+        decoder = self.model.model.decoder
+        real = inputs["attention_mask"] > 0
         stream = self._embed(encoder, inputs["input_ids"])
         for layer in encoder.layers:
             stream = self._run(layer, (real, None), stream, None)
@@ -62,7 +66,11 @@ class MBartLoss(FastObjective):
         return self._drop(self._layer_norm(side.layernorm_embedding, embedded))
 
     def _layer(self, layer: Any, real: Tensor, kept: Tensor | None, stream: Tensor, memory: Tensor | None) -> Tensor:
-        """`real` marks the source's tokens. Only a decoder's layer has `memory`, the encoder's output."""
+        """Runs a layer of either side.
+
+        `real` marks the source's tokens, and `kept` lists the only positions that need an output. Only a decoder's
+        layer has `memory`, the encoder's output.
+        """
 
         def attend(own: Tensor, other: Tensor | None, causal: bool) -> Tensor:
             own = own.unflatten(0, (len(real), -1))
@@ -78,7 +86,8 @@ class MBartLoss(FastObjective):
             stream, query, keys_and_values = self._between_attentions(layer, stream, mixed, memory)
             mixed = attend(query, keys_and_values, causal=False)
         if kept is not None:
-            stream, mixed = stream.index_select(0, kept), mixed.index_select(0, kept)
+            stream = stream.index_select(0, kept)
+            mixed = mixed.index_select(0, kept)
         return self._after_attention(attention, layer.final_layer_norm, layer.fc1, layer.fc2, stream, mixed)
 
     # These are given modules and not layers, so that the encoder and the decoder share what is compiled.
@@ -88,7 +97,8 @@ class MBartLoss(FastObjective):
         return self._project(hidden, attention.q_proj, attention.k_proj, attention.v_proj)
 
     def _between_attentions(self, layer: Any, stream: Tensor, mixed: Tensor, memory: Tensor) -> tuple[Tensor, ...]:
-        stream, cross = stream + self._drop(self._project(mixed, layer.self_attn.out_proj)), layer.encoder_attn
+        cross = layer.encoder_attn
+        stream = stream + self._drop(self._project(mixed, layer.self_attn.out_proj))
         hidden = self._layer_norm(layer.encoder_attn_layer_norm, stream).to(self.dtype)
         return stream, self._project(hidden, cross.q_proj), self._project(memory, cross.k_proj, cross.v_proj)
 
@@ -99,16 +109,17 @@ class MBartLoss(FastObjective):
 
 
 class StockSeq2SeqLoss(Objective):
-    """Any encoder-decoder, through its own forward pass. Where its logits are plainly the output layer's product,
-    that is taken out of the pass and done in chunks."""
+    """Runs any encoder-decoder through its own forward pass.
+
+    Where its logits are plainly a matmul with the output layer, that is taken out of the pass and done in chunks.
+    """
 
     def __init__(self, model: Model, setup: Setup, smoothing: float) -> None:
         super().__init__(model, setup)
-        self._smoothing, self._output = smoothing, model.get_output_embeddings()
-        was_training = model.training
-        model.eval()
-        self._is_plain = not own_class_of(model.config) and self._logits_are_plain()
-        model.train(was_training)
+        self._smoothing = smoothing
+        self._output = model.get_output_embeddings()
+        with in_eval_mode(model):
+            self._is_plain = not own_class_of(model.config) and self._logits_are_plain()
 
     def loss(self, inputs: Inputs) -> Tensor:
         named = {"input_ids": inputs["input_ids"], **inputs.extra}
@@ -124,6 +135,7 @@ class StockSeq2SeqLoss(Objective):
         return linear_loss(hidden, self._output.weight, inputs["targets"], self.kernels, smoothing)
 
     def _hidden(self, inputs: dict[str, Tensor]) -> Tensor:
+        """Returns the output layer's input. A hook takes that, and gives the layer no positions in its place."""
         seen: list[Tensor] = []
 
         def divert(_module: Any, arguments: tuple[Tensor]) -> tuple[Tensor]:
@@ -134,8 +146,8 @@ class StockSeq2SeqLoss(Objective):
             self.model(**inputs, use_cache=False)
         return seen[0]
 
-    @torch.no_grad()
     def _logits_are_plain(self) -> bool:
+        """Tells whether the logits are the hidden states times the output layer's matrix, with no bias or scale."""
         ids = torch.arange(3, 6, device=self.model.device)[None]
         inputs = {"input_ids": ids, "decoder_input_ids": ids}
         with suppress(RuntimeError, AttributeError, IndexError):

@@ -1,6 +1,10 @@
-"""A batch as tensors on the model's device. All that depends on its content is worked out on the CPU first, so a
-forward pass never has to ask the device a question, and can be recorded and replayed."""
+"""A batch as tensors on the model's device.
 
+All that depends on its content is worked out on the CPU first, so a forward pass never has to wait for a value from the
+device, and can be recorded as a CUDA graph.
+"""
+
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +15,13 @@ from lmkiln.data.batching.batch import NO_TARGET, Batch
 from lmkiln.devices.xla import split_rows
 
 Arrays = dict[str, np.ndarray]
-_FEWEST_BOUNDARIES = 64
+_FEWEST_BOUNDARIES = 64  # Batches with fewer documents share one CUDA graph.
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """Holds the tensors for the arrays that `arrays_of` gives, by the same names."""
+
     batch: Batch
     tensors: dict[str, Tensor]
 
@@ -32,7 +38,7 @@ class Inputs:
 
 
 def arrays_of(batch: Batch, with_boundaries: bool = False, rounded: bool = False) -> Arrays:
-    """The batch's own arrays, and these:
+    """Returns the batch's own arrays, and these:
 
     - `positions` and `targets`: where in the flattened batch there is a target, and which it is.
     - `boundaries`: where in it each document starts, and then its end.
@@ -53,7 +59,7 @@ def arrays_of(batch: Batch, with_boundaries: bool = False, rounded: bool = False
 
 
 def staged(array: np.ndarray, device: torch.device) -> Tensor:
-    """Ready to be copied to the device. From ordinary memory, a copy would wait for the GPU."""
+    """Returns a tensor to copy to the device. For a GPU it is pinned, or else the copy would wait for the GPU."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
@@ -64,9 +70,11 @@ def _to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def _round_up(count: int, most: int) -> int:
-    """By an eighth at most, or to a multiple of 64. Where most positions have a target, one size serves for all."""
+    """Rounds a count of targets up by an eighth at most, or to a multiple of 64, so that there are few sizes."""
+    if count > 0.6 * most:  # Where most positions have a target, one size serves for all.
+        return most
     step = max(64, 2 ** count.bit_length() // 16)
-    return most if count > 0.6 * most else min(most, max(1, -(-count // step)) * step)
+    return min(most, max(1, math.ceil(count / step)) * step)
 
 
 def _extended(array: np.ndarray, count: int, filler: int) -> np.ndarray:

@@ -26,14 +26,16 @@ from lmkiln.util.events import Reporter
 
 
 class Objective(nn.Module):
-    """Called with a batch, gives the loss summed over its targets."""
+    """Wraps a model. Calling it with a batch returns the loss, summed over the batch's targets."""
 
     # Attention with a mask compiles anew when a length is no longer a multiple of this.
     length_multiple = 8
 
     def __init__(self, model: Model, setup: Setup) -> None:
         super().__init__()
-        self.model, self.setup, self.dtype = model, setup, DTYPES[setup.precision]
+        self.model = model
+        self.setup = setup
+        self.dtype = DTYPES[setup.precision]
         self.kernels = TorchKernels(setup.precision)
         self.kernels.matmuls.install(model)
         self.is_compiled = False
@@ -44,13 +46,15 @@ class Objective(nn.Module):
         return self.loss(self.inputs(batch))
 
     def loss(self, inputs: Inputs) -> Tensor:
+        """Returns the summed loss of a batch that is already on the device."""
         raise NotImplementedError
 
     def eval_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The loss, and whatever else the task's metrics need: a value or a row for each target."""
+        """Returns the loss, and whatever else the task's metrics need: a value or a row for each target."""
         return self(batch), torch.empty(0)
 
     def arrays(self, batch: Batch, rounded: bool = False) -> Arrays:
+        """Returns the arrays that `loss` needs for this batch."""
         return arrays_of(batch, self._uses_flash, rounded)
 
     def inputs(self, batch: Batch) -> Inputs:
@@ -58,13 +62,13 @@ class Objective(nn.Module):
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether a pass does the same work for all inputs of the same shapes. A user's own code may not."""
+        """Tells whether a pass does the same work for all inputs of the same shapes. A user's own code may not."""
         config = self.model.config
         skips_layers = any(value for name, value in vars(config).items() if name.endswith("layerdrop"))
         return not (own_class_of(config) or skips_layers)
 
     def compile_layers(self) -> None:
-        """The layers are alike, so they share what is compiled."""
+        """Compiles the layers and the kernels. The layers are alike, so they share one graph."""
         self._take_over_layers()
         self._forwards = {kind: compiled(forward) for kind, forward in self._forwards.items()}
         self._compile_kernels()
@@ -78,11 +82,13 @@ class Objective(nn.Module):
         self.is_compiled = True
 
     def _take_over_layers(self) -> None:
+        """Sends each stock layer's calls through `_run_stock`."""
         for layer in layers_of(self.model):
             self._forwards[type(layer)] = type(layer).forward
             layer.forward = partial(self._run_stock, layer)
 
     def _run_stock(self, layer: nn.Module, /, *arguments: Any, **named: Any) -> Any:
+        """Runs a stock layer, which in training may be compiled or checkpointed."""
         if not torch.is_grad_enabled():
             return type(layer).forward(layer, *arguments, **named)
         if self.is_compiled and arguments and isinstance(arguments[0], Tensor) and arguments[0].is_floating_point():
@@ -94,6 +100,7 @@ class Objective(nn.Module):
 
     @contextmanager
     def _stock_pass(self) -> Iterator[None]:
+        """Sets up autocast and activation checkpointing, for a block that calls the stock model."""
         if self.setup.recompute_activations and not self._forwards:
             self._take_over_layers()
         config = self.model.config
@@ -108,14 +115,17 @@ class Objective(nn.Module):
                 config.use_cache = True
 
     def _with_targets(self, hidden: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """Of flat hidden states, those worth the output layer's cost, with their targets."""
+        """Returns the flat hidden states that have a target, and those targets. If nearly all have, it returns all."""
         if 0 < len(inputs["positions"]) < 0.9 * len(hidden):
             return hidden.index_select(0, inputs["positions"]), inputs["targets"]
         return hidden, inputs["labels"].flatten()
 
 
 class FastObjective(Objective):
-    """Our own forward pass over a stock model's parameters. Dropout is on the embedding and each block's output.
+    """Runs lmkiln's own forward pass over a stock model's parameters.
+
+    Dropout is on the embedding and on each block's output. `stream` is the residual stream, in fp32. `update` is a
+    block's output that has yet to be added to it, which the next norm's kernel does.
 
     A layer is attention between parts that treat each token alike. Those take flat tensors, [tokens, features],
     so each compiles once, whatever the rows and their length.
@@ -123,7 +133,7 @@ class FastObjective(Objective):
 
     length_multiple = 1
     _layer: Callable[..., Any]
-    _parts: Sequence[str] = ("_before_attention", "_after_attention")
+    _parts: Sequence[str] = ("_before_attention", "_after_attention")  # The methods that are compiled.
 
     def __init__(self, model: Model, setup: Setup, dropout: float) -> None:
         super().__init__(model, setup)
@@ -137,6 +147,7 @@ class FastObjective(Objective):
         self._compile_kernels()
 
     def _run(self, module: nn.Module, settings: Sequence[Any], *inputs: Tensor | None) -> Any:
+        """Runs `_layer` on one of the model's layers, with any FSDP gathering and activation checkpointing."""
         layer: Callable[..., Any] = partial(self._layer, module, *settings)
         if with_whole_weights := getattr(module, "with_whole_weights", None):
             layer = partial(with_whole_weights, layer)
@@ -145,6 +156,8 @@ class FastObjective(Objective):
         return layer(*inputs)
 
     def _project(self, hidden: Tensor, *linears: nn.Linear) -> Tensor:
+        """Applies linear layers that share an input in one matmul, and returns their outputs side by side."""
+
         def joined(tensors: Sequence[Tensor]) -> Tensor:
             return (torch.cat([*tensors]) if len(tensors) > 1 else tensors[0]).to(self.dtype)
 
@@ -155,11 +168,12 @@ class FastObjective(Objective):
         return lora.with_adapters(output, hidden, linears)
 
     def _layer_norm(self, norm: nn.LayerNorm, x: Tensor) -> Tensor:
-        """In fp32, even where FSDP has gathered the weights in half precision."""
+        """Applies the norm in fp32, even where FSDP has gathered the weights in half precision."""
         bias = None if norm.bias is None else norm.bias.float()
         return F.layer_norm(x.float(), norm.normalized_shape, norm.weight.float(), bias, norm.eps)
 
     def _drop(self, x: Tensor) -> Tensor:
+        """Applies dropout. On a CPU in eager mode, its rate is rounded to a multiple of 1/256."""
         if not (self.training and self._dropout):
             return x
         if self.is_compiled or not x.is_cpu or x.numel() % 8:
@@ -170,9 +184,21 @@ class FastObjective(Objective):
         return x * (draws >= dropped).to(x.dtype).mul_(256 / (256 - dropped))
 
 
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Turns off dropout and gradients inside the block, for the tiny passes that find out how a model behaves."""
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
 @torch.no_grad()
 def eval_step(objective: Objective, reporter: Reporter, batch: Batch) -> tuple[float, np.ndarray]:
-    """`Objective.assess`, in micro-batches."""
+    """Runs the objective's `eval_step` in micro-batches, and returns the summed loss and the joined outputs."""
     objective.eval()
     results = []
     for part in batch.split(objective.setup.micro_batch_tokens):

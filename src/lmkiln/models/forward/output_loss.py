@@ -15,7 +15,10 @@ _ALIGNMENT = 64
 
 
 def chunk_size(vocabulary: int, device: torch.device) -> int:
-    """Positions in a chunk. A CPU wants the logits to stay in cache; a GPU wants few, large launches."""
+    """Returns how many positions a chunk has.
+
+    The sizes are estimates: a CPU wants the logits, 4 MB here, to stay in cache, and a GPU wants few, large launches.
+    """
     if device.type == "cpu":
         return max(256, 2**20 // vocabulary)
     if device.type == "xla":  # Its cores share the positions, so a chunk would be the work of only some.
@@ -24,7 +27,10 @@ def chunk_size(vocabulary: int, device: torch.device) -> int:
 
 
 def padding_rows(vocabulary: int, device: torch.device) -> int:
-    """Tensor cores multiply several times as fast when every side is a multiple of 64."""
+    """Returns how many rows of zeros to add to the output layer's matrix.
+
+    Tensor cores multiply several times as fast when every side is a multiple of 64.
+    """
     return -vocabulary % _ALIGNMENT if device.type == "cuda" else 0
 
 
@@ -40,33 +46,42 @@ class _LinearLoss(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, kernels: TorchKernels, smoothing: float
     ) -> Tensor:
-        matrix, chunk = _output_matrix(weight, hidden.dtype), chunk_size(len(weight), hidden.device)
-        multiply, padding = kernels.matmuls.multiply, len(matrix) - len(weight)
-        d_hidden, d_weight, losses = torch.empty_like(hidden), None, []
+        matrix = _output_matrix(weight, hidden.dtype)
+        chunk = chunk_size(len(weight), hidden.device)
+        padding = len(matrix) - len(weight)
+        multiply = kernels.matmuls.multiply
+        d_hidden = torch.empty_like(hidden)
+        d_weight = None
+        losses = []
         for part, wanted, d_part in zip(*(x.split(chunk) for x in (hidden, targets, d_hidden)), strict=True):
             loss, d_logits = kernels.cross_entropy(multiply(part, matrix.T), wanted, smoothing, padding)
             losses.append(loss)
             multiply(d_logits, matrix, out=d_part)
             if ctx.needs_input_grad[1]:
-                d_weight = _add_product(d_weight, d_logits.T, part, kernels)
+                d_weight = _add_matmul(d_weight, d_logits.T, part, kernels)
         ctx.save_for_backward(d_hidden)
-        # Often the model's largest tensor, so it is scaled in place and handed over.
+        # This is often the model's largest tensor, so it is scaled in place and handed over.
         ctx.d_weight = d_weight[: len(weight)] if d_weight is not None and padding else d_weight
         return torch.cat(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        d_weight, ctx.d_weight = ctx.d_weight, None
-        return ctx.saved_tensors[0] * scale, None if d_weight is None else d_weight.mul_(scale), None, None, None
+        d_hidden = ctx.saved_tensors[0] * scale
+        d_weight = ctx.d_weight
+        ctx.d_weight = None
+        if d_weight is not None:
+            d_weight.mul_(scale)
+        return d_hidden, d_weight, None, None, None
 
 
-def _add_product(total: Tensor | None, a: Tensor, b: Tensor, kernels: TorchKernels) -> Tensor:
-    """`total + a @ b` in fp32. A sum over thousands of positions can be too large for fp16."""
+def _add_matmul(total: Tensor | None, a: Tensor, b: Tensor, kernels: TorchKernels) -> Tensor:
+    """Returns `total + a @ b` in fp32. A sum over thousands of positions can be too large for fp16."""
     if a.is_cuda and a.dtype != torch.float32:
         product = torch.mm(a, b, out_dtype=torch.float32)
         return product if total is None else total.add_(product)
     if a.dtype == torch.float16:
-        a, b = a.float(), b.float()
+        a = a.float()
+        b = b.float()
     if total is None:
         return kernels.matmuls.multiply(a, b).float()
     if a.dtype == torch.float32:
@@ -77,11 +92,12 @@ def _add_product(total: Tensor | None, a: Tensor, b: Tensor, kernels: TorchKerne
 def linear_loss(
     hidden: Tensor, weight: Tensor, targets: Tensor, kernels: TorchKernels, smoothing: float = 0.0
 ) -> Tensor:
-    """The summed cross-entropy of `hidden @ weight.T`, with the product in the precision of `hidden`."""
+    """Returns the summed cross-entropy of `hidden @ weight.T`, with the matmul in the precision of `hidden`."""
     if torch.is_grad_enabled():
         loss: Tensor = apply(_LinearLoss, hidden, weight, targets, kernels, smoothing)
         return loss
-    matrix, chunk = _output_matrix(weight, hidden.dtype), chunk_size(len(weight), hidden.device)
+    matrix = _output_matrix(weight, hidden.dtype)
+    chunk = chunk_size(len(weight), hidden.device)
     losses = [
         kernels.cross_entropy(part @ matrix.T, wanted, smoothing, len(matrix) - len(weight))[0]
         for part, wanted in zip(hidden.split(chunk), targets.split(chunk), strict=True)
@@ -90,7 +106,10 @@ def linear_loss(
 
 
 def head_loss(hidden: Tensor, head: Callable[[Tensor], Tensor], targets: Tensor, chunk: int) -> Tensor:
-    """The same through any output layer, such as one with a bias or a cap. Backward recomputes each chunk."""
+    """Returns the summed cross-entropy through any output layer, such as one with a bias or a cap.
+
+    The backward pass recomputes each chunk's logits.
+    """
 
     def part_loss(part: Tensor, wanted: Tensor) -> Tensor:
         return F.cross_entropy(head(part).float(), wanted, ignore_index=NO_TARGET, reduction="sum")

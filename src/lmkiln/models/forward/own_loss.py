@@ -1,4 +1,4 @@
-"""Losses that go through a user's own code: a task's `loss`, or a model's whole forward pass."""
+"""The loss of a user's own task."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,11 +17,14 @@ from lmkiln.util.errors import InputError
 
 
 def cross_entropy(model: Model, batch: Any) -> Tensor:
+    """Returns the summed cross-entropy of the model's logits against the labels. It is a task's default loss."""
     logits = model(input_ids=batch.input_ids, **batch.extra).logits
     return F.cross_entropy(logits.flatten(0, -2).float(), batch.labels.flatten(), reduction="sum")
 
 
 class OwnLoss(Objective):
+    """Calls a task's `loss` with a batch of tensors, and checks what it returns."""
+
     def __init__(self, model: Model, setup: Setup, loss: Callable[[Model, Any], Any]) -> None:
         super().__init__(model, setup)
         self._loss = loss
@@ -41,7 +44,10 @@ class OwnLoss(Objective):
         tensors["extra"] = inputs.extra
         with self._stock_pass():
             returned = self._loss(self.model, replace(inputs.batch, **tensors))
-        loss, outputs = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
+        loss = returned
+        outputs = None
+        if isinstance(returned, tuple) and len(returned) == 2:
+            loss, outputs = returned
         if not isinstance(loss, Tensor) or loss.ndim or (torch.is_grad_enabled() and not loss.requires_grad):
             raise InputError("A task's loss must return one number, as a tensor that depends on the model's weights.")
         if outputs is None:

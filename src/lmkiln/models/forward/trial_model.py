@@ -24,6 +24,8 @@ MakeObjective = Callable[[Model, Setup], Objective]
 
 @dataclass(frozen=True)
 class TrialModel:
+    """Describes a tiny model, a batch for it, and the two objectives that must agree on that batch."""
+
     kind: ModelKind
     shape: Shape
     batch: Batch
@@ -34,7 +36,8 @@ class TrialModel:
     def build(self) -> Model:
         model = new_model(new_config(self.shape, None, {}, self.kind), tuned=False, seed=0, kind=self.kind)
         for parameter in model.parameters():  # This makes them large enough for every layer to matter to the loss.
-            parameter.mul_(5 if parameter.ndim == 2 else 1)
+            if parameter.ndim == 2:
+                parameter.mul_(5)
         return model
 
 

@@ -1,4 +1,4 @@
-"""The one decoder: a continuation for each prompt, whatever else is in its batch."""
+"""Continues prompts with a decoder. A continuation doesn't depend on what else is in its batch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,13 +14,16 @@ from lmkiln.models.builder import Model
 from lmkiln.models.configs import context_of, own_class_of
 
 OnToken = Callable[[int], None] | None  # For a single prompt, called with each new token.
-_USUAL_BEAMS = 8
+_USUAL_BEAMS = 8  # The default batch sizes leave memory for this many.
+_DEFAULT_NEW_TOKENS = 100
 
 
 class Decoder(Protocol):
+    """What generating needs of a model, which is a stock one or an export."""
+
     tokenizer: TextTokenizer
     context: int
-    stops: set[int]
+    stops: set[int]  # The ids that end a text.
     chats: bool  # Whether any chat template is meant for it.
 
     def seed(self, seed: int) -> None: ...
@@ -28,10 +31,20 @@ class Decoder(Protocol):
     def extend(
         self, windows: list[list[int]], count: int, options: GenerateOptions, on_token: OnToken
     ) -> list[list[int]]:
-        """Up to `count` new ids for each."""
+        """Returns up to `count` new ids for each window, which is the part of a text that the model sees."""
 
 
-class _Watcher(StoppingCriteria):
+def search_of(options: GenerateOptions) -> tuple[int, bool]:
+    """Returns the number of beams that a decoder uses, and whether it samples."""
+    if options.greedy:
+        return 1, False
+    beams = options.beams or 1
+    return beams, options.temperature > 0 and beams == 1
+
+
+class _TokenCallback(StoppingCriteria):
+    """Passes on each new token, and never stops a text."""
+
     def __init__(self, on_token: Callable[[int], None]) -> None:
         self._on_token = on_token
 
@@ -56,12 +69,16 @@ def only_settings(model: Model, config: GenerationConfig) -> Iterator[None]:
 
 
 class StockDecoder:
+    """Generates with transformers' `generate`."""
+
     def __init__(self, model: Model, tokenizer: TextTokenizer) -> None:
-        self._model, self.tokenizer, self.context = model, tokenizer, context_of(model.config)
-        own = model.generation_config.eos_token_id
-        self.stops = {
-            each for each in (tokenizer.end_id, *(own if isinstance(own, list) else [own])) if each is not None
-        }
+        self._model = model
+        self.tokenizer = tokenizer
+        self.context = context_of(model.config)
+        own_stops = model.generation_config.eos_token_id
+        if not isinstance(own_stops, list):
+            own_stops = [own_stops]
+        self.stops = {each for each in (tokenizer.end_id, *own_stops) if each is not None}
         self.chats: bool = getattr(model.config, "lmkiln_chats", True)
 
     def seed(self, seed: int) -> None:
@@ -71,18 +88,23 @@ class StockDecoder:
     def extend(
         self, windows: list[list[int]], count: int, options: GenerateOptions, on_token: OnToken
     ) -> list[list[int]]:
-        model, tokenizer, longest = self._model, self.tokenizer, max(map(len, windows))
+        model = self._model
+        tokenizer = self.tokenizer
+        longest = max(map(len, windows))
         is_own = bool(own_class_of(model.config))  # Such a model may know nothing of caches or padding.
         if is_own and len(windows) > 1:
             return [self.extend([window], count, options, None)[0] for window in windows]
         ids = [[tokenizer.end_id] * (longest - len(window)) + window for window in windows]
         mask = [[0] * (longest - len(window)) + [1] * len(window) for window in windows]
-        sampling = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.top_p}
-        beams = 1 if options.greedy else options.beams or 1
-        sample = not options.greedy and options.temperature > 0 and beams == 1
+        beams, samples = search_of(options)
+        settings: dict[str, Any] = {}
+        if samples:
+            settings = options.model_dump(include={"temperature", "top_k", "top_p"})
+        elif beams > 1:
+            settings = {"length_penalty": options.length_penalty}
         config = GenerationConfig(
             max_new_tokens=count,
-            do_sample=sample,
+            do_sample=samples,
             num_beams=beams,
             no_repeat_ngram_size=options.no_repeat_ngram,
             eos_token_id=sorted(self.stops),
@@ -90,13 +112,13 @@ class StockDecoder:
             use_cache=not is_own,
             # Rows that only pad the output layer have no text.
             suppress_tokens=list(range(tokenizer.size, model.config.vocab_size)) or None,
-            **(sampling if sample else {"length_penalty": options.length_penalty} if beams > 1 else {}),
+            **settings,
         )
         with only_settings(model, config):
             output = model.eval().generate(
                 input_ids=torch.tensor(ids, device=model.device),
                 attention_mask=torch.tensor(mask, device=model.device),
-                stopping_criteria=StoppingCriteriaList([_Watcher(on_token)] if on_token else []),
+                stopping_criteria=StoppingCriteriaList([_TokenCallback(on_token)] if on_token else []),
             )
         return list(output[:, longest:].tolist())
 
@@ -105,17 +127,16 @@ class StockDecoder:
 class _Text:
     ids: list[int]
     wanted: int  # The length at which it is done.
-    first_seen: int = 0
+    first_seen: int  # Where the model's window starts.
 
 
 def continue_ids(
     decoder: Decoder, prompts: Sequence[list[int]], options: GenerateOptions, on_token: OnToken = None
 ) -> list[list[int]]:
-    """The new ids. When a text fills the model's context, the model goes on from the later half of it."""
+    """Returns each prompt's new ids. When a text fills the context, the model goes on from the later half of it."""
     context = decoder.context
-    texts = [
-        _Text(list(ids), len(ids) + (options.max_new_tokens or 100), max(0, len(ids) - context + 1)) for ids in prompts
-    ]
+    new_tokens = options.max_new_tokens or _DEFAULT_NEW_TOKENS
+    texts = [_Text(list(ids), len(ids) + new_tokens, max(0, len(ids) - context + 1)) for ids in prompts]
     while active := [text for text in texts if len(text.ids) < text.wanted]:
         for text in active:
             if len(text.ids) - text.first_seen >= context:
@@ -125,7 +146,8 @@ def continue_ids(
         for text, new in zip(active, decoder.extend(windows, count, options, on_token), strict=True):
             end = next((index for index, token in enumerate(new) if token in decoder.stops), None)
             text.ids += new[:end]
-            text.wanted = text.wanted if end is None and new else 0
+            if end is not None or not new:
+                text.wanted = len(text.ids)
     return [text.ids[len(prompt) :] for text, prompt in zip(texts, prompts, strict=True)]
 
 
@@ -141,7 +163,7 @@ def seen_ids(decoder: Decoder, prompt: str) -> list[int]:
 
 
 def continue_texts(decoder: Decoder, prompts: Sequence[str], options: GenerateOptions) -> list[str]:
-    """Each prompt, followed by its continuation."""
+    """Returns each prompt, followed by its continuation."""
     tokenizer = decoder.tokenizer
     encoded = [seen_ids(decoder, prompt) for prompt in prompts]
     results = []

@@ -1,4 +1,4 @@
-"""The one decoder for encoder-decoders: outputs for each source, whatever else is in its batch."""
+"""Writes outputs with an encoder-decoder. An output doesn't depend on what else is in its batch."""
 
 import warnings
 from collections.abc import Sequence
@@ -17,15 +17,18 @@ from lmkiln.models.builder import Model
 from lmkiln.models.configs import context_of, own_class_of
 from lmkiln.models.generation.decoder import only_settings
 
-DEFAULT_BEAMS = 4
+DEFAULT_BEAMS = 4  # As in Vaswani et al. (2017).
+# An estimate: dropping the rows that have ended copies the cache, so it waits until only this share is left.
+_SHARE_LEFT_TO_DROP = 0.85
 Output = tuple[list[int], float | None]  # Ids without the end token, and beam search's score.
 
 
 class _EndAtOwnLimit(LogitsProcessor):
-    """A limit for the whole batch would make an output depend on its neighbours."""
+    """Ends each output at its own limit. One for the whole batch would make an output depend on its neighbours."""
 
     def __init__(self, limits: torch.Tensor, end_id: int) -> None:
-        self._limits, self._end_id = limits, end_id
+        self._limits = limits
+        self._end_id = end_id
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         at_limit = (self._limits <= input_ids.shape[1]).repeat_interleave(len(scores) // len(self._limits))
@@ -35,15 +38,24 @@ class _EndAtOwnLimit(LogitsProcessor):
 
 
 class _BeamCache(EncoderDecoderCache):
-    """A source's beams all hold the same keys for it. Shuffling those at every token can cost more than the model."""
+    """Reorders only the self-attention cache.
+
+    A source's beams all hold the same keys for it. Shuffling those at every token can cost more than the model.
+    """
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         self.self_attention_cache.reorder_cache(beam_idx)
 
 
 def output_limit(context: int, frame: Frame, source: Sequence[int], options: DecodingOptions) -> int:
+    """Returns the most tokens that this source's output may have."""
     most = context - len(frame.prompt) - 1
     return max(1, min(options.max_new_tokens or 3 * len(source) + 10, most))
+
+
+def beams_for(options: DecodingOptions, best: int, sampling: dict[str, Any] | None) -> int:
+    """Returns the number of beams that it takes to find the `best` outputs."""
+    return 1 if options.greedy or sampling else max(best, options.beams or DEFAULT_BEAMS)
 
 
 @torch.no_grad()
@@ -56,9 +68,9 @@ def translate_ids(
     best: int = 1,
     sampling: dict[str, Any] | None = None,
 ) -> list[list[Output]]:
-    """For each framed source, its `best` outputs."""
+    """Returns the `best` outputs of each source, which is already in its frame."""
     limits = [output_limit(context_of(model.config), frame, source, options) for source in sources]
-    beams = 1 if options.greedy or sampling else max(best, options.beams or DEFAULT_BEAMS)
+    beams = beams_for(options, best, sampling)
     inputs = {
         "input_ids": torch.from_numpy(padded(sources, tokenizer.pad_id)),
         "attention_mask": torch.from_numpy(padded([[1] * len(source) for source in sources], 0)),
@@ -73,7 +85,11 @@ def translate_ids(
 
 
 def _never_written(model: Model, tokenizer: TextTokenizer) -> list[int]:
-    return [*range(tokenizer.size, model.config.vocab_size), *{tokenizer.pad_id} - {tokenizer.end_id}]
+    """Returns the ids that no output may hold: padding, and the output layer's rows that have no token."""
+    ids = list(range(tokenizer.size, model.config.vocab_size))
+    if tokenizer.pad_id != tokenizer.end_id:
+        ids.append(tokenizer.pad_id)
+    return ids
 
 
 def _greedy(
@@ -84,11 +100,13 @@ def _greedy(
     attention_mask: Tensor,
     decoder_input_ids: Tensor,
 ) -> list[list[int]]:
-    """Stock `generate` keeps every row until the last has ended. This drops them as they end."""
+    """Decodes greedily, and drops rows as they end. Stock `generate` keeps every row until the last has ended."""
     memory = model.get_encoder()(input_ids=input_ids, attention_mask=attention_mask)[0]
-    cache, banned = EncoderDecoderCache(DynamicCache(), DynamicCache()), _never_written(model, tokenizer)
+    cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
+    banned = _never_written(model, tokenizer)
     outputs: list[list[int]] = [[] for _ in limits]
-    rows, ended = list(range(len(limits))), set[int]()
+    rows = list(range(len(limits)))  # The sources that are still in the batch.
+    ended: set[int] = set()
     while len(ended) < len(limits):
         logits = model(
             encoder_outputs=BaseModelOutput(memory),
@@ -105,9 +123,12 @@ def _greedy(
             if token == tokenizer.end_id or len(outputs[row]) == limits[row]:
                 ended.add(row)
         going = [place for place, row in enumerate(rows) if row not in ended]
-        if 0 < len(going) < 0.85 * len(rows):  # Dropping copies the cache, so it waits for a few.
-            rows, kept = [rows[place] for place in going], torch.tensor(going, device=memory.device)
-            memory, attention_mask, decoder_input_ids = memory[kept], attention_mask[kept], decoder_input_ids[kept]
+        if 0 < len(going) < _SHARE_LEFT_TO_DROP * len(rows):
+            rows = [rows[place] for place in going]
+            kept = torch.tensor(going, device=memory.device)
+            memory = memory[kept]
+            attention_mask = attention_mask[kept]
+            decoder_input_ids = decoder_input_ids[kept]
             cache.batch_select_indices(kept)
     return outputs
 
@@ -122,8 +143,12 @@ def _search(
     best: int,
     sampling: dict[str, Any] | None,
 ) -> list[list[Output]]:
-    device, prompt, end_id = model.device, inputs["decoder_input_ids"][0].tolist(), tokenizer.end_id
-    searching = {"length_penalty": options.length_penalty, "early_stopping": False, "output_scores": best > 1}
+    """Decodes with stock `generate`, which has beam search, sampling and bans on repeats."""
+    prompt = inputs["decoder_input_ids"][0].tolist()
+    end_id = tokenizer.end_id
+    settings = sampling or {}
+    if beams > 1:
+        settings = {"length_penalty": options.length_penalty, "early_stopping": False, "output_scores": best > 1}
     config = GenerationConfig(
         max_new_tokens=max(limits) + 1,
         num_beams=beams,
@@ -136,15 +161,14 @@ def _search(
         pad_token_id=tokenizer.pad_id,
         suppress_tokens=_never_written(model, tokenizer) or None,
         return_dict_in_generate=True,
-        **(sampling or (searching if beams > 1 else {})),
+        **settings,
     )
+    end_at_limit = _EndAtOwnLimit(torch.tensor(limits, device=model.device) + len(prompt), end_id)
     with only_settings(model, config):
         result = model.generate(
             **inputs,
             past_key_values=_BeamCache(DynamicCache(), DynamicCache()),
-            logits_processor=LogitsProcessorList(
-                [_EndAtOwnLimit(torch.tensor(limits, device=device) + len(prompt), end_id)]
-            ),
+            logits_processor=LogitsProcessorList([end_at_limit]),
         )
     rows = [row[: row.index(end_id)] if end_id in row else row for row in result.sequences[:, len(prompt) :].tolist()]
     scores = result.sequences_scores.tolist() if beams > 1 and best > 1 else [None] * len(rows)
@@ -153,7 +177,7 @@ def _search(
 
 
 def default_generation(tokenizer: TextTokenizer, frame: Frame, context: int) -> GenerationConfig:
-    """So that stock `generate`, given nothing else, takes a model's first direction."""
+    """Returns the settings under which stock `generate`, given nothing else, takes this frame's direction."""
     return GenerationConfig(
         decoder_start_token_id=frame.prompt[0],
         forced_bos_token_id=frame.prompt[1] if len(frame.prompt) > 1 else None,

@@ -11,18 +11,19 @@ from lmkiln.config.commands import DecodingOptions, GenerateOptions
 from lmkiln.data.tokenizers.frames import Frame, Pair
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.hub.names import explain_loading
-from lmkiln.models.generation.encoder_decoder import DEFAULT_BEAMS, Output, output_limit
+from lmkiln.models.generation.decoder import OnToken, search_of
+from lmkiln.models.generation.encoder_decoder import Output, beams_for, output_limit
 from lmkiln.util import machine
 from lmkiln.util.errors import InputError, import_extra
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import read_json
 
 FACTS_FILE = "lmkiln.json"
-_SEARCHED_AT_ONCE = 32
+_SEARCHED_AT_ONCE = 32  # It bounds the memory that each core's search takes.
 
 
 class Facts(BaseModel):
-    """What CTranslate2's own files don't say."""
+    """Holds what lmkiln needs to know of an export, and CTranslate2's own files don't say."""
 
     role: str  # The name of the model's kind.
     context: int
@@ -32,27 +33,40 @@ class Facts(BaseModel):
 
     @classmethod
     def at(cls, place: str | Path) -> "Facts | None":
+        """Returns the facts in this folder, or None if it is not an export."""
+        file = Path(place) / FACTS_FILE
         with explain_loading(str(place), "model"):
-            return cls(**read_json(file)) if (file := Path(place) / FACTS_FILE).exists() else None
+            return cls(**read_json(file)) if file.exists() else None
 
 
 class _Exported:
+    """Starts one of CTranslate2's runtimes, on a GPU if that works."""
+
     _sides = 1  # How many sequences it scores together.
 
-    def __init__(self, folder: Path, device: str, reporter: Reporter | None, kind: str, **threads: int) -> None:
-        self.library, facts = import_extra("ctranslate2", "ctranslate2", "An exported model"), Facts.at(folder)
+    def __init__(
+        self, folder: Path, device: str, reporter: Reporter | None, runtime_class: str, **threads: int
+    ) -> None:
+        self.library = import_extra("ctranslate2", "ctranslate2", "An exported model")
+        facts = Facts.at(folder)
         assert facts
         if device == "mps":
             raise InputError("CTranslate2 can't use Apple's GPU. Leave out --device.")
-        start = partial(getattr(self.library, kind), str(folder), **threads)
+        start = partial(getattr(self.library, runtime_class), str(folder), **threads)
         with explain_loading(str(folder), "model"):
-            self.tokenizer, self.context, self.chats = TextTokenizer(folder), facts.context, facts.chats
+            self.tokenizer = TextTokenizer(folder)
             on_gpu = self._on_gpu(start, device, reporter or Reporter())
             self._runtime = start("cpu") if on_gpu is None else on_gpu
-        self.stops, self._unused = set(facts.stops), list(range(self.tokenizer.size, facts.vocab_size))
+        self.context = facts.context
+        self.chats = facts.chats
+        self.stops = set(facts.stops)
+        self._unused = list(range(self.tokenizer.size, facts.vocab_size))
 
     def _on_gpu(self, start: Callable[..., Any], device: str, reporter: Reporter) -> Any:
-        """None for the CPU. CTranslate2 loads its version of cuBLAS only at its first product, so one is tried."""
+        """Returns a runtime on the GPU, or None if the CPU is to be used.
+
+        CTranslate2 loads its version of cuBLAS only at its first matmul, so a tiny batch is tried.
+        """
         if device == "cpu" or (device == "auto" and not self.library.get_cuda_device_count()):
             return None
         rows = [self._names([self.tokenizer.end_id] * 2)]
@@ -68,6 +82,7 @@ class _Exported:
         return runtime
 
     def _names(self, ids: Sequence[int]) -> list[str]:
+        """Returns the tokens' spellings, which CTranslate2 takes in place of ids."""
         return [self.tokenizer.spelling(number) or f"<unused {number}>" for number in ids]
 
     def seed(self, seed: int) -> None:
@@ -85,14 +100,15 @@ class _Exported:
 
 
 class ExportedDecoder(_Exported):
+    """Continues and scores texts with an exported decoder."""
+
     def __init__(self, folder: Path, device: str, reporter: Reporter | None = None) -> None:
         super().__init__(folder, device, reporter, "Generator", intra_threads=machine.thread_count())
 
     def extend(
-        self, windows: list[list[int]], count: int, options: GenerateOptions, on_token: Callable[[int], None] | None
+        self, windows: list[list[int]], count: int, options: GenerateOptions, on_token: OnToken
     ) -> list[list[int]]:
-        beams = 1 if options.greedy else options.beams or 1
-        samples = not options.greedy and options.temperature > 0 and beams == 1
+        beams, samples = search_of(options)
         found = []
         for window in windows:  # In a batch, it would count the longer prompts' tokens as new ones.
             (result,) = self._runtime.generate_batch(
@@ -112,15 +128,19 @@ class ExportedDecoder(_Exported):
         return found
 
     def token_scores(self, rows: Sequence[Sequence[int]]) -> list[list[float]]:
+        """Returns the log probability of each token of each row, but for the first."""
         return [each.log_probs for each in self._runtime.score_batch(list(map(self._names, rows)), max_input_length=0)]
 
 
 class ExportedTranslator(_Exported):
+    """Translates and scores pairs with an exported encoder-decoder."""
+
     _sides = 2
     batch_size = 1024  # It makes its own batches from these, one for each core.
 
     def __init__(self, folder: Path, device: str, reporter: Reporter | None = None) -> None:
         super().__init__(folder, device, reporter, "Translator", inter_threads=machine.thread_count(), intra_threads=1)
+        # Where CTranslate2 supplies a prompt's first token itself, it must not be given that again.
         self._skipped = int(read_json(folder / "config.json")["decoder_start_token"] is not None)
 
     def translate(
@@ -131,13 +151,15 @@ class ExportedTranslator(_Exported):
         best: int,
         sampling: dict[str, Any] | None,
     ) -> list[list[Output]]:
-        limits, given = [output_limit(self.context, frame, each, options) for each in sources], len(frame.prompt) - 1
+        """Returns the `best` outputs of each source, which is already in its frame."""
+        limits = [output_limit(self.context, frame, each, options) for each in sources]
+        given = len(frame.prompt) - 1  # So many tokens of each hypothesis are the prompt's.
         prefix = self._names(frame.prompt[self._skipped :])
         results = self._runtime.translate_batch(
             list(map(self._names, sources)),
             [prefix] * len(sources) if prefix else None,
             max_batch_size=_SEARCHED_AT_ONCE,
-            beam_size=1 if options.greedy or sampling else max(best, options.beams or DEFAULT_BEAMS),
+            beam_size=beams_for(options, best, sampling),
             num_hypotheses=best,
             length_penalty=options.length_penalty,
             no_repeat_ngram_size=options.no_repeat_ngram,
@@ -157,6 +179,7 @@ class ExportedTranslator(_Exported):
         ]
 
     def token_scores(self, pairs: Sequence[Pair]) -> list[list[float]]:
+        """Returns the log probability of each token of each target."""
         sources = [self._names(frame.around(source, self.context)) for frame, source, _ in pairs]
         targets = [self._names((frame.prompt + target)[self._skipped : self.context]) for frame, _, target in pairs]
         results = self._runtime.score_batch(sources, targets, max_input_length=0)

@@ -1,1 +1,1 @@
-"""The work between a model's matrix products, in plain torch, as fused CPU code and in Triton."""
+"""The work between a model's matmuls, in plain torch, as fused CPU code and in Triton."""

@@ -22,6 +22,7 @@ class BuildError(Exception):
 
 
 def _run(command: list[str]) -> bytes:
+    """Runs the compiler, and returns its standard output."""
     try:
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_DEADLINE_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -33,7 +34,7 @@ def _run(command: list[str]) -> bytes:
 
 
 def build_meanwhile() -> None:
-    """Importing torch keeps one core busy for longer than building takes on another."""
+    """Starts building in the background. Importing torch keeps one core busy for longer than this takes on another."""
 
     def build() -> None:
         for name in ("matmuls", "cpu"):
@@ -44,7 +45,7 @@ def build_meanwhile() -> None:
 
 
 def load_library(name: str, bf16: bool = False) -> ctypes.CDLL:
-    """Only after torch is imported, so that both use the same OpenMP."""
+    """Loads a library, and builds it if need be. Import torch first, so that both use the same OpenMP."""
     try:
         return ctypes.CDLL(str(_built(name, bf16)))
     except OSError as error:
@@ -52,13 +53,15 @@ def load_library(name: str, bf16: bool = False) -> ctypes.CDLL:
 
 
 def _is_whole(library: Path) -> bool:
-    """A library ends with its own checksum. Loading a damaged one could crash, or give wrong numbers."""
+    """Tells whether a library ends with its own checksum. A damaged one could crash, or give wrong numbers."""
     content = library.read_bytes() if library.exists() else b""
     return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
 
 
 def _built(name: str, bf16: bool) -> Path:
-    source, compiler = Path(__file__).with_name(f"{name}.cpp"), find_compiler()
+    """Returns the path of the library in the cache, and builds it unless it is there."""
+    source = Path(__file__).with_name(f"{name}.cpp")
+    compiler = find_compiler()
     if compiler is None:
         raise BuildError("no C++ compiler was found")
     command = [compiler, *_FLAGS, f"-DSTORED={'bf16' if bf16 else 'float'}"]

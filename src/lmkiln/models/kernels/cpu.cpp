@@ -1,4 +1,4 @@
-// Fused CPU kernels for the work between a model's matrix products. reference.py defines each in torch.
+// Fused CPU kernels for the work between a model's matmuls. reference.py defines each in torch.
 //
 // The file includes no headers, so that it compiles in seconds. STORED is the type of activations in
 // memory (float or bf16); arithmetic is always fp32. Sums over tokens go through per-task partial rows,

@@ -8,11 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-_NAME = "lmkiln"
+_NAME = "lmkiln"  # What this attention is registered as in transformers.
+_SDPA = AttentionInterface()["sdpa"]
 _LARGEST_HEAD = 128
 
 
 def is_available(device: torch.device) -> bool:
+    """Tells whether the device can run the flash kernel, which needs Ampere or later."""
     return (
         device.type == "cuda"
         and torch.backends.cuda.is_flash_attention_available()
@@ -34,9 +36,9 @@ def attend(
     dropout: float = 0.0,
     scale: float | None = None,
 ) -> Tensor:
-    """On [tokens, heads, head size]. Keys and values may have fewer heads than the queries."""
-    # This is the operator beneath torch.nn.attention.varlen, which torch 2.9 lacks and whose signature
-    # has changed since. It has its own backward pass.
+    """Attends within each document. Tensors are [tokens, heads, head size]. Keys and values may have fewer heads."""
+    # This is the operator beneath torch.nn.attention.varlen, which torch 2.9 lacks and which has no dropout.
+    # The operator has its own backward pass.
     mixed: Tensor = torch.ops.aten._flash_attention_forward(
         query, key, value, boundaries, boundaries, longest, longest, dropout, causal, False, scale=scale
     )[0]
@@ -44,7 +46,7 @@ def attend(
 
 
 def suits(model: Any, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether a stock decoder's attention can be replaced, and is plain: over the whole document, in every layer."""
+    """Tells whether a stock decoder's attention can be replaced, and spans the whole document in every layer."""
     config = model.config
     return (
         model.is_backend_compatible()
@@ -67,11 +69,12 @@ def install(model: Any) -> None:
 def _stock_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **named: Any
 ) -> Any:
-    """transformers' form: [rows, heads, length, head size] in, and [rows, length, heads, head size] out."""
+    """Attends in transformers' form: from [rows, heads, length, head size] to [rows, length, heads, head size]."""
     boundaries = named.get("cu_seq_lens_q")
     if boundaries is None:
         return _SDPA(module, query, key, value, attention_mask, **named)
-    (rows, _, length, _), scale = query.shape, named.get("scaling")
+    rows, _, length, _ = query.shape
+    scale = named.get("scaling")
     # Under autocast, rotary positions turn queries and keys into fp32.
     query, key, value = (x.transpose(1, 2).flatten(0, 1).to(value.dtype) for x in (query, key, value))
     if value.dtype == torch.float32:
@@ -82,13 +85,10 @@ def _stock_attention(
 
 
 def _each_document(query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor, scale: float | None) -> Tensor:
-    """The same, slowly and on any device, so that a model can be checked in fp32 before it relies on `attend`."""
+    """Does what `attend` does, slowly and on any device, so that a model can first be checked in fp32."""
     parts = []
     for start, end in pairwise(boundaries.tolist()):
         q, k, v = (x[start:end].transpose(0, 1) for x in (query, key, value))
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
         parts.append(mixed.transpose(0, 1))
     return torch.cat(parts)
-
-
-_SDPA = AttentionInterface()["sdpa"]

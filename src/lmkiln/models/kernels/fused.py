@@ -1,6 +1,7 @@
 """Calls cpu.cpp on torch tensors, with autograd."""
 
 import ctypes
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,13 +17,15 @@ Call = Callable[..., None]
 
 
 class FusedKernels(TorchKernels):
-    """One pass over memory for each kernel, where eager torch makes five to ten."""
+    """Makes one pass over memory for each kernel, where eager torch makes five to ten."""
 
     def __init__(self, precision: Precision) -> None:
         super().__init__(precision)
         self._library = load_library("cpu", precision == "bf16")
 
     def _call(self, name: str, *arguments: Tensor | int | float | None) -> None:
+        """Calls a function of the library, with each tensor passed as its address."""
+
         def convert(value: Tensor | int | float | None) -> object:
             if isinstance(value, Tensor):
                 assert value.is_contiguous() and value.is_cpu
@@ -37,7 +40,7 @@ class FusedKernels(TorchKernels):
     def add_norm(
         self, stream: Tensor, update: Tensor | None, gain: Tensor, eps: float, centred: bool = False
     ) -> tuple[Tensor, Tensor]:
-        inputs = stream, update, gain.float()
+        inputs = (stream, update, gain.float())
         result: tuple[Tensor, Tensor] = apply(_AddNorm, self._call, self.dtype, *inputs, eps, centred)
         return result
 
@@ -58,9 +61,11 @@ class FusedKernels(TorchKernels):
     def attention(self, qkv: Tensor, gains: Gains, layout: Layout, heads: int, eps: float) -> Tensor:
         if layout.head_size % _BLOCK:
             return super().attention(qkv, gains, layout, heads, eps)
-        own, size = qkv.view(*layout.starts.shape, -1), layout.head_size
-        tables = layout.cos, layout.sin, layout.starts, layout.ends
-        sizes = heads, (own.shape[2] // size - heads) // 2, size, float(eps)
+        own = qkv.view(*layout.starts.shape, -1)
+        size = layout.head_size
+        key_heads = (own.shape[2] // size - heads) // 2
+        tables = (layout.cos, layout.sin, layout.starts, layout.ends)
+        sizes = (heads, key_heads, size, float(eps))
         in_fp32 = [None if gain is None else gain.float() for gain in gains]
         result: Tensor = apply(_Attention, self._call, own, None, *in_fp32, tables, sizes)
         return result.flatten(0, 1)
@@ -72,8 +77,13 @@ class FusedKernels(TorchKernels):
         if size % _BLOCK:
             return super().padded_attention(own, other, real, heads, causal)
         starts = torch.zeros(own.shape[:2], dtype=torch.int64)
-        seen = (own if other is None else other).shape[1] if real is None else real.sum(1, keepdim=True)
-        tables = None, None, starts, None if causal else starts + seen
+        if causal:
+            ends = None
+        elif real is not None:
+            ends = starts + real.sum(1, keepdim=True)
+        else:
+            ends = starts + (own if other is None else other).shape[1]
+        tables = (None, None, starts, ends)
         result: Tensor = apply(_Attention, self._call, own, other, None, None, tables, (heads, heads, size, 0.0))
         return result
 
@@ -90,8 +100,10 @@ class _AddNorm(torch.autograd.Function):
         eps: float,
         centred: bool,
     ) -> tuple[Tensor, Tensor]:
-        ctx.call, ctx.settings = call, (float(eps), int(centred))
-        total, normed = torch.empty_like(stream), torch.empty_like(stream, dtype=dtype)
+        ctx.call = call
+        ctx.settings = (float(eps), int(centred))
+        total = torch.empty_like(stream)
+        normed = torch.empty_like(stream, dtype=dtype)
         call("add_norm", total, normed, stream, update, gain, *stream.shape, *ctx.settings)
         ctx.save_for_backward(total, gain)
         return total, normed
@@ -99,9 +111,10 @@ class _AddNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_total: Tensor, d_normed: Tensor) -> tuple[Tensor | None, ...]:
         total, gain = ctx.saved_tensors
-        d_stream, d_update = torch.empty_like(total), torch.empty_like(total, dtype=d_normed.dtype)
-        d_gains = torch.zeros(-(-len(total) // _BLOCK), len(gain))
-        inputs = d_total.contiguous(), d_normed.contiguous(), total, gain
+        d_stream = torch.empty_like(total)
+        d_update = torch.empty_like(total, dtype=d_normed.dtype)
+        d_gains = torch.zeros(math.ceil(len(total) / _BLOCK), len(gain))  # Each block of tokens has a row of its own.
+        inputs = (d_total.contiguous(), d_normed.contiguous(), total, gain)
         ctx.call("add_norm_backward", d_stream, d_update, d_gains, *inputs, *total.shape, *ctx.settings)
         return None, None, d_stream, d_update if ctx.needs_input_grad[3] else None, d_gains.sum(0), None, None
 
@@ -124,7 +137,12 @@ class _Swiglu(torch.autograd.Function):
 
 
 class _Attention(torch.autograd.Function):
-    """`own` holds each token's queries, and then its keys and values unless `other` has those."""
+    """Runs attention, with any norms and rotary positions of its queries and keys.
+
+    `own` holds each token's queries, and then its keys and values unless `other` has those. `tables` are the cosines,
+    the sines, and the start and end of the keys that each token sees. `sizes` are the heads, the key heads, the head
+    size and the norms' epsilon.
+    """
 
     @staticmethod
     def forward(
@@ -137,23 +155,31 @@ class _Attention(torch.autograd.Function):
         tables: tuple[Tensor | None, ...],
         sizes: tuple[int, int, int, float],
     ) -> Tensor:
-        (heads, key_heads, size, _), asked = sizes, own if other is None else other
-        ctx.call, ctx.gains_shape, ctx.width = call, (len(own) * key_heads, 2, size), heads * size
-        ctx.settings = (*tables, *own.shape, *asked.shape[1:], *sizes)
+        heads, key_heads, size, _ = sizes
+        with_keys = own if other is None else other
+        ctx.call = call
+        ctx.gains_shape = (len(own) * key_heads, 2, size)
+        ctx.width = heads * size
+        ctx.settings = (*tables, *own.shape, *with_keys.shape[1:], *sizes)
         ctx.save_for_backward(own, other, query_gain, key_gain)
-        out, inputs = own.new_empty(*own.shape[:2], ctx.width), _queries_and_keys(own, other, ctx.width)
+        out = own.new_empty(*own.shape[:2], ctx.width)
+        inputs = _queries_and_keys(own, other, ctx.width)
         call("attention", out, None, None, None, None, *inputs, query_gain, key_gain, *ctx.settings)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         own, other, *gains = ctx.saved_tensors
-        d_own, d_other = torch.empty_like(own), None if other is None else torch.empty_like(other)
-        d_gains, inputs = torch.zeros(ctx.gains_shape), _queries_and_keys(own, other, ctx.width)
+        d_own = torch.empty_like(own)
+        d_other = None if other is None else torch.empty_like(other)
+        d_gains = torch.zeros(ctx.gains_shape)
+        inputs = _queries_and_keys(own, other, ctx.width)
         d_inputs = _queries_and_keys(d_own, d_other, ctx.width)
         ctx.call("attention", None, d_out.contiguous(), *d_inputs, d_gains, *inputs, *gains, *ctx.settings)
-        return None, d_own, d_other, *((None, None) if gains[0] is None else d_gains.sum(0)), None, None
+        d_query_gain, d_key_gain = (None, None) if gains[0] is None else d_gains.sum(0)
+        return None, d_own, d_other, d_query_gain, d_key_gain, None, None
 
 
 def _queries_and_keys(own: Tensor, other: Tensor | None, width: int) -> tuple[Tensor, Tensor]:
+    """Returns tensors that start at the first query and at the first key. Only their addresses are used."""
     return own, own.view(-1)[width:] if other is None else other

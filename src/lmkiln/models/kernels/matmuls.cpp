@@ -1,4 +1,4 @@
-// Matrix products of fp32 tensors, worked out in 16-bit integers, of which x86 multiplies twice as many at once.
+// Matmuls of fp32 tensors, worked out in 16-bit integers, of which x86 multiplies twice as many at once.
 //
 // Each run of up to CHUNK values along the summed dimension is scaled to a length of 32,000 and rounded. By
 // Cauchy-Schwarz no sum can then overflow 32 bits, and the error is about a tenth of bf16's. Integer sums are exact,

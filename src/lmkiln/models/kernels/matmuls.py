@@ -1,4 +1,4 @@
-"""Matrix products: torch's own, or through matmuls.cpp in 16-bit integers."""
+"""Matrix multiplication: torch's own, or through matmuls.cpp in 16-bit integers."""
 
 import ctypes
 from functools import cache
@@ -12,10 +12,12 @@ from transformers.pytorch_utils import Conv1D
 from lmkiln.config.plan import Precision
 from lmkiln.models.kernels.build import load_library
 
-_LEAST_WIDTH = 64  # For narrower layers, such as LoRA's, rounding costs more than it saves.
+_LEAST_WIDTH = 64  # An estimate: for narrower layers, such as LoRA's, rounding costs more than it saves.
 
 
 class Matmuls:
+    """Multiplies with torch."""
+
     def multiply(
         self,
         a: Tensor,
@@ -26,7 +28,7 @@ class Matmuls:
         beta: float = 1.0,
         out: Tensor | None = None,
     ) -> Tensor:
-        """`beta * addend + alpha * a @ b`, of matrices or stacks of them, with no gradient."""
+        """Returns `beta * addend + alpha * a @ b`, for matrices or stacks of them, with no gradient."""
         if addend is None:
             return torch.matmul(a, b, out=out)
         return (torch.addmm if a.ndim == 2 else torch.baddbmm)(addend, a, b, alpha=alpha, beta=beta, out=out)
@@ -35,10 +37,12 @@ class Matmuls:
         return F.linear(x, weight, bias)
 
     def install(self, model: nn.Module) -> None:
-        """Has a stock model's linear layers use these products."""
+        """Has a stock model's linear layers use these matmuls."""
 
 
 class IntegerMatmuls(Matmuls):
+    """Multiplies fp32 tensors by rounding them to 16-bit integers, of which x86 multiplies twice as many at once."""
+
     def __init__(self) -> None:
         self._library = load_library("matmuls")
         self._library.scratch_bytes.restype = ctypes.c_int64
@@ -58,7 +62,8 @@ class IntegerMatmuls(Matmuls):
     ) -> Tensor:
         if not (a.numel() and b.numel()):
             return super().multiply(a, b, addend, alpha=alpha, beta=beta, out=out)
-        (*stack, rows, depth), columns = a.shape, b.shape[-1]
+        *stack, rows, depth = a.shape
+        columns = b.shape[-1]
         out = a.new_empty(*stack, rows, columns) if out is None else out
         a, b = (x if 1 in x.stride()[-2:] else x.contiguous() for x in (a, b))
         added = out if addend is None else addend.contiguous().expand_as(out)
@@ -66,7 +71,8 @@ class IntegerMatmuls(Matmuls):
         assert a.dtype == b.dtype == out.dtype == added.dtype == torch.float32 and a.is_cpu and out.is_contiguous()
         assert len(stack) <= 1 and b.shape == (*stack, depth, columns) and out.shape == (*stack, rows, columns)
         sizes = (stack[0] if stack else 1, rows, columns, depth)
-        if (needed := self._library.scratch_bytes(sizes[0], columns, depth)) > len(self._scratch):
+        needed = self._library.scratch_bytes(sizes[0], columns, depth)
+        if needed > len(self._scratch):
             self._scratch = torch.empty(needed, dtype=torch.uint8)
         strides = [step for x in (a, b, added) for step in (0, *x.stride())[-3:]]
         self._library.product(
@@ -80,7 +86,7 @@ class IntegerMatmuls(Matmuls):
         return out
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """Evaluation, which needs no gradient, stays in fp32."""
+        """Applies a linear layer. Evaluation, which needs no gradient, stays in fp32."""
         if not torch.is_grad_enabled():
             return F.linear(x, weight, bias)
         function: Any = _Linear
@@ -89,8 +95,9 @@ class IntegerMatmuls(Matmuls):
 
     def install(self, model: nn.Module) -> None:
         for layer in model.modules():
-            if (kind := _INTEGER_LAYERS.get(type(layer))) and min(layer.get_parameter("weight").shape) >= _LEAST_WIDTH:
-                layer.__class__ = kind
+            replacement = _INTEGER_LAYERS.get(type(layer))
+            if replacement and min(layer.get_parameter("weight").shape) >= _LEAST_WIDTH:
+                layer.__class__ = replacement
 
 
 class _IntegerLinear(nn.Linear):
@@ -118,10 +125,13 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), multiply = ctx.saved_tensors, ctx.matmuls.multiply
+        x, weight = ctx.saved_tensors
+        multiply = ctx.matmuls.multiply
         _, for_x, for_weight, for_bias = ctx.needs_input_grad
-        d_out, flat, d_weight = d_out.reshape(-1, len(weight)), x.reshape(-1, x.shape[-1]), None
-        if for_weight:  # In the weight's own layout, which saves autograd a copy.
+        d_out = d_out.reshape(-1, len(weight))
+        flat = x.reshape(-1, x.shape[-1])
+        d_weight = None
+        if for_weight:  # It is made in the weight's own layout, which saves autograd a copy.
             d_weight = multiply(d_out.T, flat) if weight.is_contiguous() else multiply(flat.T, d_out).T
         d_x = multiply(d_out, weight).view(x.shape) if for_x else None
         return None, d_x, d_weight, d_out.sum(0) if for_bias else None

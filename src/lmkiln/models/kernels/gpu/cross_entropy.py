@@ -5,7 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK, WARPS = 8192, 32
+# These are estimates. 32 warps are the most that a program can have, and each of their threads takes eight logits.
+BLOCK = 8192
+WARPS = 32
 
 
 @triton.jit
@@ -17,7 +19,9 @@ def _kernel(logits, targets, losses, size, width: tl.constexpr, smoothing, BLOCK
     wanted = tl.load(logits + tl.maximum(target, 0)).to(tl.float32)
 
     # The softmax's denominator, kept relative to the largest logit so far.
-    largest, total, sums = -float("inf"), 0.0, tl.zeros([BLOCK], tl.float32)
+    largest = -float("inf")
+    total = 0.0
+    sums = tl.zeros([BLOCK], tl.float32)
     for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         scores = tl.load(logits + columns, mask=columns < width, other=0.0).to(tl.float32)
@@ -39,7 +43,7 @@ def _kernel(logits, targets, losses, size, width: tl.constexpr, smoothing, BLOCK
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, smoothing: float, padding: int) -> tuple[Tensor, Tensor]:
-    """As `TorchKernels.cross_entropy`."""
+    """Does what `TorchKernels.cross_entropy` does."""
     rows, width = logits.shape
     losses = torch.empty(rows, dtype=torch.float32, device=logits.device)
     block = min(BLOCK, triton.next_power_of_2(width))

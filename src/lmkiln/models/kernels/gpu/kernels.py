@@ -12,6 +12,8 @@ from lmkiln.models.kernels.reference import Gains, Layout, TorchKernels, apply
 
 
 class GpuKernels(TorchKernels):
+    """Serves compiled runs in half precision, on GPUs that have the flash kernel."""
+
     def cross_entropy(
         self, logits: Tensor, targets: Tensor, smoothing: float = 0.0, padding: int = 0
     ) -> tuple[Tensor, Tensor]:
@@ -31,7 +33,8 @@ class GpuKernels(TorchKernels):
         self, own: Tensor, other: Tensor | None, real: Tensor | None, heads: int, causal: bool
     ) -> Tensor:
         parts = own.chunk(3, -1) if other is None else (own, *other.chunk(2, -1))
-        (rows, queries, width), keys = parts[0].shape, parts[1].shape[1]
+        rows, queries, width = parts[0].shape
+        keys = parts[1].shape[1]
         if not short_attention.can_attend(own.device, rows, max(queries, keys), width // heads):
             return super().padded_attention(own, other, real, heads, causal)
         # The keys that pad are in a group of their own.

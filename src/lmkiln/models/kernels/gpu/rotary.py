@@ -7,16 +7,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-ELEMENTS = 2048  # That one program takes: a single head of several tokens.
+ELEMENTS = 2048  # One program takes so many, from a single head of several tokens. It is an estimate.
 
 
 @triton.jit(do_not_specialize=["tokens", "length"])
 def _forward(
     inputs, outputs, gain, cosines, sines, tokens, length, stride, eps, HALF: tl.constexpr, BLOCK: tl.constexpr
 ):
-    head, heads = tl.program_id(0), tl.num_programs(0)
+    head = tl.program_id(0)
+    heads = tl.num_programs(0)
     token = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
-    feature, real = tl.arange(0, HALF)[None, :], token < tokens
+    feature = tl.arange(0, HALF)[None, :]
+    real = token < tokens
     cos = tl.load(cosines + token % length * HALF + feature)
     sin = tl.load(sines + token % length * HALF + feature)
     inputs += token.to(tl.int64) * stride + head * 2 * HALF + feature
@@ -47,40 +49,46 @@ def _backward(
     HALF: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    head, heads = tl.program_id(0), tl.num_programs(0)
+    head = tl.program_id(0)
+    heads = tl.num_programs(0)
     token = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
-    feature, real = tl.arange(0, HALF)[None, :], token < tokens
+    feature = tl.arange(0, HALF)[None, :]
+    real = token < tokens
     cos = tl.load(cosines + token % length * HALF + feature)
     sin = tl.load(sines + token % length * HALF + feature)
     d_outputs += (token.to(tl.int64) * heads + head) * 2 * HALF + feature
     upper = tl.load(d_outputs, mask=real, other=0.0).to(tl.float32)
     lower = tl.load(d_outputs + HALF, mask=real, other=0.0).to(tl.float32)
-    d_first, d_second = upper * cos + lower * sin, lower * cos - upper * sin
+    d_first = upper * cos + lower * sin
+    d_second = lower * cos - upper * sin
     place = token.to(tl.int64) * stride + head * 2 * HALF + feature
     if gain is not None:
         first = tl.load(inputs + place, mask=real, other=0.0).to(tl.float32)
         second = tl.load(inputs + place + HALF, mask=real, other=0.0).to(tl.float32)
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
-        first, second = first * scale, second * scale
+        first = first * scale
+        second = second * scale
         d_gains += (tl.program_id(1) * heads + head) * 2 * HALF + feature  # Each program has a row of its own.
         tl.store(d_gains, tl.sum(d_first * first, 0)[None, :])
         tl.store(d_gains + HALF, tl.sum(d_second * second, 0)[None, :])
         d_first *= tl.load(gain + feature)
         d_second *= tl.load(gain + HALF + feature)
         along = (tl.sum(d_first * first + d_second * second, 1) / (2 * HALF))[:, None]
-        d_first, d_second = scale * (d_first - first * along), scale * (d_second - second * along)
+        d_first = scale * (d_first - first * along)
+        d_second = scale * (d_second - second * along)
     tl.store(d_inputs + place, d_first, mask=real)
     tl.store(d_inputs + place + HALF, d_second, mask=real)
 
 
 def _parts(qkv: Tensor, heads: int, head_size: int) -> list[Tensor]:
+    """Returns views of the queries, the keys and the values, each as [tokens, heads, head size]."""
     qkv = qkv.unflatten(1, (-1, head_size))
     key_heads = (qkv.shape[1] - heads) // 2
     return list(qkv.split([heads, key_heads, key_heads], dim=1))
 
 
 class SplitHeads(torch.autograd.Function):
-    """As `TorchKernels.split_heads`, with the angles of a single row. The head size must be a power of two."""
+    """Does what `TorchKernels.split_heads` does, given one row's angles. The head size must be a power of two."""
 
     @staticmethod
     def forward(
@@ -95,7 +103,8 @@ class SplitHeads(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         length, half = cos.shape
         block = ELEMENTS // (2 * half)
-        ctx.heads, ctx.blocks = heads, triton.cdiv(len(qkv), block)
+        ctx.heads = heads
+        ctx.blocks = triton.cdiv(len(qkv), block)
         ctx.settings = (len(qkv), length, qkv.stride(0), eps, half, block)
         ctx.save_for_backward(qkv, query_gain, key_gain, cos, sin)
         query, key, value = _parts(qkv, heads, 2 * half)
@@ -108,8 +117,11 @@ class SplitHeads(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         qkv, *gains, cos, sin = ctx.saved_tensors
-        head_size, d_qkv = 2 * cos.shape[1], torch.empty_like(qkv)
-        parts, d_parts, d_gains = _parts(qkv, ctx.heads, head_size), _parts(d_qkv, ctx.heads, head_size), []
+        head_size = 2 * cos.shape[1]
+        d_qkv = torch.empty_like(qkv)
+        parts = _parts(qkv, ctx.heads, head_size)
+        d_parts = _parts(d_qkv, ctx.heads, head_size)
+        d_gains = []
         for part, d_output, d_part, gain in zip(parts, d_outputs, d_parts, gains, strict=False):
             heads = part.shape[1]
             rows = None if gain is None else cos.new_empty(ctx.blocks * heads, head_size)

@@ -1,5 +1,7 @@
-"""Attention on rows so short that one program holds a whole head of one. The flash kernels work in tiles of 128
-and keep several buffers, so that on sentences most of their time is waste."""
+"""Attention on rows so short that one program holds a whole head of one.
+
+The flash kernels work in tiles of 128 and keep several buffers, so that on sentences most of their time is waste.
+"""
 
 from typing import Any
 
@@ -14,7 +16,7 @@ _VARYING = ["queries", "keys", "causal"]
 
 @triton.jit
 def _head_of(tensor, stride, length, SIZE: tl.constexpr, BLOCK: tl.constexpr):
-    """The addresses of this program's [BLOCK, SIZE] tile, and which of them exist."""
+    """Returns the addresses of this program's [BLOCK, SIZE] tile, and which of them exist."""
     position = tl.arange(0, BLOCK)[:, None]
     token = tl.program_id(1).to(tl.int64) * length + position
     return tensor + token * stride + tl.program_id(0) * SIZE + tl.arange(0, SIZE)[None, :], position < length
@@ -34,7 +36,9 @@ def _store(tensor, tile, length, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _weights(q, k, query_groups, key_groups, queries, keys, causal, scale, BLOCK: tl.constexpr):
-    row, position = tl.program_id(1), tl.arange(0, BLOCK)
+    """Returns the softmax of the scores, over the keys that each query sees."""
+    row = tl.program_id(1)
+    position = tl.arange(0, BLOCK)
     query_group = tl.load(query_groups + row * queries + position, mask=position < queries, other=0).to(tl.int32)
     key_group = tl.load(key_groups + row * keys + position, mask=position < keys, other=-1).to(tl.int32)
     last_seen = tl.where(causal != 0, position, BLOCK)
@@ -103,30 +107,38 @@ def _backward(
 
 
 def can_attend(device: torch.device, rows: int, length: int, head_size: int) -> bool:
+    """Tells whether a batch of this size fits the kernel."""
     # Without Hopper's matrix instructions, tiles of 128 don't fit in the registers.
     longest = 128 if torch.cuda.get_device_capability(device)[0] == 9 else 64
     return head_size in (32, 64) and length <= longest and rows < 2**16
 
 
 def _launch(kernel: Any, results: list[Tensor], inputs: tuple[Tensor, ...], causal: bool) -> None:
+    """Runs one program for each head of each row."""
     query, key, value, query_groups, key_groups = inputs
-    (rows, queries), keys, (_, heads, size) = query_groups.shape, key_groups.shape[1], query.shape
+    rows, queries = query_groups.shape
+    keys = key_groups.shape[1]
+    _, heads, size = query.shape
     block = max(_SMALLEST_BLOCK, triton.next_power_of_2(max(queries, keys)))
     sizes = (query.stride(0), key.stride(0), value.stride(0), queries, keys)
     kernel[(heads, rows)](*results, *inputs, *sizes, int(causal), size**-0.5, size, block, num_warps=block // 16)
 
 
 class ShortAttention(torch.autograd.Function):
-    """On [rows * length, heads, head size]. A query sees the keys in its row that have the same group as it has.
-    The groups are [rows, length], and not negative."""
+    """Attends on tensors of [rows * length, heads, head size].
+
+    A query sees the keys in its row that have the same group as it has. The groups are [rows, length], and not
+    negative.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, query_groups: Tensor, key_groups: Tensor, causal: bool
     ) -> Tensor:
-        inputs = query, key, value, query_groups.contiguous(), key_groups.contiguous()
+        inputs = (query, key, value, query_groups.contiguous(), key_groups.contiguous())
         ctx.save_for_backward(*inputs)
-        ctx.causal, output = causal, query.new_empty(query.shape)
+        ctx.causal = causal
+        output = query.new_empty(query.shape)
         _launch(_forward, [output], inputs, causal)
         return output
 
