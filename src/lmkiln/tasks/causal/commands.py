@@ -25,6 +25,8 @@ _PROMPTS_AT_ONCE = 16
 
 
 class DecoderCommands(ModelCommands):
+    """Serves `generate` and `evaluate` for a decoder."""
+
     def generate(
         self, prompts: Iterable[Prompt | None], targets: Iterable[str] | None, options: GenerateOptions
     ) -> Iterator[str]:
@@ -38,7 +40,9 @@ class DecoderCommands(ModelCommands):
             with quiet_transformers():
                 outputs = iter(replier.replies(given) if replier else continue_texts(decoder, texts, options))
             yield from ("" if prompt is None else next(outputs) for prompt in batch)
-        if cut := replier.cut_prompts if replier else cut:
+        if replier:
+            cut = replier.cut_prompts
+        if cut:
             self.reporter.notice(
                 f"Prompts longer than the context of {decoder.context} tokens: {cut}. The model saw only their ends."
             )
@@ -48,6 +52,7 @@ class DecoderCommands(ModelCommands):
         return replier.stream if replier else None
 
     def _open(self, options: GenerateOptions) -> tuple[Decoder, ChatReplier | None]:
+        """Returns the loaded decoder, and a replier if it is to chat."""
         given = [name for name in _FOR_ENCODER_DECODERS if getattr(options, name) not in (None, 1)]
         given += [f"control.{name}" for name in options.control.values()]
         if given:

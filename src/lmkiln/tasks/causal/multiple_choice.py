@@ -20,6 +20,7 @@ _ENDINGS_AT_ONCE = 8
 
 
 def is_multiple_choice(corpus: Corpus) -> bool:
+    """Tells whether the data's first row has `endings`."""
     file = corpus.files[0]
     if file.format not in ("jsonl", "json", "parquet") or corpus.options.column:
         return False
@@ -29,9 +30,11 @@ def is_multiple_choice(corpus: Corpus) -> bool:
 
 @torch.no_grad()
 def choose_endings(model: Model, tokenizer: TextTokenizer, corpus: Corpus, length: int) -> dict[str, float]:
-    """`accuracy` goes by an ending's summed loss, and `accuracy_norm` by its loss per token."""
+    """Returns the shares of right choices: `accuracy` by summed loss, and `accuracy_norm` by loss per token."""
     corpus.reporter.phase("evaluating")
-    count = plain = normalised = 0
+    count = 0
+    right_by_sum = 0
+    right_by_mean = 0
     for context, endings, right in islice(_questions(corpus), corpus.options.limit):
         prompt = tokenizer.prompt_ids(tokenizer.end_of(context, length + 1))
         scored = [
@@ -40,12 +43,12 @@ def choose_endings(model: Model, tokenizer: TextTokenizer, corpus: Corpus, lengt
         ]
         losses, sizes = map(torch.cat, zip(*scored, strict=True))
         count += 1
-        plain += int(losses.argmin()) == right
-        normalised += int((losses / sizes).argmin()) == right
+        right_by_sum += int(losses.argmin()) == right
+        right_by_mean += int((losses / sizes).argmin()) == right
         corpus.reporter.progress()
     if not count:
         raise InputError(f"No row of {corpus.about} is a whole question with its answer.")
-    return {"accuracy": plain / count, "accuracy_norm": normalised / count, "examples": count}
+    return {"accuracy": right_by_sum / count, "accuracy_norm": right_by_mean / count, "examples": count}
 
 
 def _losses(
@@ -79,12 +82,10 @@ def _questions(corpus: Corpus) -> Iterator[Question]:
 
 
 def _question(fields: dict[str, Any]) -> Question | str:
-    """The question, or what is wrong with it."""
-    context, endings, label = (
-        fields.get("ctx"),
-        fields.get("endings"),
-        str(fields.get("label")).strip().removesuffix(".0"),
-    )
+    """Returns the row's question, or a sentence that says what is wrong with it."""
+    context = fields.get("ctx")
+    endings = fields.get("endings")
+    label = str(fields.get("label")).strip().removesuffix(".0")
     if not isinstance(context, str):
         return "'ctx' must hold the text that the endings continue"
     if not isinstance(endings, list) or len(endings) < 2 or not all(isinstance(each, str) for each in endings):

@@ -20,11 +20,15 @@ if TYPE_CHECKING:
 
 
 class Causal(Task):
+    """Makes rows in which each token's target is the next."""
+
     def rows(self, blocks: list[np.ndarray], keys: list[Key], length: int) -> Batch:
         return cut_rows(blocks, length, self.data.separator, self.tokenizer.start_id)
 
 
 class CausalBatches(TextBatches):
+    """Batches packed text, and scores it by perplexity and bits per byte."""
+
     longest_default_row = 2048
 
     def batch_for_rank(self, plan: Plan, position: int, blocks: int, length: int, rank: int, ranks: int) -> Batch:
@@ -47,9 +51,10 @@ class CausalBatches(TextBatches):
     def score(self, model: "Model", results: Results) -> Metrics:
         """The size of a sample of the text is not known, so its targets are decoded to find that."""
         self._bytes = self.valid_bytes
-        for result in () if self.valid_bytes else results:
-            labels = result.batch.labels
-            self._bytes += len(self.task.decode(labels[labels != NO_TARGET].tolist()).encode())
+        if not self.valid_bytes:
+            for result in results:
+                labels = result.batch.labels
+                self._bytes += len(self.task.decode(labels[labels != NO_TARGET].tolist()).encode())
         loss = results.mean_loss()
         return {"perplexity": perplexity(loss), "bits_per_byte": results.total_loss / max(1, self._bytes) / math.log(2)}
 

@@ -17,8 +17,10 @@ def rows_for(lengths: np.ndarray, row_length: int) -> list[Row]:
     """Returns as few rows as will hold conversations of these numbers of ids, filled evenly."""
     sizes = np.minimum(lengths - 1, row_length).tolist()  # The last id is only a target.
     count = math.ceil(sum(sizes) / row_length)
-    while max(rows := _spread(sizes, count))[0] > row_length:
+    rows = _spread(sizes, count)
+    while max(rows)[0] > row_length:
         count += 1 + count // 16
+        rows = _spread(sizes, count)
     return sorted((row for row in rows if row[1]), key=lambda row: row[1])
 
 
@@ -31,6 +33,7 @@ def _spread(sizes: list[int], count: int) -> list[Row]:
 
 
 def members_of(rows: list[Row]) -> np.ndarray:
+    """Returns the numbers of the rows' conversations, in order."""
     return np.array([member for _, members in rows for member in members], np.int64)
 
 

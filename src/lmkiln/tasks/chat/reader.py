@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -29,6 +30,8 @@ _ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "as
 
 @dataclass(frozen=True)
 class Conversations:
+    """Yields a record for each conversation in a corpus."""
+
     corpus: Corpus
 
     @property
@@ -46,18 +49,19 @@ class Conversations:
 
 
 def as_messages(record: Record) -> list[Message]:
-    """A conversation travels as a record whose label is its roles."""
+    """Returns the conversation that a record holds. Its texts are the messages, and its label lists their roles."""
     return list(map(Message, (record.label or "").split(), record.texts))
 
 
 def read_conversations(file: SourceFile, options: ReadOptions, reporter: Reporter) -> Iterator[Record]:
+    """Yields a record for each row of the file."""
     if file.format == "text" or file.holds_tokens:
         raise InputError(
             f"{file.name} holds no conversations. Give JSON Lines with `messages`, or a table with a prompt and a "
             "response column; if it is one of those, say which with --data.format."
         )
     table, reading = open_table(file, options, reporter)
-    read = _reader(table, options.column)
+    read = _row_reader(table, options.column)
     for row in read_rows(file, reading, reporter):
         try:
             if row.damage:
@@ -79,48 +83,65 @@ def read_conversations(file: SourceFile, options: ReadOptions, reporter: Reporte
 
 
 def holds_conversations(file: SourceFile, options: ReadOptions, reporter: Reporter) -> bool:
-    if file.format == "text" or file.holds_tokens:
+    """Tells whether the file's first row can be read as a conversation."""
+    strict = options.model_copy(update={"skip_damaged": False})
+    try:
+        return next(read_conversations(file, strict, reporter), None) is not None
+    except InputError:
         return False
-    with suppress(InputError):
-        return (
-            next(read_conversations(file, options.model_copy(update={"skip_damaged": False}), reporter), None)
-            is not None
-        )
-    return False
 
 
-def _reader(table: Table, given: str | None) -> Callable[[Row], list[Message]]:
+def _row_reader(table: Table, given: str | None) -> Callable[[Row], list[Message]]:
+    """Returns the function that reads a row's messages, from the columns `given` or else from the usual ones."""
+
     def first(names: tuple[str, ...]) -> str | None:
         return next((found for name in names for found in matching(name, table.names)), None)
 
-    fix = "Name a column of messages with --data.column, or two with --data.column PROMPT,RESPONSE."
     named = [table.named(part.strip(), "--data.column") for part in given.split(",")] if given else []
-    if listed := named[0] if len(named) == 1 else None if named else first(_LISTS):
+    listed = None
+    if not named:
+        listed = first(_LISTS)
+    elif len(named) == 1:
+        listed = named[0]
+    if listed:
         return lambda row: messages_of(row.fields.get(listed))
     prompt, reply = named if len(named) == 2 else (first(_PROMPTS), first(_REPLIES))
     if not (prompt and reply) or len(named) > 2:
+        fix = "Name a column of messages with --data.column, or two with --data.column PROMPT,RESPONSE."
         raise table.unclear("no columns plainly hold a conversation.", fix)
-    system = first(("system", "system_prompt"))
-    further = None if named or not matching("instruction", [prompt]) else first(("input", "context"))
+    further = None
+    if not named and matching("instruction", [prompt]):  # Alpaca's format has the rest of a prompt in another column.
+        further = first(("input", "context"))
+    return partial(_exchange, first(("system", "system_prompt")), prompt, further, reply)
 
-    def read(row: Row) -> list[Message]:
-        if isinstance(row.fields.get(prompt), list):
-            return messages_of(row.fields[prompt]) + messages_of(row.fields.get(reply))
-        opening, more = (text_of(row, name) if name and name in row.fields else "" for name in (system, further))
-        asked = "\n\n".join(filter(str.strip, (text_of(row, prompt), more)))
-        answer = row.fields.get(reply)
-        answer = str(answer) if type(answer) in (int, float) and answer == answer else text_of(row, reply)
-        turns = [Message("user", asked), Message("assistant", answer)] if asked else []
-        return [Message("system", opening)] * bool(opening.strip() and turns) + turns
 
-    return read
+def _exchange(system: str | None, prompt: str, further: str | None, reply: str, row: Row) -> list[Message]:
+    """Returns the messages of a row that has a prompt and a reply in the columns with these names."""
+    if isinstance(row.fields.get(prompt), list):
+        return messages_of(row.fields[prompt]) + messages_of(row.fields.get(reply))
+    opening = _optional_text(row, system)
+    more = _optional_text(row, further)
+    asked = "\n\n".join(filter(str.strip, (text_of(row, prompt), more)))
+    value = row.fields.get(reply)
+    is_number = type(value) in (int, float) and value == value  # NaN marks an empty cell.
+    answer = str(value) if is_number else text_of(row, reply)
+    if not asked:
+        return []
+    turns = [Message("user", asked), Message("assistant", answer)]
+    return [Message("system", opening), *turns] if opening.strip() else turns
+
+
+def _optional_text(row: Row, column: str | None) -> str:
+    return text_of(row, column) if column and column in row.fields else ""
 
 
 def messages_of(value: Any) -> list[Message]:
-    if isinstance(value, str) and has_too_many_values(value):
-        raise Unusable(TOO_MANY_VALUES)
-    with suppress(ValueError, RecursionError):  # As a cell of a CSV file holds them.
-        value = json.loads(value) if isinstance(value, str) else value
+    """Returns the messages in a list of dicts, or in the JSON of one, as a cell of a CSV file holds it."""
+    if isinstance(value, str):
+        if has_too_many_values(value):
+            raise Unusable(TOO_MANY_VALUES)
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
     if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
         raise Unusable('the messages must be a list of objects like {"role": "user", "content": "Hello"}')
     if len(value) > MAX_TURNS:
@@ -129,13 +150,18 @@ def messages_of(value: Any) -> list[Message]:
 
 
 def _message(fields: dict[str, Any]) -> Message:
-    name, content = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
-    if not (role := _ROLES.get(str(name).strip().lower())):
+    """Returns one message, from OpenAI's fields or ShareGPT's."""
+    name = fields.get("role", fields.get("from"))
+    content = fields.get("content", fields.get("value"))
+    role = _ROLES.get(str(name).strip().lower())
+    if not role:
         raise Unusable(f"the role {str(name)[:40]!r} is not system, user, assistant or tool")
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
+    if isinstance(content, list) and all(map(_is_text_part, content)):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str) or fields.get("tool_calls"):
         raise Unusable(f"a message of the {role} must have plain text as its content")
     return Message(role, text_of(Row({"content": content}, 0, ()), "content"))
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)

@@ -13,18 +13,22 @@ from lmkiln.tasks.chat.reader import messages_of
 from lmkiln.tasks.commands import Prompt
 from lmkiln.util.errors import InputError
 
-_LONGEST_REPLY = 512
+_LONGEST_REPLY = 512  # Unless --max-new-tokens is given.
+_PROMPT_SHARE = 0.75  # Old turns are left out until the prompt takes no more of the context than this.
 
 
 class ChatReplier:
+    """Answers prompts or conversations, and counts those that it has to cut."""
+
     def __init__(self, decoder: Decoder, options: GenerateOptions) -> None:
-        self._decoder, self._format = decoder, ChatFormat(decoder.tokenizer)
+        self._decoder = decoder
+        self._format = ChatFormat(decoder.tokenizer)
         self._options = options.model_copy(update={"max_new_tokens": options.max_new_tokens or _LONGEST_REPLY})
         decoder.stops.add(self._format.reply_end)
         self.cut_prompts = 0
 
     def _ids(self, prompt: Prompt) -> list[int]:
-        """The oldest turns go first, when a conversation outgrows the context."""
+        """Returns the ids that a reply follows. The oldest turns go first, when a conversation outgrows the context."""
         try:
             messages = [Message("user", prompt)] if isinstance(prompt, str) else messages_of(list(prompt))
             if not messages:
@@ -47,7 +51,7 @@ class ChatReplier:
             return self._format.prompt_ids(messages[:first] + messages[start:], context)
 
         def fits(start: int) -> bool:
-            return len(ids_from(start)) <= 0.75 * context
+            return len(ids_from(start)) <= _PROMPT_SHARE * context
 
         starts = range(first, len(messages), 2)
         if not starts or fits(first):
@@ -59,14 +63,15 @@ class ChatReplier:
         return [self._decoder.tokenizer.decode(ids).strip() for ids in found]
 
     def stream(self, prompt: Prompt, show: Callable[[str], None]) -> str:
-        ids, shown = list[int](), 0
+        """Returns the reply, and shows each piece of it as it is written."""
+        ids: list[int] = []
+        shown = 0
 
         def on_token(token: int) -> None:
             nonlocal shown
             ids.append(token)
-            text = (
-                self._decoder.tokenizer.decode(ids).lstrip().rstrip("\N{REPLACEMENT CHARACTER}")
-            )  # Half a letter waits.
+            # A letter of which only some bytes have come waits for the rest.
+            text = self._decoder.tokenizer.decode(ids).lstrip().rstrip("\N{REPLACEMENT CHARACTER}")
             show(text[shown:])
             shown = max(shown, len(text))
 

@@ -35,6 +35,8 @@ _SHORTEST_EVALUATION_ROW = 256
 
 
 class Chat(ExampleTask):
+    """Makes an example of each conversation: its ids, and where among them each reply starts and ends."""
+
     @cached_property
     def format(self) -> ChatFormat:
         return ChatFormat(self.tokenizer)
@@ -61,8 +63,12 @@ class Chat(ExampleTask):
         return filled(rows, conversations, max(rows)[0])
 
     def score(self, model: "Model", results: Iterable[Result]) -> Metrics:
-        totals = np.sum([(result.loss, result.batch.targets) for result in results], axis=0)
-        return {"perplexity": perplexity(totals[0] / max(1, totals[1]))}
+        loss = 0.0
+        targets = 0
+        for result in results:
+            loss += result.loss
+            targets += result.batch.targets
+        return {"perplexity": perplexity(loss / max(1, targets))}
 
     def sample(self, model: "Model") -> str:
         from lmkiln.models.generation.decoder import StockDecoder, continue_ids
@@ -76,6 +82,8 @@ class Chat(ExampleTask):
 
 
 class ChatBatches(ExampleBatches):
+    """Reads conversations, and gives the tokenizer a chat template if it has none."""
+
     task: Chat
     layout = TwoRuns("replies", second_is_text=False)
     sorts_by_length = False  # Conversations are packed, so there is little padding to save.

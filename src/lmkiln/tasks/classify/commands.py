@@ -39,6 +39,8 @@ class ClassifierCommands(ModelCommands):
 
 
 class _Predictor:
+    """Predicts for a batch of texts or pairs at a time, and counts those that it has to cut."""
+
     def __init__(self, loaded: Loaded, gives_probabilities: bool, reporter: Reporter) -> None:
         self._tokenizer = loaded.tokenizer
         self._gives_probabilities = gives_probabilities

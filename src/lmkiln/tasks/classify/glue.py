@@ -1,4 +1,4 @@
-"""Suites that both train and evaluate: GLUE."""
+"""The GLUE suite, which fine-tunes a base model on each task and scores it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ Command = Callable[..., dict[str, Any]]
 @dataclass(frozen=True)
 class _GlueTask:
     metrics: tuple[str, ...]  # Its score is their mean, as on the leaderboard.
-    data: dict[str, str] = field(default_factory=dict)
+    data: dict[str, str] = field(default_factory=dict)  # The --data options that its files need.
     dev: tuple[str, ...] = ("dev",)
 
 
@@ -35,10 +35,13 @@ _GLUE = {
 def run_glue(
     base: str, options: EvaluateOptions, train: Command, evaluate: Command, new_folder: Callable[[str], Path]
 ) -> dict[str, Any]:
+    """Returns the score of each task that --suite-data has a folder for, and their average."""
     found = _find_tasks(Path(options.suite_data or "").expanduser())
-    out, results = Path(options.out).expanduser() if options.out else new_folder("glue"), {}
+    out = Path(options.out).expanduser() if options.out else new_folder("glue")
+    results = {}
     for name, (training, *devs) in found.items():
-        task, run = _GLUE[name], out / name.lower()
+        task = _GLUE[name]
+        run = out / name.lower()
         settings = {"data": task.data, "device": options.device}
         train("classify", training, base=base, valid=devs[0], budget=options.budget or "3epochs", out=run, **settings)
         scores = [evaluate(run, dev, **settings) for dev in devs]
@@ -48,7 +51,7 @@ def run_glue(
 
 
 def _find_tasks(folder: Path) -> dict[str, list[Path]]:
-    """Each task's training file, then its dev files. All are found before any training starts."""
+    """Returns each task's training file, then its dev files. All are found before any training starts."""
     present = {path.name.lower().replace("-", ""): path for path in folder.glob("*") if path.is_dir()}
     found = {}
     for name, task in _GLUE.items():

@@ -14,7 +14,7 @@ from lmkiln.util.errors import InputError, did_you_mean
 from lmkiln.util.events import Reporter
 
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
-_FEW_CLASSES = 20
+_FEW_CLASSES = 20  # A message lists so many, and so many whole numbers are always taken for classes.
 # A model gives scores in fp32, whose range ends near 1e38 and 1e-38. Its sums need some room beyond them.
 _LARGEST_SCORE = 1e30
 _LEAST_SPREAD = 1e-30
@@ -23,7 +23,7 @@ PlaceFinder = Callable[[str], str]  # From a label to where the data has it. It 
 
 
 def _number(label: str) -> float | None:
-    """A comma counts as a decimal mark, unless it could as well separate thousands."""
+    """Returns the label's number, if any. A comma is a decimal mark, unless it could as well separate thousands."""
     if not _NUMBER.fullmatch(label) or re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", label):
         return None
     number = float(label.replace(",", "."))
@@ -31,13 +31,15 @@ def _number(label: str) -> float | None:
 
 
 def _class_name(label: str) -> str:
-    """Spreadsheets and data frames write the class 1 as 1.0."""
+    """Returns the label in one spelling. Spreadsheets and data frames write the class 1 as 1.0."""
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", label))
 
 
 @dataclass(frozen=True)
 class Labels:
-    classes: tuple[str, ...]  # None at all for a score.
+    """Holds the names of the classes, or the mean and standard deviation of the scores."""
+
+    classes: tuple[str, ...]  # A score has none.
     mean: float = 0.0
     deviation: float = 1.0
 
@@ -50,6 +52,7 @@ class Labels:
         reporter: Reporter,
         place_of: PlaceFinder | None = None,
     ) -> "Labels":
+        """Returns the labels for these counts. `kind` is "class" or "score", and by default the values decide it."""
         numbers = {label: number for label in counts if (number := _number(label)) is not None}
         if kind is None:
             kind = "score" if _are_scores(numbers, len(counts), column) else "class"
@@ -80,7 +83,8 @@ class Labels:
                 "model's 32-bit numbers. Multiply them by a power of ten, or take their logarithms."
             )
         mean = sum(values[label] * count for label, count in counts.items()) / total
-        return cls((), mean, math.sqrt(sum((values[label] - mean) ** 2 * n for label, n in counts.items()) / total))
+        variance = sum((values[label] - mean) ** 2 * count for label, count in counts.items()) / total
+        return cls((), mean, math.sqrt(variance))
 
     @classmethod
     def _classes(cls, counts: Mapping[str, int], column: str, reporter: Reporter) -> "Labels":
@@ -110,7 +114,7 @@ class Labels:
         return self.classes[logits.argmax()] if self.classes else str(np.float32(logits[0]))
 
     def value(self, label: str, place_of: PlaceFinder) -> float:
-        """The class's number, or the score."""
+        """Returns the class's number, or the score."""
         value = self._numbers.get(_class_name(label)) if self.classes else _number(label)
         if value is not None and abs(value) <= _LARGEST_SCORE:
             return value
@@ -125,7 +129,9 @@ class Labels:
                 f"The score {label[:40]!r} in {where} is not a plain number. "
                 "Correct or empty it, or pass --data.label-kind class."
             )
-        shown = ", ".join(self.classes[:_FEW_CLASSES]) + ", ..." * (len(self.classes) > _FEW_CLASSES)
+        shown = ", ".join(self.classes[:_FEW_CLASSES])
+        if len(self.classes) > _FEW_CLASSES:
+            shown += ", ..."
         raise InputError(
             f"The label {label[:40]!r} in {where} is not one of the training data's classes ({shown})."
             f"{did_you_mean(label, self.classes)} Correct it, or remove its rows."
@@ -133,7 +139,10 @@ class Labels:
 
 
 def _are_scores(numbers: Mapping[str, float], distinct: int, column: str) -> bool:
-    """Classes that are numbered have whole numbers with few gaps. A stray word among scores is an error later."""
+    """Tells whether the labels look like scores. Classes that are numbered have whole numbers with few gaps.
+
+    A stray word among scores is an error later.
+    """
     values = set(numbers.values())
     if len(numbers) < distinct / 2:
         return False

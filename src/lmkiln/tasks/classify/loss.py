@@ -11,7 +11,7 @@ from lmkiln.models.forward.objective import Objective
 
 
 class ClassifierLoss(Objective):
-    """Cross-entropy for classes. For a score, the squared error in units of the scores' deviation."""
+    """Gives the cross-entropy for classes, and for a score the squared error in units of the scores' deviation."""
 
     def __init__(self, model: Model, setup: Setup) -> None:
         super().__init__(model, setup)
@@ -25,10 +25,13 @@ class ClassifierLoss(Objective):
         return self._loss_and_logits(self.inputs(batch))
 
     def _loss_and_logits(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        names, labels = ["input_ids", "attention_mask", *["token_type_ids"] * self._takes_types], inputs["labels"]
+        labels = inputs["labels"]
+        names = ["input_ids", "attention_mask"]
+        if self._takes_types:
+            names.append("token_type_ids")
         with self._stock_pass():
             logits = self.model(**{name: inputs[name] for name in names}).logits.float()
         if logits.shape[1] > 1:
             return F.cross_entropy(logits, labels, reduction="sum"), logits
-        errors = (logits[:, 0] - labels.nan_to_num()) * (labels == labels)  # A row that only pads has no score.
+        errors = (logits[:, 0] - labels.nan_to_num()) * (labels == labels)  # A row that only pads has NaN for a score.
         return (errors / self._deviation).square().sum(), logits

@@ -4,12 +4,19 @@ import numpy as np
 
 
 def class_metrics(predicted: np.ndarray, right: np.ndarray, classes: int) -> dict[str, float]:
-    """With two classes, F1 is that of the second. With more, it is the mean over those that occur."""
-    hits, guessed, present = (
-        np.bincount(each.astype(np.int64), minlength=classes).astype(float)
-        for each in (right[predicted == right], predicted, right)
-    )
-    f1, count = 2 * hits / np.maximum(guessed + present, 1), float(len(right))
+    """Returns the accuracy, F1 and Matthews correlation.
+
+    With two classes, F1 is that of the second. With more, it is the mean over those that occur.
+    """
+
+    def per_class(labels: np.ndarray) -> np.ndarray:
+        return np.bincount(labels.astype(np.int64), minlength=classes).astype(float)
+
+    hits = per_class(right[predicted == right])
+    guessed = per_class(predicted)
+    present = per_class(right)
+    count = float(len(right))
+    f1 = 2 * hits / np.maximum(guessed + present, 1)
     spread = np.sqrt((count**2 - guessed @ guessed) * (count**2 - present @ present))
     return {
         "accuracy": float(hits.sum() / count),
@@ -19,6 +26,7 @@ def class_metrics(predicted: np.ndarray, right: np.ndarray, classes: int) -> dic
 
 
 def score_metrics(predicted: np.ndarray, right: np.ndarray) -> dict[str, float]:
+    """Returns the Pearson and Spearman correlations, and the mean squared error."""
     predicted = predicted.astype(np.float64)  # The squares of large or tiny scores don't fit fp32.
     right = right.astype(np.float64)
     return {
@@ -33,6 +41,6 @@ def _correlation(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    """Equal values share the mean of their ranks."""
+    """Returns each value's rank. Equal values share the mean of their ranks."""
     _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.take(np.cumsum(counts) - (counts - 1) / 2, which)

@@ -14,10 +14,12 @@ from lmkiln.util.files import name_for
 
 @dataclass(frozen=True)
 class LabelledRecords:
+    """Yields a record for each row: its text or pair of texts, and its label."""
+
     corpus: Corpus
-    label: str | None
-    labelled: bool = True
-    trained_on: Sequence[str] = ()
+    label: str | None  # The labels' column, if the user named it.
+    labelled: bool = True  # Rows to predict for have no labels.
+    trained_on: Sequence[str] = ()  # The text columns of the training data.
 
     @property
     def corpora(self) -> Sequence[Corpus]:
@@ -28,10 +30,11 @@ class LabelledRecords:
         return name_for("labelled", self.corpus.name, self.label, list(self.trained_on))
 
     def columns(self) -> tuple[tuple[str, ...], str | None]:
+        """Returns the names of the first file's text columns, and of its labels' column."""
         return self._open(0)[0]
 
     def place_of(self, label: str) -> str:
-        """The file and line of the first row with this label, for an error message."""
+        """Returns the file and line of the first row with this label, for an error message."""
         corpus = self.corpus
         for number, file in enumerate(corpus.files):
             (_, column), _ = self._open(number)
@@ -40,8 +43,9 @@ class LabelledRecords:
         return corpus.about
 
     def _open(self, number: int) -> tuple[tuple[tuple[str, ...], str | None], Iterator[Record]]:
+        """Returns the columns and the records of the file with this number."""
         corpus = self.corpus
-        arguments = corpus.files[number], corpus.options, corpus.reporter, self.label
+        arguments = (corpus.files[number], corpus.options, corpus.reporter, self.label)
         return read_labelled(*arguments, labelled=self.labelled, trained_on=self.trained_on)
 
     def __iter__(self) -> Iterator[Record]:
@@ -51,7 +55,8 @@ class LabelledRecords:
         expected = self.trained_on
         for number, file in enumerate(self.corpus.files):
             (texts, _), records = self._open(number)
-            if len(texts) != len(expected := expected or texts):
+            expected = expected or texts
+            if len(texts) != len(expected):
                 kinds = {1: "single texts", 2: "pairs of texts"}
                 raise InputError(
                     f"{file.name} holds {kinds[len(texts)]} ({', '.join(texts)}), but {kinds[len(expected)]} are "

@@ -35,6 +35,8 @@ _LONGEST_SAMPLE = 128
 
 
 class Classify(ExampleTask):
+    """Makes an example of each text or pair, with its class's number or its score."""
+
     role = "classifier"
     options: ClassifyOptions
     # The batch source sets these from the data, or from a finished model.
@@ -90,6 +92,8 @@ class Classify(ExampleTask):
 
 
 class ClassifyBatches(ExampleBatches):
+    """Reads tables with labels, and finds from them the classes or the scale of the scores."""
+
     task: Classify
     layout = TwoRuns()
     record_noun = "row"
@@ -146,9 +150,12 @@ class ClassifyBatches(ExampleBatches):
 
 
 def labels_of(config: "Config") -> Labels:
+    """Returns a trained model's labels. One with a single output gives a score."""
     if config.problem_type == "multi_label_classification":
         raise InputError("This model gives a text several labels at once. lmkiln handles one label or one score.")
-    return Labels(tuple(config.id2label[number] for number in range(config.num_labels) if config.num_labels > 1))
+    if config.num_labels == 1:
+        return Labels(())
+    return Labels(tuple(config.id2label[number] for number in range(config.num_labels)))
 
 
 def columns_of(config: "Config") -> list[str]:
@@ -163,6 +170,7 @@ def template_for(tokenizer: TextTokenizer, texts: int) -> Template:
 def labelled_batch(
     first: Ragged, second: Ragged, labels: np.ndarray, template: Template, pad_id: int, length: int
 ) -> Batch:
+    """Returns padded rows of the texts in the tokenizer's template, cut to `length`."""
     opening, first, *rest = in_template(template, first, second, length)
     ids, lengths = joined([opening, first, *rest], pad_id)
     is_real = columns_before(lengths, ids.shape[1])

@@ -15,7 +15,7 @@ Pair = tuple[list[int], list[int]]
 
 @dataclass(frozen=True)
 class Infilling:
-    """BART's: each span of words becomes one mask, and the target is the whole text."""
+    """Noises text as BART does: each span of words becomes one mask, and the target is the whole text."""
 
     words: Words
     mask_id: int
@@ -24,14 +24,19 @@ class Infilling:
     shuffle_sentences: bool
 
     def __call__(self, ids: list[int], key: Sequence[int]) -> Pair:
-        choices, text = np.random.default_rng(list(key)), np.array(ids)
+        generator = np.random.default_rng(list(key))
+        text = np.array(ids)
         if self.shuffle_sentences:
             sentences = self.words.sentences(text)
-            text = np.concatenate([sentences[number] for number in choices.permutation(len(sentences))])
+            text = np.concatenate([sentences[number] for number in generator.permutation(len(sentences))])
         starts = np.flatnonzero(self.words.starts(text)).tolist()
-        starts = starts if len(text) <= _LONGEST_USUAL_WORD * len(starts) else list(range(len(text)))
-        bounds, tokens, source, done = [*starts, len(text)], text.tolist(), [], 0
-        for first, last in _spans(len(starts), self.rate, self.mean_span, len(starts), choices):
+        if len(text) > _LONGEST_USUAL_WORD * len(starts):
+            starts = list(range(len(text)))
+        bounds = [*starts, len(text)]
+        tokens = text.tolist()
+        source: list[int] = []
+        done = 0
+        for first, last in _spans(len(starts), self.rate, self.mean_span, len(starts), generator):
             source += [*tokens[done : bounds[first]], self.mask_id]
             done = bounds[last]
         return source + tokens[done:], ids
@@ -39,7 +44,7 @@ class Infilling:
 
 @dataclass(frozen=True)
 class SpanCorruption:
-    """T5's: each span of tokens becomes a sentinel of its own, and the target is the spans after their sentinels."""
+    """Noises text as T5 does: each span of tokens becomes a sentinel, and the target is each sentinel and its span."""
 
     sentinels: Sequence[int]
     rate: float
@@ -47,7 +52,9 @@ class SpanCorruption:
 
     def __call__(self, ids: list[int], key: Sequence[int]) -> Pair:
         spans = _spans(len(ids), self.rate, self.mean_span, len(self.sentinels), np.random.default_rng(list(key)))
-        source, target, done = list[int](), list[int](), 0
+        source: list[int] = []
+        target: list[int] = []
+        done = 0
         for sentinel, (first, last) in zip(self.sentinels, spans, strict=False):
             source += [*ids[done:first], sentinel]
             target += [sentinel, *ids[first:last]]
@@ -55,10 +62,13 @@ class SpanCorruption:
         return source + ids[done:], target
 
 
-def _spans(count: int, rate: float, mean: float, most: int, choices: np.random.Generator) -> list[tuple[int, int]]:
-    """Spans of Poisson lengths that cover `rate` of `count` places, and at least one. No two touch."""
-    covered = min(count, max(1, int(rate * count + choices.random())))
-    ends = np.cumsum(np.maximum(1, choices.poisson(mean, covered)))
+def _spans(count: int, rate: float, mean: float, most: int, generator: np.random.Generator) -> list[tuple[int, int]]:
+    """Returns up to `most` spans of Poisson lengths, which cover `rate` of `count` places and at least one.
+
+    No two touch.
+    """
+    covered = min(count, max(1, int(rate * count + generator.random())))
+    ends = np.cumsum(np.maximum(1, generator.poisson(mean, covered)))
     ends = np.append(ends[ends < covered][: min(most - 1, count - covered)], covered)
-    skipped = np.sort(choices.choice(count - covered + 1, len(ends), replace=False))
+    skipped = np.sort(generator.choice(count - covered + 1, len(ends), replace=False))
     return list(zip((skipped + np.append(0, ends[:-1])).tolist(), (skipped + ends).tolist(), strict=True))

@@ -27,6 +27,8 @@ _DEFAULT_LENGTH = 256
 
 
 class Denoise(Seq2Seq):
+    """Noises each text anew whenever it is batched."""
+
     options: DenoiseOptions  # type: ignore[assignment]
 
     @property
@@ -64,6 +66,8 @@ class Denoise(Seq2Seq):
 
 
 class DenoiseBatches(Seq2SeqBatches):
+    """Reads plain text by language, beside any pairs, and adds the tokens that the noise needs."""
+
     task: Denoise
 
     def parts(self, training: PartFinder, validation: PartFinder) -> tuple[list[Part], list[Part]]:

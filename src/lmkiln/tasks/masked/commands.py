@@ -24,6 +24,8 @@ class EncoderCommands(ModelCommands):
 
 
 class _Filler:
+    """Fills the masks in a batch of texts at a time, and counts the texts that have none."""
+
     def __init__(self, loaded: Loaded, gives_probabilities: bool) -> None:
         self._model, self._tokenizer = loaded
         self._gives_probabilities = gives_probabilities
@@ -39,9 +41,7 @@ class _Filler:
                 "Split it into lines."
             )
         split = [self._mask.split(text) for (text,) in inputs]  # Text, then the space before a mask, then text.
-        encoded = [
-            [token for ids in self._tokenizer.ids(parts[::2]) for token in (self._mask_id, *ids)][1:] for parts in split
-        ]
+        encoded = [self._joined_by_masks(parts[::2]) for parts in split]
         results = []
         for parts, (_, masks) in zip(split, fill_masks(self._model, self._tokenizer, encoded), strict=True):
             self.without_a_mask += not masks
@@ -52,6 +52,10 @@ class _Filler:
             shown = [[{"token": word, "probability": rounded(share)} for word, share in each] for each in words]
             results.append({"text": text, "masks": shown} if self._gives_probabilities else text)
         return results
+
+    def _joined_by_masks(self, texts: list[str]) -> list[int]:
+        first, *rest = self._tokenizer.ids(texts)
+        return first + [token for ids in rest for token in (self._mask_id, *ids)]
 
     def _word(self, token: int) -> str:
         return self._tokenizer.decode([token]).strip(" ").removeprefix("##")

@@ -106,6 +106,8 @@ def masked_batches(task: Masked) -> BatchSource:
 
 
 class _PackedBatches(TextBatches):
+    """Batches packed text, which is the default."""
+
     task: Masked
 
     def batch_for_rank(self, plan: Plan, position: int, blocks: int, length: int, rank: int, ranks: int) -> Batch:
@@ -134,6 +136,8 @@ class _PackedBatches(TextBatches):
 
 
 class _RecordBatches(ExampleBatches):
+    """Batches one record a row, for --data.no-pack."""
+
     task: Masked
     layout = TwoRuns()
 

@@ -32,6 +32,8 @@ _LONGEST_DOCUMENT = 512
 
 
 class Seq2SeqBatches(ExampleBatches):
+    """Samples the directions by a temperature, and drops the pairs that don't fit."""
+
     task: Seq2Seq
     options: Seq2SeqOptions
     layout = LAYOUT
@@ -140,14 +142,15 @@ class Seq2SeqBatches(ExampleBatches):
         """A summary's source may lose its end, but a translation would then no longer match."""
         room = self.task.room
         for record, examples in zip(records, self.task.examples(records), strict=True):
-            if isinstance(examples, str) or not (target := len(examples[0].get("second_ids", ()))):
+            target = 0 if isinstance(examples, str) else len(examples[0].get("second_ids", ()))
+            if isinstance(examples, str) or not target:
                 yield examples
                 continue
             source = len(examples[0]["input_ids"])
             translates = _is_translation(self._directions[record.group])
             if target > room or (translates and source > room):
                 yield "too_long"
-            elif translates and max(source, target) > 4 * min(source, target) + 10:
+            elif translates and max(source, target) > 4 * min(source, target) + 10:  # An estimate of misalignment.
                 yield "unequal"
             else:
                 yield examples

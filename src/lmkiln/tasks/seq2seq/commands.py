@@ -98,6 +98,7 @@ def _requested_frame(tokenizer: TextTokenizer, options: DecodingOptions, hint: D
 
 
 def _line_by_line(sources: Iterable[str | None], targets: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Yields each source with its target, and at the end refuses unequal counts."""
     counts = [0, 0]
     for pair in zip_longest((source or "" for source in sources), targets):
         counts = [count + (line is not None) for count, line in zip(counts, pair, strict=True)]

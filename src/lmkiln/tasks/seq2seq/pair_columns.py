@@ -23,7 +23,7 @@ Languages = tuple[str | None, str | None]
 def read_paired(
     file: SourceFile, options: ReadOptions, reporter: Reporter, asked: Languages
 ) -> tuple[Languages, Iterator[Record]]:
-    """The pairs, and their languages: those asked for, or else those that the columns are named for."""
+    """Returns the languages and the pairs. The languages are those asked for, or those the columns are named for."""
     if file.format == "text" or file.holds_tokens:
         raise InputError(
             f"{file.name} is not a table of pairs. Give files of lines as --source FILE --target FILE; "
@@ -31,35 +31,36 @@ def read_paired(
         )
     table, reading = open_table(file, options, reporter, _unnested)
     columns = _columns(table, options.column, asked, reporter)
-    named = [name.strip().lower() if is_language(name.strip().lower()) else None for name in columns]
-    return (asked[0] or named[0], asked[1] or named[1]), _records(file, reading, reporter, columns)
+    source, target = map(_language_of_column, columns)
+    return (asked[0] or source, asked[1] or target), _records(file, reading, reporter, columns)
+
+
+def _language_of_column(name: str) -> str | None:
+    code = name.strip().lower()
+    return code if is_language(code) else None
 
 
 def _unnested(row: Row) -> Row:
-    """A `translation` object's languages count as columns."""
+    """Returns the row with the languages of any `translation` object as its columns."""
     inner: Any = row.fields.get("translation")
     return row._replace(fields=inner) if isinstance(inner, dict) else row
 
 
 def _columns(table: Table, given: str | None, asked: Languages, reporter: Reporter) -> tuple[str, str]:
-    names, fix = table.names, "Name them with --data.column SOURCE,TARGET."
+    """Returns the source's column and the target's: those given, those named for languages, or the usual ones."""
+    names = table.names
+    fix = "Name them with --data.column SOURCE,TARGET."
     if given:
-        if len(parts := given.split(",")) != 2:
+        parts = given.split(",")
+        if len(parts) != 2:
             raise table.unclear("a pair needs two columns.", fix)
         return table.named(parts[0].strip(), "--data.column"), table.named(parts[1].strip(), "--data.column")
-    if languages := [name for name in names if is_language(name.strip().lower()) and name.strip().lower() != "id"]:
-        languages = names if len(names) == 2 and all(len(name.strip()) == 2 for name in names) else languages
+    # A column named `id` is seldom Indonesian, unless it is one of just two that are named like languages.
+    languages = [name for name in names if _language_of_column(name) not in (None, "id")]
+    if languages and len(names) == 2 and all(len(name.strip()) == 2 for name in names):
+        languages = names
     if len(languages) >= 2:
-        source, target = (
-            table.named(code, "--source-language and --target-language") if code else None for code in asked
-        )
-        rest = [name for name in languages if name not in (source, target)]
-        if len(rest) > [source, target].count(None) > 0:
-            raise table.unclear("it has several languages.", "Choose with --source-language and --target-language.")
-        source, target = source or rest.pop(0), target or rest.pop(0)
-        if not any(asked):
-            reporter.notice(f"The direction is taken as {source} to {target}. --source-language chooses the other.")
-        return source, target
+        return _direction(table, languages, asked, reporter)
     for usual in _USUAL:
         if all(matching(name, names) for name in usual):
             return matching(usual[0], names)[0], matching(usual[1], names)[0]
@@ -67,6 +68,19 @@ def _columns(table: Table, given: str | None, asked: Languages, reporter: Report
         raise InputError(f"{table.name}: no two columns plainly hold a source and a target.\n{listed(names)}\n{fix}")
     reporter.notice(f"The source is read from the column {names[0]!r}, and the target from {names[1]!r}.")
     return names[0], names[1]
+
+
+def _direction(table: Table, languages: list[str], asked: Languages, reporter: Reporter) -> tuple[str, str]:
+    """Returns two of the columns that are named for languages. Those not asked for are taken in the table's order."""
+    source, target = (table.named(code, "--source-language and --target-language") if code else None for code in asked)
+    rest = [name for name in languages if name not in (source, target)]
+    if len(rest) > [source, target].count(None) > 0:
+        raise table.unclear("it has several languages.", "Choose with --source-language and --target-language.")
+    source = source or rest.pop(0)
+    target = target or rest.pop(0)
+    if not any(asked):
+        reporter.notice(f"The direction is taken as {source} to {target}. --source-language chooses the other.")
+    return source, target
 
 
 def _records(file: SourceFile, options: ReadOptions, reporter: Reporter, columns: tuple[str, str]) -> Iterator[Record]:

@@ -20,6 +20,8 @@ from lmkiln.util.files import name_for
 
 @dataclass(frozen=True)
 class Part:
+    """Some data of one direction: a set of aligned files, a table, or text in one language."""
+
     direction: Direction
     corpora: list[Corpus]
     read: Callable[[], Iterator[Record]]
@@ -31,7 +33,7 @@ class Part:
 
 
 class ParallelRecords:
-    """`groups` numbers the directions. Validation data takes those of the training data."""
+    """Yields the parts' records, each with its number in `groups`. Validation data is given the training data's."""
 
     def __init__(self, parts: Sequence[Part], groups: list[tuple[Direction, bool]] | None = None) -> None:
         self._parts = parts
@@ -39,14 +41,15 @@ class ParallelRecords:
         self._numbers = [self._number(part) for part in parts]
 
     def _number(self, part: Part) -> int:
+        """Returns the number of the part's group. A part that doesn't name its languages joins the one that fits."""
+        if part.group in self.groups:
+            return self.groups.index(part.group)
         fitting = [
             number
             for number, (direction, is_paired) in enumerate(self.groups)
             if is_paired == part.is_paired
             and all(mine in (None, theirs) for mine, theirs in zip(part.direction, direction, strict=True))
         ]
-        if part.group in self.groups:
-            return self.groups.index(part.group)
         if len(fitting) == 1:
             return fitting[0]
         names = ", ".join(_name(direction) for direction, _ in self.groups)
@@ -74,6 +77,8 @@ def _name(direction: Direction) -> str:
 
 @dataclass(frozen=True)
 class PartFinder:
+    """Turns the files that the user named into parts, and finds their languages."""
+
     reading: ReadOptions
     languages: Direction  # Those given as options. They win over a file's name, but not over hi=FILE.
     reporter: Reporter
@@ -89,9 +94,10 @@ class PartFinder:
         return language or given or language_of(corpus.files[0].name), corpus
 
     def aligned(self, sources: Sequence[str], targets: Sequence[str], references: Sequence[str] = ()) -> list[Part]:
-        """References are further targets of the one direction."""
+        """Returns a part for each file of sources and its file of targets. References are further targets."""
         if references and not targets:
-            targets, references = references[:1], references[1:]
+            targets = references[:1]
+            references = references[1:]
         parts = []
         for source, target in zip(sources, targets, strict=True):
             sides = [self._side(source, self.languages[0])]
@@ -101,6 +107,7 @@ class PartFinder:
         return parts
 
     def tables(self, sources: Sequence[str]) -> list[Part]:
+        """Returns a part for each table of pairs."""
         parts = []
         for _, corpus in map(self._find, sources):
             for file in corpus.files:
@@ -110,19 +117,20 @@ class PartFinder:
         return parts
 
     def monolingual(self, sources: Sequence[str], documents: str) -> list[Part]:
+        """Returns a part for each language in each source of plain text."""
         parts = []
         for source in sources:
             given, corpus = self._find(source, documents)
             languages = [given or self.languages[0] or language_of(file.name) for file in corpus.files]
             for language in dict.fromkeys(languages):
-                one = replace(
-                    corpus, files=[x for x, each in zip(corpus.files, languages, strict=True) if each == language]
-                )
+                files = [file for file, each in zip(corpus.files, languages, strict=True) if each == language]
+                one = replace(corpus, files=files)
                 parts.append(Part((language, language), [one], partial(_every_piece, one), is_paired=False))
         return parts
 
 
 def aligned_records(corpora: Sequence[Corpus]) -> Iterator[Record]:
+    """Yields a record for each line number, with that line of every corpus. Their counts must be equal."""
     sides = [iter(PlainRecords(corpus)) for corpus in corpora]
     for number, lines in enumerate(zip_longest(*sides)):
         if not all(lines):
@@ -139,5 +147,5 @@ def _table_records(corpus: Corpus, languages: Direction) -> Iterator[Record]:
 
 
 def _every_piece(corpus: Corpus) -> Iterator[Record]:
-    """A record of over a megabyte counts as several."""
+    """Yields the corpus's documents as records. One of over a megabyte counts as several."""
     return (Record((piece.text,), dropped=piece.dropped) for _, piece in corpus.pieces())

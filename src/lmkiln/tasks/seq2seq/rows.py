@@ -18,11 +18,13 @@ def parts_of_frames(frames: Sequence[Frame]) -> FrameParts:
 
 
 def pair_batch(pairs: Sequence[Pair], tokenizer: TextTokenizer, length: int) -> Batch:
+    """Returns the batch for pairs that each come with their frame."""
     frames, sources, targets = zip(*pairs, strict=True)
     return framed_batch(parts_of_frames(frames), Ragged.of(sources), Ragged.of(targets), tokenizer, length)
 
 
 def framed_batch(frames: FrameParts, sources: Ragged, targets: Ragged, tokenizer: TextTokenizer, length: int) -> Batch:
+    """Returns padded rows for the encoder and the decoder, with each side cut to `length`."""
     before, after, prompt = frames
     sources = sources.head(np.maximum(1, length - before.lengths - after.lengths))
     inputs, input_lengths = joined([before, sources, after], tokenizer.pad_id)

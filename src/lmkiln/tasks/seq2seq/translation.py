@@ -25,12 +25,15 @@ _PAIRS_SCORED_AT_ONCE = 8
 
 
 class StockTranslator:
+    """Translates and scores pairs with a stock encoder-decoder."""
+
     def __init__(self, model: Model, tokenizer: TextTokenizer) -> None:
         self._model = model
         self.tokenizer = tokenizer
         self.context = context_of(model.config)
-        # A batch runs until its last output ends, and a CPU is soon kept busy.
-        self.batch_size = max(4, min(64, 2 ** (13 if model.device.type == "cpu" else 15) // model.config.hidden_size))
+        # These are estimates. A batch runs until its last output ends, and a CPU is soon kept busy.
+        features_at_once = 2**13 if model.device.type == "cpu" else 2**15
+        self.batch_size = max(4, min(64, features_at_once // model.config.hidden_size))
 
     def seed(self, seed: int) -> None:
         torch.manual_seed(seed)
@@ -90,7 +93,8 @@ class Translation:
         """Yields each text's output, or with `best` above 1 a dict of its outputs and their scores."""
         size = self._batch_tokens or self._batch_size(best)
         # With a batch of one, each line is answered as soon as it arrives.
-        for chunk in portions(texts, size * _BATCHES_SORTED_AT_ONCE if size > 1 else 1, lambda text: len(text or "")):
+        sorted_at_once = size * _BATCHES_SORTED_AT_ONCE if size > 1 else 1
+        for chunk in portions(texts, sorted_at_once, lambda text: len(text or "")):
             numbers = [number for number, text in enumerate(chunk) if text and text.strip()]
             sources = self._ids([chunk[number] or "" for number in numbers])
             results = dict(zip(numbers, self.outputs_of(sources, best, sampling), strict=True))
@@ -128,10 +132,12 @@ class Translation:
         return self._tokenizer.first_ids(texts, self._length + 1, target)
 
     def _framed(self, ids: list[int]) -> list[int]:
+        """Returns the source in its frame, and counts it if it has to be cut."""
         self._cut_inputs += len(self.frame.before + ids + self.frame.after) > self._length
         return self.frame.around(ids, self._length)
 
     def log_probabilities(self, pairs: Iterable[tuple[str, str]]) -> Iterator[dict[str, float]]:
+        """Yields for each source and target the target's log probability, and its number of tokens."""
         size = self._options.batch_size or _PAIRS_SCORED_AT_ONCE
         for chunk in portions(pairs, size, lambda pair: sum(map(len, pair))):
             sources = self._ids([source for source, _ in chunk])

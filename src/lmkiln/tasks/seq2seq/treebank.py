@@ -38,12 +38,15 @@ def detokenize(text: str) -> str:
 
 
 def looks_tokenized(records: Records) -> bool:
+    """Tells whether over a third of the first texts have signs of it, such as a space before a comma."""
     texts = [text for record in islice(records, 500) for text in record.texts]
     return sum(bool(_SIGN.search(text)) for text in texts) > len(texts) / 3
 
 
 @dataclass(frozen=True)
 class Detokenized:
+    """Yields the same records, with the tokenisation undone."""
+
     records: Records
 
     @property

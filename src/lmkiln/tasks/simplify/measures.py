@@ -16,12 +16,13 @@ from lmkiln.data.tokenizers.controls import packed
 from lmkiln.util.errors import InputError
 from lmkiln.util.files import checksum
 
-_RANKED_WORDS = 100_000
+_RANKED_WORDS = 100_000  # Rarer words all take the last rank.
 _LONGEST_MEASURED = 10_000  # Characters. No row holds more, and the cost of an edit script grows with its square.
 _NOT_FOR_PARSING = ["ner", "lemmatizer", "attribute_ruler", "tagger", "morphologizer", "senter"]
 
 
 def has_word_ranks(language: str) -> bool:
+    """Tells whether wordfreq can rank this language's words here."""
     import wordfreq
 
     try:
@@ -31,12 +32,15 @@ def has_word_ranks(language: str) -> bool:
 
 
 def installed_parser(language: str) -> str | None:
+    """Returns the name of the smallest spaCy pipeline that is installed for the language."""
     names = (f"{language}_core_{genre}_{size}" for size in ("sm", "md", "lg") for genre in ("web", "news"))
     return next(filter(importlib.util.find_spec, names), None)
 
 
 def parser_version(name: str) -> str:
-    if (meta := Path(name) / "meta.json").exists():
+    """Returns what tells a spaCy pipeline from its other versions, for a cache key."""
+    meta = Path(name) / "meta.json"
+    if meta.exists():
         return checksum(meta)
     try:
         return f"{name} {importlib.metadata.version(name)}"
@@ -48,11 +52,14 @@ def parser_version(name: str) -> str:
 
 
 class Measurer:
+    """Measures the controls of ACCESS (Martin et al., 2020), and packs each pair's into one number."""
+
     def __init__(self, names: Sequence[str], language: str, parser: str | None) -> None:
         import spacy
         import wordfreq
 
-        self._names, self._language = names, language
+        self._names = names
+        self._language = language
         if "word_rank" in names:
             self._ranks = {word: rank for rank, word in enumerate(wordfreq.top_n_list(language, _RANKED_WORDS), 1)}
             try:
@@ -74,13 +81,14 @@ class Measurer:
         results = []
         for source, target in pairs:
             controls = {name: size[target] / size[source] if size[source] else 0 for name, size in sizes.items()}
-            sides = source[:_LONGEST_MEASURED], target[:_LONGEST_MEASURED]
+            sides = (source[:_LONGEST_MEASURED], target[:_LONGEST_MEASURED])
             replaced = sum(edit.tag == "replace" for edit in Levenshtein.editops(*sides))
             shorter = min(map(len, sides))
             results.append(packed(controls | {"levenshtein": 1 - replaced / shorter if shorter else 0}))
         return results
 
     def _rank(self, text: str) -> float:
+        """Returns the third quartile of the log ranks of the text's words, other than stop words."""
         import wordfreq
 
         words = (word for word in wordfreq.tokenize(text, self._language) if word not in self._stop_words)
@@ -103,13 +111,14 @@ def _load_parser(name: str, language: str) -> Any:
 
 
 def _depth(document: Any) -> int:
-    """In edges, from a root to its farthest word."""
+    """Returns the number of edges from a root of the parse to its farthest word."""
     return max((sum(1 for _ in word.ancestors) for word in document), default=0)
 
 
 def main() -> None:
+    """Answers each line with a JSON list of numbers, or with a JSON string that says what is wrong."""
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    os.dup2(2, 1)  # What a library prints must not be taken for an answer.
     sys.modules["torch"] = None  # type: ignore[assignment]  # spaCy would import it for nothing.
     try:
         measurer = Measurer(*json.loads(sys.argv[1]))

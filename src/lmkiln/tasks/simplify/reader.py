@@ -25,14 +25,17 @@ _PAIRS_IN_A_FILE = 500
 
 
 class ControlledRecords:
-    """Each record's label is its packed controls."""
+    """Yields the same records, each with its packed controls as its label."""
 
     def __init__(
         self, records: Records, names: Sequence[str], language: str, parser: str | None, reporter: Reporter
     ) -> None:
-        self._records, self._reporter, self._settings = records, reporter, [list(names), language, parser]
+        self._records = records
+        self._reporter = reporter
+        self._settings = [list(names), language, parser]
         versions = [importlib.metadata.version("wordfreq"), parser and parser_version(parser)]
-        self.corpora, self.name = records.corpora, name_for(records.name, list(names), language, versions)
+        self.corpora = records.corpora
+        self.name = name_for(records.name, list(names), language, versions)
         self._folder, manifest = verified("controls", [self.name], self.corpora[0].about, self._measure, reporter)
         self._files: int = manifest["files"]
 
@@ -46,14 +49,20 @@ class ControlledRecords:
             yield part
 
     def _measure(self, folder: Path) -> Manifest:
+        """Writes a file of controls for each part that has none yet, with a process for each core."""
         self._reporter.phase("measuring the controls", opaque=True)
-        total, lock, failed = sum(1 for _ in self._parts()), threading.Lock(), threading.Event()
+        total = sum(1 for _ in self._parts())
         parts = enumerate(self._parts())
+        lock = threading.Lock()
+        failed = threading.Event()
 
         def take() -> tuple[Path, list[tuple[str, ...]]] | None:
             with lock:
-                for number, pairs in () if failed.is_set() else parts:
-                    if not looks_whole(file := folder / f"{number:06}.json"):
+                if failed.is_set():
+                    return None
+                for number, pairs in parts:
+                    file = folder / f"{number:06}.json"
+                    if not looks_whole(file):
                         self._reporter.progress(number / total)
                         return file, pairs
             return None
@@ -62,30 +71,31 @@ class ControlledRecords:
             program = f"from {main.__module__} import main; main()"
             command = [sys.executable, "-P", "-c", program, json.dumps(self._settings)]
             environment = machine.child_environment() | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-            with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as helper:
+            with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
                 try:
-                    while part := take():
-                        write_json(part[0], _ask(helper, part[1]))
+                    for file, pairs in iter(take, None):
+                        write_json(file, _ask(process, pairs))
                 except BaseException:
                     failed.set()
                     raise
 
-        helpers = max(1, min(total, machine.thread_count()))
-        with ThreadPoolExecutor(helpers) as pool:
-            list(pool.map(work, range(helpers)))
+        processes = max(1, min(total, machine.thread_count()))
+        with ThreadPoolExecutor(processes) as pool:
+            list(pool.map(work, range(processes)))
         return {"files": total}
 
 
-def _ask(helper: subprocess.Popen[bytes], pairs: list[tuple[str, ...]]) -> list[int]:
-    assert helper.stdin and helper.stdout
+def _ask(process: subprocess.Popen[bytes], pairs: list[tuple[str, ...]]) -> list[int]:
+    """Sends pairs to a measuring process, and returns their packed controls."""
+    assert process.stdin and process.stdout
     with suppress(BrokenPipeError):
-        helper.stdin.write(json.dumps(pairs).encode() + b"\n")
-        helper.stdin.flush()
-    answer = json.loads(helper.stdout.readline() or b"null")
+        process.stdin.write(json.dumps(pairs).encode() + b"\n")
+        process.stdin.flush()
+    answer = json.loads(process.stdout.readline() or b"null")
     if isinstance(answer, list):
         return answer
     with suppress(OSError):
-        helper.stdin.close()
+        process.stdin.close()
     if answer:
         raise InputError(answer)
-    raise LmkilnError(f"Measuring the controls failed with status {helper.wait()}. What was finished is kept.")
+    raise LmkilnError(f"Measuring the controls failed with status {process.wait()}. What was finished is kept.")

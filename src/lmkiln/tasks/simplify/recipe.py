@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _MOST_TRIALS = 24
 _CALIBRATED_LENGTHS = (0.25, 0.5, 1.0)
-_LEAST_LENGTH = 0.8  # Of the references' own ratio. Below that, SARI rises by mere deletion.
+_LEAST_LENGTH = 0.8  # An estimate, as a share of the references' own ratio. Below that, SARI rises by mere deletion.
 Bounds = dict[str, tuple[float, float]]
 
 

@@ -66,6 +66,8 @@ class Simplify(Seq2Seq):
 
 
 class SimplifyBatches(Seq2SeqBatches):
+    """Chooses the controls that can be measured for the data's one language, and labels each pair with them."""
+
     task: Simplify
 
     def prepare(self, preparation: Preparation) -> None:
