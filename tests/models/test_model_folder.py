@@ -12,7 +12,8 @@ import lmkiln
 
 
 def stock_loss(folder, text):
-    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder)
     ids = torch.tensor([[tokenizer.bos_token_id, *tokenizer(text)["input_ids"], tokenizer.eos_token_id]])
     return model(ids, labels=ids).loss.item()
 
@@ -26,7 +27,8 @@ def stock_loss(folder, text):
     ids=["tied", "compiled"],
 )
 def test_a_moved_model_gives_the_loss_that_training_saw(kiln, text, options):
-    valid, cache = sentences(1, seed=900)[0], kiln.use_own_cache()
+    valid = sentences(1, seed=900)[0]
+    cache = kiln.use_own_cache()
     write_lines(kiln.folder / "valid.txt", [valid])
     arguments = [*TINY, "--valid", "valid.txt", "--budget", "12steps", "--precision", "fp32", "--out", "run", "--json"]
     summary = kiln.here("train", "causal", text, *arguments, *options).json
@@ -35,7 +37,8 @@ def test_a_moved_model_gives_the_loss_that_training_saw(kiln, text, options):
     shutil.rmtree(kiln.folder / "run")
     shutil.rmtree(cache)
     assert stock_loss(moved, valid + "\n") == pytest.approx(summary["valid_loss"], abs=1e-4)
-    names, config = load_file(moved / "model.safetensors"), read_json(moved / "config.json")
+    names = load_file(moved / "model.safetensors")
+    config = read_json(moved / "config.json")
     assert not any("_orig_mod" in name for name in names) and "auto_map" not in config
     if "--compile" in options:
         assert compiler == "torch.compile" and "lm_head.weight" in names

@@ -18,13 +18,13 @@ from transformers import (
 )
 
 import lmkiln
-from lmkiln.config.options import ModelOptions
 from lmkiln.config.plan import Setup
 from lmkiln.data.batching.blocks import cut_rows
 from lmkiln.models.builder import load_model
-from lmkiln.models.configs import base_config, context_of
+from lmkiln.models.configs import context_of
 from lmkiln.models.forward.decoder import decoder_loss
 from lmkiln.models.forward.encoder import encoder_loss
+from lmkiln.tasks.kinds import ENCODER_DECODER, config_of_kind
 from lmkiln.tasks.masked.masks import Masker
 from lmkiln.tasks.trained_model import load
 from lmkiln.util.events import Reporter
@@ -49,7 +49,8 @@ def test_a_run_goes_on_at_a_gentle_rate_with_added_tokens(kiln, reference):
 
 
 def test_lora_is_saved_merged_and_resumes_only_on_its_own_base(kiln, copied_run, text):
-    base, valid = copied_run.rename(kiln.folder / "base"), write_lines(kiln.folder / "valid.txt", sentences(40, seed=3))
+    base = copied_run.rename(kiln.folder / "base")
+    valid = write_lines(kiln.folder / "valid.txt", sentences(40, seed=3))
     lora = ["--lora.rank", "4", "--lora.targets", "v_proj", "down_proj", "--budget", "30steps"]
     summary = kiln.here("train", "causal", text, "--base", base, "--valid", valid, *lora, *SHORT).json
     before, after = (load_file(run / "model/model.safetensors") for run in (base, kiln.folder / "run"))
@@ -79,11 +80,9 @@ def test_a_model_that_needs_its_own_code_or_a_network_is_refused(kiln, text, ref
 @torch.no_grad()
 def test_a_published_decoders_loss_is_its_own(published, name):
     model, tokenizer = load(published(name), "decoder", "cpu", Reporter())
-    stock, expected, documents = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
-        0,
-        tokenizer.ids(DOCUMENTS),
-    )
+    stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    expected = 0
+    documents = tokenizer.ids(DOCUMENTS)
     for ids in documents:
         row = torch.tensor([[tokenizer.start_id, *ids, tokenizer.end_id]])
         expected += stock(row, labels=row).loss.item() * (len(ids) + 1)
@@ -104,17 +103,18 @@ def test_a_published_decoders_loss_is_its_own(published, name):
 @torch.no_grad()
 def test_a_published_encoders_loss_is_its_own(published, name, context):
     model, tokenizer = load(published(name), "encoder", "cpu", Reporter())
-    stock, stock_tokenizer = AutoModelForMaskedLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    stock = AutoModelForMaskedLM.from_pretrained(name)
+    stock_tokenizer = AutoTokenizer.from_pretrained(name)
     documents = stock_tokenizer(DOCUMENTS)["input_ids"]
     block = np.concatenate(documents)[1:-1]
-    batch, expected, start = Masker(tokenizer, 0.3).packed([block], [(0,)], len(block) + 2), 0, 0
+    batch = Masker(tokenizer, 0.3).packed([block], [(0,)], len(block) + 2)
+    expected = 0
+    start = 0
     for ids in documents:
         inputs, labels = (torch.from_numpy(x[:, start : start + len(ids)]) for x in (batch.input_ids, batch.labels))
         assert torch.where(labels < 0, inputs, labels)[0].tolist() == ids
-        expected, start = (
-            expected + stock(inputs, labels=labels).loss.item() * (labels >= 0).sum().item(),
-            start + len(ids),
-        )
+        expected = expected + stock(inputs, labels=labels).loss.item() * (labels >= 0).sum().item()
+        start = start + len(ids)
     assert encoder_loss(model, Setup())(batch).item() == pytest.approx(expected, rel=1e-4)
     assert context_of(model.config) == context
     pair = stock_tokenizer(*DOCUMENTS, truncation=True, max_length=25, return_token_type_ids=True)
@@ -148,11 +148,12 @@ def test_a_decoder_with_no_pad_token_classifies_through_lora(kiln, published):
 
 def test_a_t5_with_an_output_layer_of_its_own_keeps_it_when_tokens_are_added(tmp_path):
     config = T5Config(vocab_size=20, d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2, tie_word_embeddings=False)
-    stock, ids = T5ForConditionalGeneration(config).eval(), torch.tensor([[3, 4, 5]])
+    stock = T5ForConditionalGeneration(config).eval()
+    ids = torch.tensor([[3, 4, 5]])
     stock.lm_head.weight = torch.nn.Parameter(torch.randn(20, 8))
     stock.save_pretrained(tmp_path / "base")
     place = str(tmp_path / "base")
-    grown, _ = load_model(place, base_config(place, "seq2seq", ModelOptions()), "seq2seq", vocab_size=24)
+    grown, _ = load_model(place, config_of_kind(place, ENCODER_DECODER), ENCODER_DECODER, vocab_size=24)
     grown.save_pretrained(tmp_path / "grown")
     for model in (grown, T5ForConditionalGeneration.from_pretrained(tmp_path / "grown")):
         logits, wanted = (each(input_ids=ids, decoder_input_ids=ids).logits for each in (model, stock))

@@ -1,7 +1,7 @@
 """A step's batch is the same in every version, and for any number of ranks.
 
-Stored runs resume into these batches, so the digests must never change. They were made by commit c1fc0b0: with its
-`src` and this `tests` folder on PYTHONPATH, running this file prints them.
+Stored runs resume into these batches, so the digests must never change. They were made by the code of commit c1fc0b0.
+Running this file prints today's, for adding a new task's.
 """
 
 import hashlib
@@ -9,6 +9,7 @@ import json
 import random
 import tempfile
 from contextlib import chdir
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -20,10 +21,14 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 import lmkiln
 from lmkiln.config.loader import build
 from lmkiln.config.plan import Plan, Stage
-from lmkiln.data.preparing import example_store
+from lmkiln.data.preparing import example_store, example_writer
 from lmkiln.data.preparing import shards as sharding
 from lmkiln.data.preparing.preparation import Preparation
 from lmkiln.tasks import TASKS, AllOptions
+from lmkiln.tasks.prepared_task import PreparedTask
+from lmkiln.tasks.recipe import Recipe
+from lmkiln.tasks.spec import TaskSpec
+from lmkiln.tasks.text_batches import TextBatches
 from lmkiln.util.events import Reporter
 
 DIGESTS = ROOT / "tests" / "stored" / "batches.json"
@@ -38,17 +43,18 @@ class Combining(lmkiln.Task):
         return lmkiln.Batch.of(rows, rows)
 
 
-class CausalWithOwnRows(TASKS["causal"]):
+class CausalWithOwnRows(TASKS["causal"].task):
     rows = Combining.rows
 
 
-class MaskedWithOwnRows(TASKS["masked"]):
+class MaskedWithOwnRows(TASKS["masked"].task):
     rows = Combining.rows
 
 
-class WithOwnBatch(TASKS["seq2seq"]):
-    def batch(self, plan, position, blocks, length):
-        return super().batch(plan, position, blocks, length).rows(slice(None, None, -1))
+class ReversedBatches(TASKS["seq2seq"].batches):
+    def batch_for_rank(self, plan, position, blocks, length, rank, ranks):
+        whole = super().batch_for_rank(plan, position, blocks, length, 0, 1)
+        return whole.rows(slice(None, None, -1)).share(rank, ranks)
 
 
 TEXT = {"data.sources": ["a.txt"], "data.documents": "line"}
@@ -76,15 +82,16 @@ CASES = {
     "denoise": ("denoise", PAIRS | TEXT | {"language": "en"}),
     "denoise, spans": ("denoise", TEXT | {"noise.kind": "span", "data.length": 32}),
     "simplify": ("simplify", {"source": ["a.txt"], "target": ["short.txt"], "control.parser": "none"}),
-    "own rows": (Combining, TEXT),
-    "causal, own rows": (CausalWithOwnRows, TEXT),
-    "masked, own rows": (MaskedWithOwnRows, TEXT),
-    "own batch": (WithOwnBatch, PAIRS),
+    "own rows": (TaskSpec(Combining, TextBatches, Recipe), TEXT),
+    "causal, own rows": (replace(TASKS["causal"], task=CausalWithOwnRows), TEXT),
+    "masked, own rows": (replace(TASKS["masked"], task=MaskedWithOwnRows), TEXT),
+    "own batch": (replace(TASKS["seq2seq"], batches=ReversedBatches), PAIRS),
 }
 
 
 def write_data():
-    lines, others = sentences(300), sentences(90, seed=9)
+    lines = sentences(300)
+    others = sentences(90, seed=9)
     write_lines(Path("a.txt"), lines)
     write_lines(Path("b.txt"), others)
     write_lines(Path("short.txt"), [" ".join(line.split()[1 : 4 + n % 4]) for n, line in enumerate(lines)])
@@ -112,25 +119,29 @@ def write_data():
 
 
 def opened(name):
-    """The task, with its data prepared from the files in the current folder."""
-    kind, given = CASES[name]
-    kind, task = (TASKS[kind], kind) if isinstance(kind, str) else (kind, "own")
+    """Returns the task's batch source, with its data prepared from the files in the current folder."""
+    task, given = CASES[name]
+    if isinstance(task, str):
+        spec = TASKS[task]
+    else:
+        spec = task
+        task = "own"
     options = build(AllOptions, {"task": task, "tokenizer": "bytes", "seed": 5}, given)
     run = Path(tempfile.mkdtemp(dir=Path.cwd()))
-    return kind(Preparation(options, None, run, None, Reporter()))
+    return PreparedTask(spec, Preparation(options, None, run, None, Reporter())).batches
 
 
 def use_small_shards(patch, folder):
     patch.setenv("LMKILN_CACHE", str(folder / "cache"))
     patch.setattr(sharding, "SHARD_BYTES", 3000)
     patch.setattr(sharding, "_BATCH_BYTES", 500)
-    patch.setattr(example_store, "_SHARD_BYTES", 5000)
-    patch.setattr(example_store, "_ENCODED_AT_ONCE", 20)
+    patch.setattr(example_writer, "_SHARD_BYTES", 5000)
+    patch.setattr(example_writer, "_ENCODED_AT_ONCE", 20)
 
 
 def plan_for(task):
     """Only what batches depend on. Examples are said to be long, so that a shuffled epoch has several windows."""
-    length = 96 if task.chats else 34
+    length = 96 if task.options.task == "chat" else 34
     stage = Stage(start=0, tokens=12 * length, length=length)
     tokens_per_block = stage.tokens if task.options.data.shuffle else length
     return Plan.model_construct(block_length=length, tokens_per_block=tokens_per_block, stages=[stage])
@@ -138,7 +149,9 @@ def plan_for(task):
 
 def steps_of(task):
     """Two epochs and more, with rows of three lengths, and then a step far on."""
-    plan, position, steps = plan_for(task), 0, []
+    plan = plan_for(task)
+    position = 0
+    steps = []
     while position < 2.1 * task.blocks_per_epoch(plan):
         blocks = task.blocks_in_step(plan, position, plan.batch_tokens)
         steps.append((position, blocks, plan.block_length // (1, 2, 3)[len(steps) % 3]))
@@ -186,13 +199,12 @@ def test_examples_too_large_for_memory_give_the_same_batches(task_named, monkeyp
 @pytest.mark.parametrize("name", CASES)
 def test_the_ranks_shares_make_up_the_batch(task_named, name):
     task = task_named(name)
-    plan, steps = plan_for(task), steps_of(task)
+    plan = plan_for(task)
+    steps = steps_of(task)
     for number, step in enumerate(steps[:40]):
         ranks = (2, 3, 8, 1, 50)[number % 5] if number < 5 else 2 + number % 2
-        whole, shares = (
-            task.batch(plan, *step),
-            [task.batch_for_rank(plan, *step, rank, ranks) for rank in range(ranks)],
-        )
+        whole = task.batch(plan, *step)
+        shares = [task.batch_for_rank(plan, *step, rank, ranks) for rank in range(ranks)]
         assert sum(share.targets for share in shares) == whole.targets
         assert sum(share.tokens for share in shares) == whole.tokens
         counts = [len(share.labels) for share in shares]
@@ -207,7 +219,8 @@ def test_the_ranks_shares_make_up_the_batch(task_named, name):
 
 @pytest.mark.parametrize("name", ["causal, mixed", "causal, streamed", "masked, BERT's", "seq2seq"])
 def test_a_share_does_not_depend_on_what_was_asked_before(task_named, name):
-    task, fresh = task_named(name), opened(name)
+    task = task_named(name)
+    fresh = opened(name)
     plan = plan_for(task)
     wanted = [(step, digest([task.batch_for_rank(plan, *step, 1, 2)])) for step in steps_of(task)]
     for step, found in random.Random(0).sample(wanted, 20):

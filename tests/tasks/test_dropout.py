@@ -46,7 +46,7 @@ def test_the_same_rows_give_other_losses_under_other_draws(kiln, files, request,
     finish = Trainer.finish
 
     def measuring_finish(trainer):
-        rows = trainer.task.batch(trainer.plan, *trainer.state.guard.last_good)
+        rows = trainer.task.batches.batch(trainer.plan, *trainer.state.guard.last_good)
         losses.extend(trainer.stepper.gradients(rows, step).loss for step in (1, 1, 2))
         return finish(trainer)
 

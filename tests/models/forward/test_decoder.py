@@ -38,7 +38,8 @@ def packed_batch(length=77, rows=5):
 
 def stock(model, batch):
     """Each document on its own, through the model's ordinary forward pass."""
-    model, total = copy.deepcopy(model), 0
+    model = copy.deepcopy(model)
+    total = 0
     for ids, labels, starts in zip(batch.input_ids, batch.labels, batch.starts, strict=True):
         for start in np.unique(starts):
             logits = model(torch.from_numpy(ids[starts == start])[None]).logits[0]
@@ -88,7 +89,8 @@ def test_bf16_agrees_roughly(compiler):
 @needs_int16
 @pytest.mark.parametrize(("arch", "recompute"), [("qwen3", False), ("llama", True), ("gpt2", False), ("phi", False)])
 def test_int16_agrees_closely_in_training_and_is_not_used_in_evaluation(arch, recompute):
-    model, batch = model_of(arch), packed_batch()
+    model = model_of(arch)
+    batch = packed_batch()
     exact = decoder_loss(copy.deepcopy(model), Setup(compiler="kernels"))
     setup = Setup(precision="int16", compiler="kernels", recompute_activations=recompute)
     assert_matches_stock(model, batch, setup, tolerance=2e-3)
@@ -120,7 +122,9 @@ def test_a_sliding_window_is_left_to_the_stock_attention(flash_calls):
 
 @pytest.mark.parametrize("compiler", ["eager", "torch.compile"])
 def test_an_output_layer_that_is_padded_for_a_gpu_gives_the_same_loss(monkeypatch, compiler):
-    padding_rows, entropy, widths = output_loss.padding_rows, TorchKernels.cross_entropy, []
+    padding_rows = output_loss.padding_rows
+    entropy = TorchKernels.cross_entropy
+    widths = []
 
     def noting_the_width(kernels, logits, *rest):
         widths.append(logits.shape[1])
@@ -135,7 +139,8 @@ def test_an_output_layer_that_is_padded_for_a_gpu_gives_the_same_loss(monkeypatc
 
 @pytest.mark.parametrize("compiler", ["eager", pytest.param("kernels", marks=needs_compiler)])
 def test_altering_one_document_leaves_the_next_ones_loss_alone(compiler):
-    objective, batch = decoder_loss(model_of(), Setup(compiler=compiler)), packed_batch()
+    objective = decoder_loss(model_of(), Setup(compiler=compiler))
+    batch = packed_batch()
     first = batch.starts[0] == 0
     batch.labels[0, first] = NO_TARGET
     before = objective(batch).item()

@@ -28,7 +28,8 @@ def model_of(arch="modernbert", heads=2, **fields):
 
 def packed_batch(length=77, rows=4):
     choices = np.random.default_rng(length)
-    ids, opens = choices.integers(2, 300, (rows, length)), np.zeros((rows, length), bool)
+    ids = choices.integers(2, 300, (rows, length))
+    opens = np.zeros((rows, length), bool)
     opens[0, [length // 4, length // 2]] = opens[1, length - 1] = True
     labels = np.where(choices.random(ids.shape) < 0.4, choices.integers(2, 300, ids.shape), NO_TARGET)
     return Batch(ids, labels, starts_of(opens))
@@ -36,7 +37,8 @@ def packed_batch(length=77, rows=4):
 
 def stock(model, batch):
     """Each document on its own, through the model's ordinary forward pass and loss."""
-    model, total = copy.deepcopy(model), 0
+    model = copy.deepcopy(model)
+    total = 0
     for ids, labels, starts in zip(batch.input_ids, batch.labels, batch.starts, strict=True):
         for start in np.unique(starts):
             inputs, targets = (torch.from_numpy(array[starts == start])[None] for array in (ids, labels))
@@ -95,7 +97,9 @@ def test_cuda_agrees(compiler, precision, tolerance):
 
 @pytest.mark.parametrize("arch", ["modernbert", "bert"])
 def test_only_masked_positions_reach_the_output_layer(arch):
-    model, batch, seen = model_of(arch), packed_batch(), []
+    model = model_of(arch)
+    batch = packed_batch()
+    seen = []
     objective = encoder_loss(model, Setup())
     head = model.head.act if arch == "modernbert" else model.get_output_embeddings()
     head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel() // 64))
@@ -105,7 +109,8 @@ def test_only_masked_positions_reach_the_output_layer(arch):
 
 @pytest.mark.parametrize("arch", ["modernbert", "bert"])
 def test_a_micro_batch_with_no_mask_adds_nothing(arch):
-    model, batch = model_of(arch), packed_batch()
+    model = model_of(arch)
+    batch = packed_batch()
     batch.labels[:] = NO_TARGET
     loss, gradient = gradients_of(model, encoder_loss(model, Setup())(batch))
     assert loss == 0 and not gradient.any()

@@ -30,7 +30,8 @@ def model_of(arch, **fields):
 def compare(model, setup, smoothing, tolerance=1e-4, lengths=((9, 4), (3, 8), (9, 8))):
     choices = np.random.default_rng(0)
     pairs = [[choices.integers(2, 300, size) for size in sizes] for sizes in lengths]
-    stock, total = copy.deepcopy(model), 0
+    stock = copy.deepcopy(model)
+    total = 0
     for source, target in ([torch.from_numpy(ids) for ids in pair] for pair in pairs):
         logits = stock(source[None], decoder_input_ids=target[None, :-1]).logits[0]
         total += F.cross_entropy(logits, target[1:], reduction="sum", label_smoothing=smoothing)

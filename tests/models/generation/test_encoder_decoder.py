@@ -24,7 +24,8 @@ def test_a_batch_gives_what_stock_generate_gives_for_each_alone(arch, beams):
         for parameter in model.parameters():
             parameter.add_(0.3 * torch.randn_like(parameter))
     sources = [torch.randint(2, 12, (1 + number % 5,)).tolist() for number in range(12)]
-    tokenizer, frame = SimpleNamespace(size=11, pad_id=1, end_id=2), Frame(before=[], after=[], prompt=[2, 3])
+    tokenizer = SimpleNamespace(size=11, pad_id=1, end_id=2)
+    frame = Frame(before=[], after=[], prompt=[2, 3])
     found = [best[0][0] for best in translate_ids(model, tokenizer, frame, sources, DecodingOptions(beams=beams))]
     settings = {"num_beams": beams, "eos_token_id": 2, "forced_eos_token_id": 2, "suppress_tokens": [1, 11]}
     settings |= {"decoder_input_ids": torch.tensor([[2, 3]]), "decoder_start_token_id": 2}

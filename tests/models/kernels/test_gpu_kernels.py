@@ -65,7 +65,8 @@ def test_attention_on_packed_rows(kernels, length, size, key_heads, causal):
     batch = Batch(opens * 0, opens * 0, starts_of(opens))
     frequencies = 100.0 ** -torch.linspace(0, 1, size // 2, device=DEVICE)
     layout = Layout(Inputs.of(batch, arrays_of(batch), DEVICE), frequencies, causal)
-    qkv, gains = torch.randn(3 * length, (2 + 2 * key_heads) * size), list(torch.rand(2, size) + 0.5) * causal
+    qkv = torch.randn(3 * length, (2 + 2 * key_heads) * size)
+    gains = list(torch.rand(2, size) + 0.5) * causal
 
     def work(each, qkv, *gains):
         return each.attention(qkv, gains or (None, None), layout, 2, 1e-6)
@@ -76,7 +77,8 @@ def test_attention_on_packed_rows(kernels, length, size, key_heads, causal):
 @pytest.mark.parametrize(("source", "target"), [(9, 5), (33, 100), (140, 7)])
 def test_attention_on_padded_rows(kernels, source, target):
     real = torch.arange(source, device=DEVICE) < torch.tensor([[source], [1], [source // 2]], device=DEVICE)
-    encoder, decoder = torch.randn(3, source, 3 * 128), torch.randn(3, target, 3 * 128)
+    encoder = torch.randn(3, source, 3 * 128)
+    decoder = torch.randn(3, target, 3 * 128)
     assert_agrees(kernels, lambda each, own: each.padded_attention(own, None, real, 2, False), [encoder])
     assert_agrees(kernels, lambda each, own: each.padded_attention(own, None, None, 2, True), [decoder])
     both = [torch.randn(3, target, 128), torch.randn(3, source, 2 * 128)]

@@ -22,17 +22,21 @@ def laid_out(choose, *shape):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_any_shape_and_layout_agrees_with_fp32(seed):
-    choose, multiply = random.Random(seed).choice, matmuls_for("int16").multiply
+    choose = random.Random(seed).choice
+    multiply = matmuls_for("int16").multiply
     torch.manual_seed(seed)
     for _ in range(50):
         rows, columns, depth = (choose([0, 1, 3, 16, 17, 64, 130, 256, 272, 531]) for _ in range(3))
         stack = choose([(), (1,), (3,)])
-        a, b = laid_out(choose, *stack, rows, depth), laid_out(choose, *stack, depth, columns)
+        a = laid_out(choose, *stack, rows, depth)
+        b = laid_out(choose, *stack, depth, columns)
         addend = choose([None, torch.randn(columns), laid_out(choose, *stack, rows, columns)])
         if addend is None:
-            found, expected = multiply(a, b), a @ b
+            found = multiply(a, b)
+            expected = a @ b
         else:
-            found, expected = multiply(a, b, addend, alpha=0.5, beta=-2), 0.5 * a @ b - 2 * addend
+            found = multiply(a, b, addend, alpha=0.5, beta=-2)
+            expected = 0.5 * a @ b - 2 * addend
         bound = 2e-4 * a.norm(dim=-1, keepdim=True) * b.norm(dim=-2, keepdim=True) + 1e-6
         assert found.shape == expected.shape and ((found - expected).abs() <= bound).all()
 
@@ -45,14 +49,18 @@ def test_sums_do_not_overflow_where_both_sides_are_alike(size):
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])
 def test_what_is_not_finite_shows_in_the_result(value):
-    a, b = torch.randn(20, 40), torch.randn(40, 20)
+    a = torch.randn(20, 40)
+    b = torch.randn(40, 20)
     a[3, 5] = b[7, 11] = value
     finite = matmuls_for("int16").multiply(a, b).isfinite()
     assert torch.equal(finite, (a @ b).isfinite())
 
 
 def test_threads_change_nothing():
-    a, b, before, results = torch.randn(300, 700), torch.randn(700, 300), torch.get_num_threads(), []
+    a = torch.randn(300, 700)
+    b = torch.randn(700, 300)
+    before = torch.get_num_threads()
+    results = []
     for threads in (3, before):
         torch.set_num_threads(threads)
         results.append(matmuls_for("int16").multiply(a, b))

@@ -39,7 +39,8 @@ def test_prompts_and_outputs_may_exceed_the_context(reference, capsys):
 def test_line_i_answers_line_i(kiln, reference):
     lines = kiln("generate", reference, "--greedy", input="The cat\r\n\r\nnaïve".encode()).stdout.splitlines()
     assert len(lines) == 3 and lines[0].startswith("The cat") and lines[1] == "" and lines[2].startswith("naïve")
-    prompts, output = write_lines(kiln.folder / "in.txt", ["The cat", "", "naïve"]), kiln.folder / "out.txt"
+    prompts = write_lines(kiln.folder / "in.txt", ["The cat", "", "naïve"])
+    output = kiln.folder / "out.txt"
     lmkiln.generate(reference, input=prompts, output=output, greedy=True)
     assert output.read_text(encoding="utf-8").splitlines() == lines
 
@@ -47,10 +48,13 @@ def test_line_i_answers_line_i(kiln, reference):
 def test_scores_are_those_of_the_stock_model(reference, tmp_path):
     lines = [*sentences(3, seed=500), "naïve 東京"]
     tokenizer = AutoTokenizer.from_pretrained(reference / "model")
-    model, nats, count = AutoModelForCausalLM.from_pretrained(reference / "model"), 0, 0
+    model = AutoModelForCausalLM.from_pretrained(reference / "model")
+    nats = 0
+    count = 0
     for line in lines:
         ids = torch.tensor([[tokenizer.bos_token_id, *tokenizer(line)["input_ids"], tokenizer.eos_token_id]])
-        nats, count = nats + model(ids, labels=ids).loss.item() * (ids.numel() - 1), count + ids.numel() - 1
+        nats = nats + model(ids, labels=ids).loss.item() * (ids.numel() - 1)
+        count = count + ids.numel() - 1
     file = write_lines(tmp_path / "lines.txt", lines)
     scores = lmkiln.evaluate(reference, file, data={"documents": "line"})
     assert scores["loss"] == pytest.approx(nats / count, rel=1e-5)
@@ -63,13 +67,15 @@ def test_scores_are_those_of_the_stock_model(reference, tmp_path):
 
 @pytest.mark.network
 def test_gpt2_has_its_known_loss_on_llmc_tokens(published, public_data):
-    tokens, reading = public_data / "llmc/tiny_shakespeare_val.bin", {"limit": 1281, "length": 64}
+    tokens = public_data / "llmc/tiny_shakespeare_val.bin"
+    reading = {"limit": 1281, "length": 64}
     scores = lmkiln.evaluate(published("openai-community/gpt2"), tokens, data=reading)
     assert scores["tokens"] == 1280 and scores["loss"] == pytest.approx(5.325523, abs=1e-4)
 
 
 def test_multiple_choice_is_scored_plainly_and_by_length(reference, tmp_path):
-    right, wrong = "the dog by the river.\n2: The owl likes the hen on the hill.", "q"
+    right = "the dog by the river.\n2: The owl likes the hen on the hill."
+    wrong = "q"
     rows = [
         {"ctx": "1: The cat sees", "endings": [wrong, right], "label": 1},
         {"ctx": "1: The cat sees", "endings": ["the dog", "dog the", "zq qz"], "label": "0"},

@@ -61,7 +61,8 @@ def test_packed_conversations_score_as_they_do_alone(tmp_path, chatter):
     tokenizer, model = (kind.from_pretrained(chatter / "model") for kind in (AutoTokenizer, AutoModelForCausalLM))
     opening, end, losses = *tokenizer.convert_tokens_to_ids(["<|assistant|>", "<|end|>"]), []
     for row in rows:
-        ids, replying = tokenizer.apply_chat_template(row["messages"])["input_ids"], False
+        ids = tokenizer.apply_chat_template(row["messages"])["input_ids"]
+        replying = False
         scores = model(torch.tensor([ids])).logits[0].log_softmax(1)
         for position, token in enumerate(ids[:-1]):
             replying = token == opening or (replying and token != end)

@@ -9,7 +9,8 @@ import lmkiln
 
 
 def test_it_learns_keeps_the_best_and_names_its_labels(kiln, classifier):
-    summary, config = read_json(classifier / "summary.json"), read_json(classifier / "model/config.json")
+    summary = read_json(classifier / "summary.json")
+    config = read_json(classifier / "model/config.json")
     assert summary["initial_valid_matthews"] == 0 and summary["valid_accuracy"] > 0.95
     assert summary["valid_matthews"] == max(row.get("valid_matthews", 0) for row in metrics(classifier))
     assert config["id2label"] == {"0": "day", "1": "night"}
@@ -24,10 +25,8 @@ def test_predict_answers_line_by_line_as_the_stock_pipeline_does(kiln, classifie
         kiln.here("predict", classifier, "--input", write_lines(kiln.folder / "in.txt", texts)).stdout
         == "night\n\nday\n"
     )
-    table, output = (
-        write_lines(kiln.folder / "in.csv", ["id,text", *(f"1,{text}" for text in texts)]),
-        kiln.folder / "out",
-    )
+    table = write_lines(kiln.folder / "in.csv", ["id,text", *(f"1,{text}" for text in texts)])
+    output = kiln.folder / "out"
     lmkiln.predict(classifier, input=table, output=output, probabilities=True)
     first, empty, last = output.read_text(encoding="utf-8").splitlines()
     stock = pipeline("text-classification", model=str(classifier / "model"))
@@ -44,7 +43,8 @@ def test_a_killed_run_ends_on_the_same_weights(kiln, encoder, classifier):
 
 
 def test_pairs_with_large_scores_from_a_decoder(kiln, reference):
-    first, second = sentences(400), sentences(400, seed=1)
+    first = sentences(400)
+    second = sentences(400, seed=1)
     rows = [
         {"a": a, "b": b, "price": 5000 + 900 * ("night" in b) + random.Random(a).random()}
         for a, b in zip(first, second, strict=True)

@@ -9,7 +9,8 @@ from lmkiln.data.preparing import records
 from lmkiln.tasks.classify import task as classify
 
 SMALL = ["--model.layers", "1", "--model.width", "32", "--batch-tokens", "512", "--json"]
-NIGHT, DAY = "7: The cat sees the dog at night.", "7: The cat sees the dog on the hill."
+NIGHT = "7: The cat sees the dog at night."
+DAY = "7: The cat sees the dog on the hill."
 
 
 def write_scores(path, offset, scale):

@@ -27,7 +27,8 @@ def test_languages_are_sampled_by_temperature_and_survive_the_round_trip(kiln):
     write_pairs(kiln.folder, "pairs", 40)
     options = [*TINY, "--data.length", "64", "--batch-tokens", "1024", "--budget", "1epochs", "--out", "run", "--json"]
     summary = kiln.here("train", "denoise", "texts", "--source", "pairs.en", "--target", "pairs.de", *options).json
-    tokenizer, seen = AutoTokenizer.from_pretrained(kiln.folder / "run/model"), Counter()
+    tokenizer = AutoTokenizer.from_pretrained(kiln.folder / "run/model")
+    seen = Counter()
     lines = {"<2hi>": HINDI, "<2vi>": VIETNAMESE, "<2de>": toy_pairs(40)["de"]}
     for row in lmkiln.batches(kiln.folder / "run"):
         tag = tokenizer.convert_ids_to_tokens(row["decoder_input_ids"][0])
@@ -71,7 +72,8 @@ def test_sentinels_are_distinct_and_source_with_target_gives_back_a_long_documen
         "64",
     ]
     kiln.here("train", "denoise", "book.txt", *TINY, *options, "--budget", "1epochs", "--out", "run")
-    tokenizer, restored = AutoTokenizer.from_pretrained(kiln.folder / "run/model"), ""
+    tokenizer = AutoTokenizer.from_pretrained(kiln.folder / "run/model")
+    restored = ""
     for row in lmkiln.batches(kiln.folder / "run"):
         source, target = (
             tokenizer.decode(ids[:-1]) for ids in (row["input_ids"][: sum(row["attention_mask"])], targets(row))

@@ -25,7 +25,8 @@ def test_the_rate_and_the_split_are_kept_and_special_tokens_are_left_alone(token
     ids = np.array(tokenizer.ids([TEXT])[0])
     ids[::10] = tokenizer.end_id
     batch = masked(tokenizer, ids, rate=0.4, split=(0.8, 0.1))
-    inputs, chosen = batch.input_ids[0], batch.labels[0] != NO_TARGET
+    inputs = batch.input_ids[0]
+    chosen = batch.labels[0] != NO_TARGET
     assert chosen.mean() == pytest.approx(0.36, abs=0.02) and not chosen[::10].any()
     assert (batch.labels[0, chosen] == ids[chosen]).all() and (inputs[~chosen] == ids[~chosen]).all()
     is_mask = inputs[chosen] == tokenizer.mask_id
@@ -51,7 +52,8 @@ def test_whole_words_are_masked_together(tokenizer):
 def test_a_rows_masks_depend_on_its_key_and_not_on_its_batch(tokenizer):
     short, long = tokenizer.ids([TEXT[:200], TEXT[:900]])
     masker = Masker(tokenizer, 0.3)
-    alone, together = masker.one_a_row([short], [(1,)], 999), masker.one_a_row([long, short], [(2,), (1,)], 999)
+    alone = masker.one_a_row([short], [(1,)], 999)
+    together = masker.one_a_row([long, short], [(2,), (1,)], 999)
     assert (together.labels[1, : len(short)] == alone.labels[0]).all()
     assert (masker.one_a_row([short], [(3,)], 999).labels != alone.labels).any()
 

@@ -34,12 +34,16 @@ def tiny(family, folder):
     """A model with random weights, whose tokenizer is set for English to German."""
     folder.mkdir()
     special = ["<s>", "<pad>", "</s>", "<unk>"]
-    pieces, kind, start = [(piece, -1.0) for piece in special + LETTERS], "MBart", 2
+    pieces = [(piece, -1.0) for piece in special + LETTERS]
+    kind = "MBart"
+    start = 2
     if family == "marian":
-        tokenizer, kind = marian_tokenizer(folder), "Marian"
+        tokenizer = marian_tokenizer(folder)
+        kind = "Marian"
         start = tokenizer.pad_token_id
     elif family == "nllb":
-        vocabulary, kind = {piece: number for number, (piece, _) in enumerate(pieces)}, "M2M100"
+        vocabulary = {piece: number for number, (piece, _) in enumerate(pieces)}
+        kind = "M2M100"
         tokenizer = transformers.NllbTokenizer(vocabulary, [], src_lang="eng_Latn", tgt_lang="deu_Latn")
     else:
         from transformers.models.mbart.tokenization_mbart import FAIRSEQ_LANGUAGE_CODES
@@ -60,14 +64,13 @@ def tiny(family, folder):
 
 @pytest.mark.parametrize("family", ["mbart", "mbart50", "nllb", "marian"])
 def test_a_family_is_trained_with_its_own_codes_and_a_new_language_gets_a_tag(kiln, family):
-    tokenizer, files = tiny(family, kiln.folder / "base"), write_pairs(kiln.folder, "train", 12)
+    tokenizer = tiny(family, kiln.folder / "base")
+    files = write_pairs(kiln.folder, "train", 12)
     data = ["--source", files["en"], "--target", files["de"], "--source", files["en"], "--target", f"kw={files['de']}"]
     assert "new language tags" in kiln.here("train", "seq2seq", *data, "--base", "base", *SHORT).stderr
     expected = tokenizer(">>deu<< " * (family == "marian") + LINES["en"][0], text_target=LINES["de"][0])
-    saved, rows = (
-        transformers.AutoTokenizer.from_pretrained(kiln.folder / "run/model"),
-        list(lmkiln.batches(kiln.folder / "run")),
-    )
+    saved = transformers.AutoTokenizer.from_pretrained(kiln.folder / "run/model")
+    rows = list(lmkiln.batches(kiln.folder / "run"))
     new = saved.convert_tokens_to_ids(">>kw<<" if family == "marian" else "<2kw>")
     assert new == len(tokenizer) and sum(new in row["input_ids"] + row["decoder_input_ids"] for row in rows) == 12
     row = next(row for row in rows if new not in row["input_ids"] + row["decoder_input_ids"])
@@ -103,10 +106,8 @@ def test_t5_translates_by_its_prefix_and_is_tuned(kiln, published):
         "--budget",
         "3steps",
     ).json
-    tokenizer, stock = (
-        transformers.AutoTokenizer.from_pretrained(base),
-        transformers.AutoModelForSeq2SeqLM.from_pretrained(base),
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    stock = transformers.AutoModelForSeq2SeqLM.from_pretrained(base)
     batch = tokenizer(
         [f"translate English to German: {line}" for line in LINES["en"]],
         text_target=LINES["de"],
@@ -122,16 +123,15 @@ def test_t5_translates_by_its_prefix_and_is_tuned(kiln, published):
 
 @pytest.mark.network
 def test_t5_denoises_with_its_sentinels_and_learns_the_letters_it_lacks(kiln, published):
-    base, line = published("google-t5/t5-small"), "बिल्ली बगीचे में है </s>"
+    base = published("google-t5/t5-small")
+    line = "बिल्ली बगीचे में है </s>"
     write_lines(kiln.folder / "train.hi", [f"{number} {line}" for number in range(20)])
     assert "unknown token" in kiln.here("prepare", "denoise", "train.hi", "--base", base).stderr
     summary = kiln.here(
         "train", "denoise", "train.hi", "--base", base, "--add-vocab", "40", *SHORT, "--budget", "1steps"
     ).json
-    tokenizer, row = (
-        transformers.AutoTokenizer.from_pretrained(kiln.folder / "run/model"),
-        next(lmkiln.batches(kiln.folder / "run")),
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(kiln.folder / "run/model")
+    row = next(lmkiln.batches(kiln.folder / "run"))
     assert (
         not summary["ledger"]["unknown_tokens"]
         and tokenizer.decode(tokenizer(line[:-5])["input_ids"][:-1]) == line[:-5]
@@ -161,7 +161,8 @@ def test_bart_is_tuned_on_summaries(kiln, published):
         "--budget",
         "3steps",
     ).json
-    row, tokenizer = next(lmkiln.batches(kiln.folder / "run")), transformers.AutoTokenizer.from_pretrained(base)
+    row = next(lmkiln.batches(kiln.folder / "run"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     assert row["input_ids"][: sum(row["attention_mask"])] == tokenizer(LINES["en"][0])["input_ids"]
     assert (
         row["decoder_input_ids"][:2] == [2, 0]

@@ -74,7 +74,8 @@ def test_search_options_and_scores_of_given_pairs(translator, tmp_path, capsys):
     def generate(text, **options):
         return lmkiln.generate(translator, text, target_language="de", **options)
 
-    source, right = TEST["en"][0], TEST["de"][0]
+    source = TEST["en"][0]
+    right = TEST["de"][0]
     best = generate(source, n_best=3, length_penalty=0)
     assert (
         best["texts"][0] == right
@@ -165,7 +166,8 @@ def test_unequal_files_are_refused_and_bad_pairs_are_counted(tmp_path):
 
 
 def test_tables_and_translation_objects_give_the_same_tokens_as_files(tmp_path):
-    files, lines = write_pairs(tmp_path, "train", 20), toy_pairs(20)
+    files = write_pairs(tmp_path, "train", 20)
+    lines = toy_pairs(20)
     rows = [dict(zip(lines, row, strict=True)) for row in zip(*lines.values(), strict=True)]
     nested = write_lines(tmp_path / "a.jsonl", (json.dumps({"id": 1, "translation": row}) for row in rows))
     table = write_lines(tmp_path / "a.tsv", ["source\ttarget", *(f"{row['en']}\t{row['fr']}" for row in rows)])

@@ -11,7 +11,8 @@ SOURCES = [line.partition(" ")[2] for line in sentences(40, seed=30)]
 
 def write_simplifications(folder, stem, count, seed):
     """Each sentence keeps its first two words, five words, or all."""
-    sources, choose = [line.partition(" ")[2] for line in sentences(count, seed)], random.Random(seed).choice
+    sources = [line.partition(" ")[2] for line in sentences(count, seed)]
+    choose = random.Random(seed).choice
     targets = [" ".join(line[:-1].split()[: choose([2, 5, 9])]) + "." for line in sources]
     write_lines(folder / f"{stem}.complex", [line.replace(".", " .") for line in sources])
     write_lines(folder / f"{stem}.simple", [line.replace(".", " .") for line in targets])
@@ -44,7 +45,8 @@ def test_the_length_control_works_without_any_word_list(kiln, simplifier):
 
 
 def test_the_searched_controls_are_the_models_defaults(kiln, simplifier):
-    summary, folder = read_json(simplifier / "summary.json"), simplifier.parent
+    summary = read_json(simplifier / "summary.json")
+    folder = simplifier.parent
     assert read_json(simplifier / "model/framing.json")["frames"][0]["controls"] == summary["controls"]
     assert list(summary["controls"]) == ["length", "levenshtein", "word_rank"]
     assert "no parser for pt" in (folder / "stderr").read_text(encoding="utf-8")
