@@ -59,7 +59,8 @@ def test_packed_conversations_score_as_they_do_alone(tmp_path, chatter):
     ]
     found = lmkiln.evaluate(chatter, write_rows(tmp_path / "chats.jsonl", rows))
     tokenizer, model = (kind.from_pretrained(chatter / "model") for kind in (AutoTokenizer, AutoModelForCausalLM))
-    opening, end, losses = *tokenizer.convert_tokens_to_ids(["<|assistant|>", "<|end|>"]), []
+    opening, end = tokenizer.convert_tokens_to_ids(["<|assistant|>", "<|end|>"])
+    losses = []
     for row in rows:
         ids = tokenizer.apply_chat_template(row["messages"])["input_ids"]
         replying = False

@@ -5,9 +5,9 @@ from support import write_lines
 
 import lmkiln
 from lmkiln.config.options import ReadOptions
-from lmkiln.data.preparing.records import LabelledRecords
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.tasks.classify.labels import Labels
+from lmkiln.tasks.classify.reader import LabelledRecords
 from lmkiln.util.events import Reporter
 
 
