@@ -24,7 +24,7 @@ from lmkiln.models.builder import load_model
 from lmkiln.models.configs import context_of
 from lmkiln.models.forward.decoder import decoder_loss
 from lmkiln.models.forward.encoder import encoder_loss
-from lmkiln.tasks.kinds import ENCODER_DECODER, config_of_kind
+from lmkiln.tasks.kinds import DECODER, ENCODER, ENCODER_DECODER, config_of_kind
 from lmkiln.tasks.masked.masks import Masker
 from lmkiln.tasks.trained_model import load
 from lmkiln.util.events import Reporter
@@ -79,7 +79,7 @@ def test_a_model_that_needs_its_own_code_or_a_network_is_refused(kiln, text, ref
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"])
 @torch.no_grad()
 def test_a_published_decoders_loss_is_its_own(published, name):
-    model, tokenizer = load(published(name), "decoder", "cpu", Reporter())
+    model, tokenizer = load(published(name), DECODER, "cpu", Reporter())
     stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     expected = 0
     documents = tokenizer.ids(DOCUMENTS)
@@ -102,7 +102,7 @@ def test_a_published_decoders_loss_is_its_own(published, name):
 )
 @torch.no_grad()
 def test_a_published_encoders_loss_is_its_own(published, name, context):
-    model, tokenizer = load(published(name), "encoder", "cpu", Reporter())
+    model, tokenizer = load(published(name), ENCODER, "cpu", Reporter())
     stock = AutoModelForMaskedLM.from_pretrained(name)
     stock_tokenizer = AutoTokenizer.from_pretrained(name)
     documents = stock_tokenizer(DOCUMENTS)["input_ids"]

@@ -12,6 +12,7 @@ from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.data.tokenizers.trainer import train_tokenizer
 from lmkiln.data.tokenizers.words import Words
 from lmkiln.tasks.denoise.noise import Infilling, SpanCorruption
+from lmkiln.tasks.kinds import ENCODER_DECODER
 
 HINDI = [f"{number} बिल्ली बगीचे में कुत्ते को देखती है। क़लम ज़रूरी है।" for number in range(40)]
 VIETNAMESE = [f"{number} Mặc dù chúng tôi đau buồn, con mèo nhìn thấy con chó." for number in range(1280)]
@@ -89,7 +90,7 @@ def test_sentinels_are_distinct_and_source_with_target_gives_back_a_long_documen
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
-    train_tokenizer(sentences(50), 270, "seq2seq", "bpe", False, folder)
+    train_tokenizer(sentences(50), 270, ENCODER_DECODER.tokenizer, "bpe", False, folder)
     return TextTokenizer(folder)
 
 

@@ -5,6 +5,7 @@ from support import sentences
 from lmkiln.data.batching.batch import NO_TARGET
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.data.tokenizers.trainer import train_tokenizer
+from lmkiln.tasks.kinds import ENCODER
 from lmkiln.tasks.masked.masks import Masker
 
 TEXT = " ".join(sentences(400))
@@ -13,7 +14,8 @@ TEXT = " ".join(sentences(400))
 @pytest.fixture(scope="module", params=["bpe", "wordpiece", "unigram"])
 def tokenizer(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
-    train_tokenizer([TEXT], 70 if request.param == "wordpiece" else 270, "encoder", request.param, False, folder)
+    size = 70 if request.param == "wordpiece" else 270
+    train_tokenizer([TEXT], size, ENCODER.tokenizer, request.param, False, folder)
     return TextTokenizer(folder)
 
 
@@ -60,5 +62,5 @@ def test_a_rows_masks_depend_on_its_key_and_not_on_its_batch(tokenizer):
 
 def test_training_a_tokenizer_again_gives_the_same_ids(tokenizer, tmp_path, request):
     kind = request.node.callspec.params["tokenizer"]
-    train_tokenizer([TEXT], 70 if kind == "wordpiece" else 270, "encoder", kind, False, tmp_path)
+    train_tokenizer([TEXT], 70 if kind == "wordpiece" else 270, ENCODER.tokenizer, kind, False, tmp_path)
     assert TextTokenizer(tmp_path).vocabulary() == tokenizer.vocabulary()
