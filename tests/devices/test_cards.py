@@ -22,15 +22,21 @@ from lmkiln.tasks.kinds import DECODER
 from lmkiln.util.errors import InputError, LmkilnError
 from lmkiln.util.events import Reporter
 
-TITAN_XP, V100, T4, A100, H100 = (6, 1), (7, 0), (7, 5), (8, 0), (9, 0)
+TITAN_XP = (6, 1)
+V100 = (7, 0)
+T4 = (7, 5)
+A100 = (8, 0)
+H100 = (9, 0)
 
 
 class Card(Device):
     def __init__(self, name, _local_ranks):
         super().__init__("cpu")
         if name != "cpu":
-            self.name, self.is_cpu = name, False
-            self.nominal_flops, self.compile_repays_after_seconds = 5e13, 120
+            self.name = name
+            self.is_cpu = False
+            self.nominal_flops = 5e13
+            self.compile_repays_after_seconds = 120
 
     def matmul_rate(self, precision):
         assert not self.name.startswith("cuda"), "A card's precision rests on no timing."
@@ -202,5 +208,6 @@ def test_only_a_tpu_may_multiply_fp32_as_coarsely_as_bf16(monkeypatch):
     monkeypatch.setitem(DTYPES, "fp32", torch.bfloat16)
     with pytest.raises(WrongNumbers):
         probe.check(device, Setup())
-    device.traces, device.has_native_bf16 = True, lambda: True
+    device.traces = True
+    device.has_native_bf16 = lambda: True
     probe.check(device, Setup())

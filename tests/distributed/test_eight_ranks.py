@@ -28,7 +28,8 @@ from lmkiln.util.events import Reporter
 class Traffic(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.elements, self.calls = Counter(), []
+        self.elements = Counter()
+        self.calls = []
 
     def __torch_dispatch__(self, operation, types, arguments=(), named=None):
         if any(kind.__name__ == "DTensor" for kind in types):
@@ -60,10 +61,8 @@ def traffic_of(monkeypatch):
         options = build(AllOptions, {"task": "causal", "budget": "9steps", "model": model, "data.length": 8})
         setup = Setup(precision="bf16", processes=8, parallel=parallel, micro_batch_tokens=8)
         plan = Planner(options, 10**6, 320, lambda shape: shape).plan(setup, None)
-        model, device = (
-            new_model(new_config(plan.model, None, {}, DECODER), tuned=False, seed=0, kind=DECODER),
-            Device("cpu"),
-        )
+        model = new_model(new_config(plan.model, None, {}, DECODER), tuned=False, seed=0, kind=DECODER)
+        device = Device("cpu")
         device.sums_during_backward = True
         stepper = Stepper(decoder_loss(model, plan.setup), plan, device, 0, Reporter(), Group(RankInfo(0, 8, 0, 8)))
         if parallel == "ddp":

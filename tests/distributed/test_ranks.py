@@ -73,7 +73,8 @@ def test_a_run_moves_between_numbers_of_ranks_and_kinds_of_parallelism(kiln, tex
 
 
 def options_for(task, folder, text):
-    pairs, shape = write_pairs(folder, "train", 101), {"model.layers": 1, "model.width": 32, "batch_tokens": 128}
+    pairs = write_pairs(folder, "train", 101)
+    shape = {"model.layers": 1, "model.width": 32, "batch_tokens": 128}
     sides = {"source": str(pairs["en"]), "target": str(pairs["de"])}
     chats = [json.dumps({"prompt": line, "response": line[::-1]}) for line in sentences(101)]
     files = [write_lines(folder / "few.txt", sentences(3)), write_lines(folder / "many.txt", sentences(300, 1))]
@@ -157,7 +158,8 @@ def test_all_ranks_retry_skip_and_restart_together(kiln, text, alone):
     told = kiln("train", "causal", text, *PLAIN, "--out", "run", "--processes", "2", fault=fault).stderr
     assert "Out of memory. Trying the same batch again in micro-batches of 32" in told
     assert 'Rank 1 was killed by SIGKILL in the phase "training"' in told and told.count("Restarting") == 1
-    rows, wanted = metrics(kiln.folder / "run"), metrics(alone)
+    rows = metrics(kiln.folder / "run")
+    wanted = metrics(alone)
     assert [row["loss"] for row in rows[:-1]] == pytest.approx([row["loss"] for row in wanted[:-1]], abs=2e-3)
     assert rows[-1]["skipped"] == "non-finite" and len(rows) == 24
 
@@ -221,7 +223,7 @@ def test_every_gpu_gets_a_rank_by_default_and_a_large_model_is_sharded(kiln, tex
     assert (plan["setup"]["processes"], plan["setup"]["parallel"]) == (2, "fsdp")
 
 
-def test_a_seat_is_taken_from_srun_but_not_from_a_batch_script():
+def test_a_rank_is_taken_from_srun_but_not_from_a_batch_script():
     step = {
         "SLURM_STEP_NUM_TASKS": "7",
         "SLURM_STEP_TASKS_PER_NODE": "2(x2),3",

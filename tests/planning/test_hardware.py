@@ -14,7 +14,8 @@ from lmkiln.tasks import AllOptions
 from lmkiln.util.errors import InputError
 
 pytestmark = posix_only
-H100, T4 = "NVIDIA H100 80GB HBM3", "Tesla T4"
+H100 = "NVIDIA H100 80GB HBM3"
+T4 = "Tesla T4"
 
 
 @pytest.fixture

@@ -62,7 +62,8 @@ def test_a_model_that_cannot_fit_is_refused_with_both_amounts(kiln, text):
 @linux_only
 def test_preparing_one_giant_line_takes_flat_memory(kiln):
     kiln.use_own_cache()
-    line, peaks = " ".join(sentences(20_000)), []
+    line = " ".join(sentences(20_000))
+    peaks = []
     for copies in (20, 80):
         (kiln.folder / "line.txt").write_bytes(line.encode() * copies)
         peaks.append(peak(kiln, "prepare", "causal", "line.txt", "--vocab-size", "400"))

@@ -102,8 +102,10 @@ BASE = Shape(arch="llama", layers=30, width=576, heads=9, mlp=1536, context=2048
 
 def gpu_plan(card, count, budget, characters, traits=DECODER, base=None, **given):
     """The plan, and its passes."""
-    options, tokens = options_for(budget=budget, vocab_for=f"{count}x{card}", **given), round(characters / 3.2)
-    vocabulary, total = vocabulary_size(options, characters)[0], parse_duration(budget)
+    options = options_for(budget=budget, vocab_for=f"{count}x{card}", **given)
+    tokens = round(characters / 3.2)
+    vocabulary = vocabulary_size(options, characters)[0]
+    total = parse_duration(budget)
     planner = Planner(options, tokens, vocabulary, lambda shape: shape, base, 65536 * count, traits)
     plan = planner.plan(Setup(), 0.8 * count * SPEEDS[card] * total.amount if total.is_time else None)
     return plan, plan.expected_tokens / tokens

@@ -68,7 +68,8 @@ def test_a_run_that_is_given_more_time_warms_up_again_and_anneals_at_the_limit(k
 
 def test_a_plan_from_before_the_limit_has_none(kiln, limited):
     run = shutil.copytree(limited / "run", kiln.folder / "run")
-    plan, before = read_json(run / "plan.json"), read_json(run / "summary.json")
+    plan = read_json(run / "plan.json")
+    before = read_json(run / "summary.json")
     del plan["pass_limit"]
     (run / "plan.json").write_text(json.dumps(plan), encoding="utf-8")
     after = kiln.here("resume", "run", "--budget", f"{before['train_seconds'] + 1:.1f}s", "--json", status=0).json

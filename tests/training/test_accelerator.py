@@ -28,7 +28,8 @@ class Recorder:
         return True
 
     def record(self, work):
-        loss, used = torch.zeros(()), []
+        loss = torch.zeros(())
+        used = []
 
         def replay():
             found, used[:] = work()
@@ -64,7 +65,8 @@ def texts(count, seed):
 
 def train(kind, folder, name, layers=3, **options):
     task, _, arch = kind.partition(" ")
-    first, second = texts(1500, 0), texts(1500, 1)
+    first = texts(1500, 0)
+    second = texts(1500, 1)
     if task == "seq2seq":
         options |= {"source": write_lines(folder / "a.txt", first), "target": write_lines(folder / "b.txt", second)}
         options |= {"metric": "chrf"}
@@ -81,7 +83,9 @@ def train(kind, folder, name, layers=3, **options):
 
 def each_pass(monkeypatch, action):
     """Calls `action(stepper, batch, step)` before each forward pass in training."""
-    gradients, add, steps = Stepper._gradients, Stepper._add_gradients, []
+    gradients = Stepper._gradients
+    add = Stepper._add_gradients
+    steps = []
 
     def noting_the_step(stepper, rows, step):
         steps.append(step)
@@ -109,7 +113,8 @@ def test_300_steps_make_at_most_16_shapes_with_little_padding(kind, accelerator,
     run = train(kind, tmp_path, "run", budget="300steps", device=accelerator(), layers=1)
     assert len(metrics(run)) == 300
     assert len({(part.input_ids.shape, part.labels.shape) for part in parts}) <= 16
-    shapes, size = set(), 0
+    shapes = set()
+    size = 0
     for _, rows in groupby(lmkiln.batches(run), itemgetter("step")):
         rows = list(rows)
         lengths = len(rows[0]["input_ids"]), len(rows[0].get("decoder_input_ids", ()))
@@ -122,7 +127,11 @@ def test_300_steps_make_at_most_16_shapes_with_little_padding(kind, accelerator,
 @pytest.mark.parametrize("kind", KINDS)
 def test_layers_compile_once_and_stay_compiled_after_running_out_of_memory(kind, accelerator, monkeypatch, tmp_path):
     plain = train(kind, tmp_path, "plain", budget="16steps", device="cpu", precision="fp32")
-    graphs, calls, at_step, replays, sizes = [], [], {}, [], []
+    graphs = []
+    calls = []
+    at_step = {}
+    replays = []
+    sizes = []
 
     def backend(graph, _inputs, **_):
         graphs.append(graph)
@@ -151,14 +160,16 @@ def test_layers_compile_once_and_stay_compiled_after_running_out_of_memory(kind,
 @pytest.mark.parametrize("kind", [*KINDS, "seq2seq t5", "causal gpt2", "classify"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_on_a_gpu_follows_the_cpu(kind, precision, monkeypatch, tmp_path):
-    plain, replays = train(kind, tmp_path, "plain", budget="30steps", device="cpu", precision="fp32"), []
+    plain = train(kind, tmp_path, "plain", budget="30steps", device="cpu", precision="fp32")
+    replays = []
     each_pass(monkeypatch, lambda stepper, *_: replays.append(stepper.replayer.recordings))
     assert_same_learning(train(kind, tmp_path, "run", budget="30steps", device="cuda", precision=precision), plain, 0.2)
     assert replays[-1] > 0
 
 
 def test_a_pass_that_cannot_be_recorded_is_run_as_usual(accelerator, monkeypatch, tmp_path):
-    plain, loss = train("causal", tmp_path, "plain", budget="8steps", device="cpu"), Qwen3Loss.loss
+    plain = train("causal", tmp_path, "plain", budget="8steps", device="cpu")
+    loss = Qwen3Loss.loss
 
     def waits_for_a_value(objective, inputs):
         assert inputs["input_ids"].max().item() > 0
@@ -174,7 +185,8 @@ def test_a_pass_that_cannot_be_recorded_is_run_as_usual(accelerator, monkeypatch
 
 
 def test_a_gpus_steps_use_tf32_and_never_cudnn_attention():
-    device, backend = Device("cpu"), torch.backends.cuda
+    device = Device("cpu")
+    backend = torch.backends.cuda
     device._is_cuda = True
     with device.fast_math():
         assert backend.matmul.allow_tf32 and not backend.cudnn_sdp_enabled()

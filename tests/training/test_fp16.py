@@ -35,7 +35,9 @@ def test_the_gradients_of_a_huge_batch_do_not_underflow(text, tmp_path, monkeypa
 
 
 def test_overflows_skip_no_batch_and_a_resumed_run_has_the_same_scale(text, tmp_path, monkeypatch):
-    lower, step, scales = LossScale.lower, Trainer.step, []
+    lower = LossScale.lower
+    step = Trainer.step
+    scales = []
 
     def dies_at_step_23(trainer):
         if trainer.state.step == 22:
