@@ -1,17 +1,16 @@
 """Rows of a table as conversations."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 from lmkiln.config.limits import MAX_TURNS
 from lmkiln.config.options import ReadOptions
+from lmkiln.data.preparing.records import CorpusRecords
 from lmkiln.data.reading.columns import matching
-from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.reading.labelled import Table, open_table
 from lmkiln.data.reading.sizes import TOO_MANY_VALUES, has_too_many_values
 from lmkiln.data.reading.tables import Unusable, read_rows, refusal, text_of
@@ -28,15 +27,8 @@ _ROLES = {name: name for name in ("system", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
 
 
-@dataclass(frozen=True)
-class Conversations:
+class Conversations(CorpusRecords):
     """Yields a record for each conversation in a corpus."""
-
-    corpus: Corpus
-
-    @property
-    def corpora(self) -> Sequence[Corpus]:
-        return [self.corpus]
 
     @property
     def name(self) -> str:

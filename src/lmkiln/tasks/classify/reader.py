@@ -5,25 +5,20 @@ from dataclasses import dataclass
 from itertools import islice
 
 from lmkiln.config.limits import MAX_TEXT_CHARACTERS
+from lmkiln.data.preparing.records import CorpusRecords
 from lmkiln.data.reading import Record
-from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.reading.labelled import place_of_label, read_labelled
 from lmkiln.util.errors import InputError
 from lmkiln.util.files import name_for
 
 
 @dataclass(frozen=True)
-class LabelledRecords:
+class LabelledRecords(CorpusRecords):
     """Yields a record for each row: its text or pair of texts, and its label."""
 
-    corpus: Corpus
     label: str | None  # The labels' column, if the user named it.
     labelled: bool = True  # Rows to predict for have no labels.
     trained_on: Sequence[str] = ()  # The text columns of the training data.
-
-    @property
-    def corpora(self) -> Sequence[Corpus]:
-        return [self.corpus]
 
     @property
     def name(self) -> str:
