@@ -8,7 +8,6 @@ from lmkiln.devices.device import Device
 from lmkiln.runs.folder import RunFolder
 from lmkiln.supervisor.out_of_memory import Shrinker
 from lmkiln.supervisor.outcome import Outcome
-from lmkiln.training import setup as choosing
 from lmkiln.training.step import Stepper
 
 
@@ -27,7 +26,7 @@ def test_sharded_ranks_restart_with_smaller_parts_before_and_after_there_is_a_pl
             if rank() == 1 and first_time(name):
                 torch.empty(2**60, dtype=torch.uint8)
 
-        before("lmkiln.training.optimizer:Optimizer.step", lambda: run_out_once("rehearsing"))
+        before("lmkiln.training.optimizer:Optimizer.step", lambda: run_out_once("dry step"))
         at_step([1], lambda _: run_out_once("training"))
     """
     options = [*TINY, "--batch-tokens", "256", "--budget", "2steps", "--device", "cpu", "--out", "run"]
@@ -105,7 +104,7 @@ def test_parts_that_did_not_help_are_not_kept(copied_run):
 @needs_compiler
 def test_a_fast_path_that_was_out_of_reach_is_tried_again(tmp_path, text, monkeypatch):
     """A resume on the same machine changes nothing, and one on a mended machine gets the kernels."""
-    monkeypatch.setattr(choosing, "_KERNELS_REPAY_AFTER_SECONDS", 0)
+    monkeypatch.setattr("lmkiln.planning.compiler.KERNELS_REPAY_AFTER_SECONDS", 0)
     monkeypatch.setattr(Device, "gains_from_int16", lambda _: False)
     with monkeypatch.context() as broken:
         broken.setenv("CXX", "/nonexistent")

@@ -5,11 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from support import TINY, needs_int16, posix_only, read_json
+from support import TINY, needs_compiler, needs_int16, posix_only, read_json
 
 from lmkiln.util import machine
 
-needs_compiler = pytest.mark.skipif(sys.platform != "linux" or not machine.find_compiler(), reason="needs g++")
 LONG = [*TINY, "--budget", "1h", "--dry-run", "--json"]
 
 PRETEND_MPS = """
@@ -17,7 +16,7 @@ PRETEND_MPS = """
     def _(original):
         return ["mps", "cpu"]
 
-    @around("lmkiln.training.device_check:Probe.check")
+    @around("lmkiln.planning.device_check:Probe.check")
     def _(original, probe, device, setup):
         if device.name == "mps":
             {}
@@ -65,7 +64,7 @@ def test_fp16_works_on_the_cpu_without_the_kernels_that_cannot_hold_it(kiln, tex
 @needs_int16
 def test_a_run_in_int16_goes_on_in_fp32_where_there_is_no_compiler(kiln, text):
     options = ["train", "causal", text, *TINY, "--device", "cpu", "--out", "run"]
-    fault = "around('lmkiln.training.setup:SetupChooser._int16_repays')(lambda *_: True)"
+    fault = "around('lmkiln.planning.precision:_int16_repays')(lambda *_: True)"
     kiln(*options, "--budget", "2steps", fault=fault)
     assert read_json(kiln.folder / "run/plan.json")["setup"]["precision"] == "int16"
     ran = kiln("resume", "run", "--budget", "4steps", CXX="/nonexistent")
