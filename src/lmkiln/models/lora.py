@@ -18,7 +18,10 @@ def has_adapters(model: Model) -> bool:
 
 
 def with_adapters(output: Tensor, hidden: Tensor, linears: Sequence[Any]) -> Tensor:
-    """Adds the adapters' part to the joined output of layers that share an input, in two matmuls for them all."""
+    """Adds the adapters' part to the joined output of layers that share an input.
+
+    Without dropout, that takes two matmuls for them all.
+    """
     adapted = [linear for linear in linears if hasattr(linear, "lora_A")]
     if not adapted:
         return output
@@ -29,7 +32,12 @@ def with_adapters(output: Tensor, hidden: Tensor, linears: Sequence[Any]) -> Ten
             ups.append(linear.lora_B["default"].weight * linear.scaling["default"])
         else:
             ups.append(down.new_zeros(linear.out_features, 0))
-    narrow = adapted[0].lora_dropout["default"](hidden) @ down.to(hidden.dtype).T
+    dropout = adapted[0].lora_dropout["default"]
+    if dropout.training and isinstance(dropout, nn.Dropout):  # As in peft, each adapter has a draw of its own.
+        downs = down.to(hidden.dtype).chunk(len(adapted))
+        narrow = torch.cat([dropout(hidden) @ each.T for each in downs], 1)
+    else:
+        narrow = hidden @ down.to(hidden.dtype).T
     return torch.addmm(output, narrow, torch.block_diag(*ups).to(hidden.dtype).T)
 
 

@@ -9,14 +9,16 @@ import torch
 import torch.nn.functional as F
 from support import assert_same_gradients, gradients_of, needs_compiler, needs_int16
 
+from lmkiln.config.options import LoraOptions
 from lmkiln.config.plan import Setup, Shape
 from lmkiln.data.batching.batch import NO_TARGET
 from lmkiln.data.batching.blocks import cut_rows
 from lmkiln.models.builder import new_model
 from lmkiln.models.configs import new_config
 from lmkiln.models.forward import output_loss
-from lmkiln.models.forward.decoder import decoder_loss
+from lmkiln.models.forward.decoder import StockLoss, decoder_loss
 from lmkiln.models.kernels.reference import TorchKernels
+from lmkiln.models.lora import add_adapters
 from lmkiln.tasks.kinds import DECODER
 
 
@@ -72,6 +74,20 @@ def assert_matches_stock(model, batch, setup, tolerance=1e-4):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_packed_rows_give_the_stock_loss_and_gradients(arch, fields, recompute):
     assert_matches_stock(model_of(arch, **fields), packed_batch(), Setup(recompute_activations=recompute))
+
+
+def test_adapters_have_the_dropout_that_peft_gives_them():
+    model = model_of()
+    add_adapters(model, LoraOptions(rank=2, dropout=0.3), [])
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.normal_()
+    losses = []
+    for objective in (decoder_loss(model, Setup()), StockLoss(model, Setup())):
+        torch.manual_seed(0)
+        losses.append(objective.train()(packed_batch()).item())
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
 @needs_compiler

@@ -1,6 +1,7 @@
 """Our encoder-decoder loss is the stock model's own, by every path."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -51,6 +52,23 @@ def compare(model, setup, smoothing, tolerance=1e-4, lengths=((9, 4), (3, 8), (9
 @pytest.mark.parametrize(("smoothing", "recompute"), [(0.0, True), (0.1, False)])
 def test_padded_pairs_give_the_stock_loss_and_gradients(arch, smoothing, recompute):
     compare(model_of(arch), Setup(recompute_activations=recompute), smoothing)
+
+
+def test_dropout_after_attention_is_drawn_as_if_no_row_were_left_out():
+    """Stored runs drew it before the last layer left out the positions with no target."""
+    model = model_of("mbart")
+    _, batch = compare(model, Setup(), 0.0)
+    model.config.dropout = 0.3
+    with torch.no_grad():  # The feed-forward block's dropout comes afterwards, so it is made to change nothing.
+        for parameter in model.model.decoder.layers[-1].fc2.parameters():
+            parameter.zero_()
+    objective = seq2seq_loss(model, Setup()).train()
+    losses = []
+    for keeps_every_row in (False, True):
+        torch.manual_seed(0)
+        losses.append(objective(replace(batch, is_fixed=keeps_every_row)).item())
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    assert losses[0] != pytest.approx(objective(batch).item(), rel=1e-5)
 
 
 def test_a_bias_on_the_logits_counts():

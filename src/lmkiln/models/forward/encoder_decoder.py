@@ -12,7 +12,7 @@ from lmkiln.data.batching.batch import NO_TARGET
 from lmkiln.models.builder import Model
 from lmkiln.models.configs import own_class_of
 from lmkiln.models.forward.inputs import Inputs
-from lmkiln.models.forward.objective import FastObjective, Objective, in_eval_mode
+from lmkiln.models.forward.objective import FastObjective, KeptRows, Objective, in_eval_mode
 from lmkiln.models.forward.output_loss import linear_loss
 from lmkiln.models.lora import has_adapters
 
@@ -85,10 +85,13 @@ class MBartLoss(FastObjective):
             attention = layer.encoder_attn
             stream, query, keys_and_values = self._between_attentions(layer, stream, mixed, memory)
             mixed = attend(query, keys_and_values, causal=False)
+        rows = None
         if kept is not None:
+            if not self.is_compiled:  # Runs of format version 1 drew this dropout for every row, and must resume alike.
+                rows = KeptRows(kept, len(stream))
             stream = stream.index_select(0, kept)
             mixed = mixed.index_select(0, kept)
-        return self._after_attention(attention, layer.final_layer_norm, layer.fc1, layer.fc2, stream, mixed)
+        return self._after_attention(attention, layer.final_layer_norm, layer.fc1, layer.fc2, stream, mixed, rows)
 
     # These are given modules and not layers, so that the encoder and the decoder share what is compiled.
 
@@ -102,8 +105,10 @@ class MBartLoss(FastObjective):
         hidden = self._layer_norm(layer.encoder_attn_layer_norm, stream).to(self.dtype)
         return stream, self._project(hidden, cross.q_proj), self._project(memory, cross.k_proj, cross.v_proj)
 
-    def _after_attention(self, attention: Any, norm: Any, fc1: Any, fc2: Any, stream: Tensor, mixed: Tensor) -> Tensor:
-        stream = stream + self._drop(self._project(mixed, attention.out_proj))
+    def _after_attention(
+        self, attention: Any, norm: Any, fc1: Any, fc2: Any, stream: Tensor, mixed: Tensor, rows: KeptRows | None
+    ) -> Tensor:
+        stream = stream + self._drop(self._project(mixed, attention.out_proj), rows)
         inner = self._activation(self._project(self._layer_norm(norm, stream).to(self.dtype), fc1))
         return stream + self._drop(self._project(inner, fc2))
 
