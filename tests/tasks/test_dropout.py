@@ -1,7 +1,10 @@
 """Dropout that the plan shows is applied, whichever forward pass the run takes."""
 
+import json
+import shutil
+
 import pytest
-from support import TINY, read_json, reviews, sentences, write_lines
+from support import TINY, assert_same_run, read_json, reviews, sentences, write_lines
 
 from lmkiln.training.loop import Trainer
 
@@ -60,3 +63,16 @@ def test_dropout_that_has_no_field_is_refused_if_given_and_otherwise_not_shown(k
     arguments = ["train", *RUNS["llama"], "--model.set", "attention_dropout=0.0", "--dry-run", "--json"]
     assert "can't be applied" in kiln.here(*arguments, "--model.dropout", "0.1", status=2).stderr
     assert kiln.here(*arguments, "--budget", "50epochs").json["plan"]["model"]["dropout"] == 0
+
+
+def test_a_run_of_format_1_with_adapters_goes_on_without_the_dropout_that_it_never_had(kiln, files, reference):
+    command = ["train", "causal", "a.txt", *LORA, reference, "--budget", "2steps", "--model.dropout", "0.3"]
+    kiln.here(*command, "--out", "old")
+    plan = read_json(kiln.folder / "old/plan.json")
+    shutil.copytree(kiln.folder / "old", kiln.folder / "without")
+    write_lines(kiln.folder / "without/plan.json", [json.dumps(plan | {"model": plan["model"] | {"dropout": 0}})])
+    del plan["model"]["has_dropout_with_adapters"]
+    write_lines(kiln.folder / "old/plan.json", [json.dumps(plan)])
+    for run in ("old", "without"):
+        kiln.here("resume", run, "--budget", "4steps")
+    assert_same_run(kiln.folder / "old", kiln.folder / "without")

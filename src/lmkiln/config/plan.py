@@ -72,6 +72,7 @@ class Shape(BaseModel):
     output_share: float = 1.0  # The share of positions that go through the vocabulary's output layer.
     dropout: float = 0.0
     has_stock_pass: bool = False  # Training calls the stock model, so the dropout has to be in its config.
+    has_dropout_with_adapters: bool = False  # Runs of format version 1 left it out of lmkiln's own forward pass.
     has_standard_scores: bool = False  # A score's output layer is trained in standard units.
     initialisation: Literal["tuned", "stock", "base"] = "tuned"
     began_tuned: bool = False  # Of a base model. Its weights are then far larger than a published model's.

@@ -99,6 +99,7 @@ class Recipe:
         real.initialisation = "tuned" if is_tuned else "base" if self.options.base else "stock"
         real.output_share = shape.output_share
         real.has_stock_pass = has_stock_pass
+        real.has_dropout_with_adapters = bool(self.options.lora.rank)
         if has_fast_forward(config) and not has_stock_pass:
             real.dropout = shape.dropout  # Our own forward pass applies it, so the config has none.
         elif self.options.model.dropout and not real.dropout:
@@ -144,7 +145,10 @@ class Recipe:
         setup = plan.setup if plan else Setup()
         if self.has_own_loss:
             return OwnLoss(model, setup, self.task.loss)
-        return (decoder_loss if self.kind == DECODER else encoder_loss)(model, setup, plan.model.dropout if plan else 0)
+        dropout = 0.0
+        if plan and (plan.model.has_dropout_with_adapters or not self.options.lora.rank):
+            dropout = plan.model.dropout
+        return (decoder_loss if self.kind == DECODER else encoder_loss)(model, setup, dropout)
 
     def initialise_from_data(self, model: "Model", plan: Plan) -> None:
         """Sets the weights that can be learnt without steps. It is called once, before the first checkpoint."""
