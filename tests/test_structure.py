@@ -1,6 +1,8 @@
 """A task is in one place: nothing outside tasks/ knows it by name."""
 
 import ast
+import pkgutil
+import re
 
 from support import ROOT
 
@@ -39,3 +41,10 @@ def test_the_search_finds_each_way_of_naming_one():
 
 def test_no_module_is_loose_at_the_top():
     assert sorted(file.name for file in SOURCE.glob("*.py")) == ["__init__.py", "__main__.py"]
+
+
+def test_every_fault_that_a_test_injects_names_something_that_exists():
+    """A fault in a module that has moved would never be injected, and its test might pass for nothing."""
+    code = "".join(file.read_text(encoding="utf-8") for file in (ROOT / "tests").rglob("*.py"))
+    targets = set(re.findall(r"""(?:around|before)\(["'](lmkiln[\w.]+:[\w.]+)["']""", code))
+    assert len(targets) > 10 and all(map(pkgutil.resolve_name, targets))

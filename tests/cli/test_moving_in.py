@@ -11,7 +11,7 @@ import lmkiln
 from lmkiln.cli import main
 from lmkiln.cli.catalog import COMMANDS
 from lmkiln.cli.flags import flags_of
-from lmkiln.config.foreign import _ANSWERS
+from lmkiln.config.foreign_options import _ANSWERS
 
 
 @pytest.mark.parametrize(

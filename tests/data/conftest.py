@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from lmkiln.config.options import ReadOptions
-from lmkiln.data.reading import blocks, find_files, read_pieces, tables, text_files
+from lmkiln.data.reading import blocks, find_files, read_pieces, rows, text_files
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 
@@ -84,7 +84,7 @@ def small_blocks(monkeypatch):
     """Blocks of 62 bytes and pieces of 64 characters, so that short files meet every boundary."""
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 62)
     monkeypatch.setattr(text_files, "PIECE_CHARACTERS", 64)
-    monkeypatch.setattr(tables, "PIECE_CHARACTERS", 64)
+    monkeypatch.setattr(rows, "PIECE_CHARACTERS", 64)
 
 
 class Handler(BaseHTTPRequestHandler):

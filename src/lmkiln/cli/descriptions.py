@@ -51,8 +51,9 @@ def _describe_finished_run(result: Result) -> str:
         lines.append("Training has diverged.")
     if result.get("worse_than_start"):
         lines.append("The model is no better than it was at the start.")
-    lines.append("\nSample:")
-    lines += [f"  {line}" for line in result["sample"].split("\n")]
+    if result["sample"]:
+        lines.append("\nSample:")
+        lines += [f"  {line}" for line in result["sample"].split("\n")]
     lines.append(f"\nReport: {Path(result['run']) / 'report.html'}")
     lines.append(f"Try it: lmkiln {_next_command(result)}")
     return "\n".join(lines)

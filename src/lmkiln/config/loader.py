@@ -13,7 +13,7 @@ import tomli_w
 from pydantic import Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
-from lmkiln.config.foreign import instead_of
+from lmkiln.config.foreign_options import instead_of
 from lmkiln.config.values import Options
 from lmkiln.util.errors import InputError, did_you_mean
 

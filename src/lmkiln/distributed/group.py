@@ -130,9 +130,9 @@ def _meet(rank_info: RankInfo) -> Any:
         port = listener.getsockname()[1]
         settings: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach(), **_STORE}
         store = distributed.TCPStore("127.0.0.1", port, rank_info.size, True, _NO_DEADLINE, **settings)
-        rank_info.board.post("address", [host, port])
+        rank_info.shared_notes.post("address", [host, port])
     else:
-        while not (address := rank_info.board.read("address")):
+        while not (address := rank_info.shared_notes.read("address")):
             time.sleep(0.05)
         host, port = address
         store = distributed.TCPStore(host, port, rank_info.size, False, _NO_DEADLINE, **_STORE)

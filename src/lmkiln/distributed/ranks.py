@@ -15,7 +15,7 @@ from lmkiln.util.files import write_note
 
 
 @dataclass(frozen=True)
-class Board:
+class SharedNotes:
     """Notes in a folder that every rank sees. They work before a process group exists, and after it has broken."""
 
     folder: Path
@@ -41,11 +41,11 @@ class RankInfo:
     local_rank: int = 0
     local_size: int = 1
     leader_host: str = "127.0.0.1"  # As rank 0 tells it to the others.
-    notes: str = ""  # The board's folder.
+    notes: str = ""  # The folder of the shared notes.
 
     @property
-    def board(self) -> Board:
-        return Board(Path(self.notes))
+    def shared_notes(self) -> SharedNotes:
+        return SharedNotes(Path(self.notes))
 
 
 def launched_rank_info(environment: Mapping[str, str] = os.environ) -> RankInfo | None:

@@ -46,7 +46,7 @@ def are_finite(tensors: Iterable[Tensor]) -> bool:
     return bool(torch.stack([tensor.sum() for tensor in tensors]).isfinite().all())
 
 
-def ruined(place: str, evidence: str) -> InputError:
+def diverged_error(place: str, evidence: str) -> InputError:
     """Returns the error for a model whose training has diverged."""
     return InputError(f"The model in {place} {evidence}: its training has diverged. Train it again at a lower rate.")
 
@@ -104,7 +104,7 @@ def load_model(
     # A norm overflows from weights of about 1e19. Only a score's output layer, in the user's units, may be so large.
     head = set(output_layer(model).parameters()) if kind.has_new_head else set()
     if not are_finite(weight if weight in head else weight.norm() for weight in model.parameters()):
-        raise ruined(place, "has weights that are NaN, infinite or absurdly large")
+        raise diverged_error(place, "has weights that are NaN, infinite or absurdly large")
     new_parameters = [parameter for name, parameter in model.named_parameters() if name in new_names]
     if vocab_size > model.get_input_embeddings().num_embeddings:
         _grow_vocabulary(model, vocab_size)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save_file
 
-from lmkiln.data.cache.checksums import verified
-from lmkiln.data.cache.entries import Manifest
+from lmkiln.data.cache.entries import cached
+from lmkiln.data.cache.manifest import Manifest
 from lmkiln.data.tokenizers.factory import named_tokenizer
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
@@ -51,7 +51,7 @@ def imported(name: str, tokenizer_name: str | None, reporter: Reporter) -> str:
 
     reporter.phase("reading the model", opaque=True)
     tokenizer = tokenizer_name and named_tokenizer(tokenizer_name, reporter).name
-    return str(verified("model", [checksum(file), tokenizer], file.name, make, reporter)[0])
+    return str(cached("model", [checksum(file), tokenizer], file.name, make, reporter)[0])
 
 
 def _shapes(context: int, vocabulary: int, layers: int, width: int) -> list[tuple[str, tuple[int, ...]]]:

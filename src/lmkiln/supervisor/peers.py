@@ -18,7 +18,7 @@ class Peers:
     def __init__(self, rank_info: RankInfo) -> None:
         self._rank = rank_info.rank
         self._size = rank_info.size
-        self._notes = rank_info.board
+        self._notes = rank_info.shared_notes
         self._own_progress = 0
         self._others_progress = 0
         self._post_progress()

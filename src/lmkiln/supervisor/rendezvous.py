@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lmkiln.distributed.ranks import Board, RankInfo
+from lmkiln.distributed.ranks import RankInfo, SharedNotes
 from lmkiln.runs.folder import RunFolder
 from lmkiln.supervisor.launchers import run_as_rank
 from lmkiln.supervisor.peers import NO_SIGN_OF_LIFE
@@ -38,7 +38,7 @@ def run_on_all_ranks(
     rank_info: RankInfo, out: str | None, timeout: float, sink: Sink, lead: Callable[[RankInfo], Result]
 ) -> Result:
     """Calls `lead` on rank 0, while the other ranks run its job. Every rank returns its result, or raises its error."""
-    registry = Board(_registry_folder(out))
+    registry = SharedNotes(_registry_folder(out))
     try:
         registry.folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -58,10 +58,10 @@ def _registry_folder(out: str | None) -> Path:
     return Path("runs", f".ranks-{name_for(launch)}").absolute()
 
 
-def _lead(rank_info: RankInfo, registry: Board, lead: Callable[[RankInfo], Result]) -> Result:
+def _lead(rank_info: RankInfo, registry: SharedNotes, lead: Callable[[RankInfo], Result]) -> Result:
     """Makes a new folder for this launch's notes, so that no note of an earlier launch can mislead a rank."""
     rank_info = replace(rank_info, notes=str(registry.folder / uuid.uuid4().hex))
-    notes = rank_info.board
+    notes = rank_info.shared_notes
     notes.folder.mkdir()
     done = threading.Event()
     threading.Thread(target=_answer_requests, args=(registry, notes, done), daemon=True, name="rendezvous").start()
@@ -81,7 +81,7 @@ def _lead(rank_info: RankInfo, registry: Board, lead: Callable[[RankInfo], Resul
             remove_if_empty(registry.folder)
 
 
-def _answer_requests(registry: Board, notes: Board, done: threading.Event) -> None:
+def _answer_requests(registry: SharedNotes, notes: SharedNotes, done: threading.Event) -> None:
     """Tells each rank that asks where this launch's notes are, and keeps rank 0's heartbeat going."""
     beats = 0
     while not done.wait(_HEARTBEAT_SECONDS):
@@ -92,7 +92,7 @@ def _answer_requests(registry: Board, notes: Board, done: threading.Event) -> No
             remove(request)
 
 
-def _wait_for_ranks_to_leave(notes: Board, size: int) -> bool:
+def _wait_for_ranks_to_leave(notes: SharedNotes, size: int) -> bool:
     """Returns whether they all left in time."""
     has_failed = notes.read("failed") not in (None, "stopped")
     deadline = time.monotonic() + (_SECONDS_AFTER_A_FAILURE if has_failed else _SECONDS_FOR_LATE_RANKS)
@@ -112,13 +112,13 @@ class _Follower:
     sink: Sink
     signals: Signals = field(default_factory=Signals)
 
-    def follow(self, registry: Board) -> Result:
+    def follow(self, registry: SharedNotes) -> Result:
         with self.signals.caught():
             self._join(registry)
             try:
                 ending = self._run_posted_job()
             finally:
-                self.rank_info.board.post(f"left-{self.rank_info.rank}", True)
+                self.rank_info.shared_notes.post(f"left-{self.rank_info.rank}", True)
         if "result" in ending:
             return dict(ending["result"])
         if ending["status"] > 128:
@@ -126,7 +126,7 @@ class _Follower:
         error_class = InputError if ending["status"] == InputError.status else LmkilnError
         raise error_class(ending["message"])
 
-    def _join(self, registry: Board) -> None:
+    def _join(self, registry: SharedNotes) -> None:
         """Asks rank 0 where this launch's notes are."""
         Reporter(self.sink).say(f"Rank {self.rank_info.rank} is waiting for rank 0.")
         key = f"{self.rank_info.rank}-{uuid.uuid4().hex}"
@@ -138,7 +138,7 @@ class _Follower:
 
     def _run_posted_job(self) -> Any:
         """Runs rank 0's job, if it posts one, and returns the note on how rank 0 ended."""
-        notes = self.rank_info.board
+        notes = self.rank_info.shared_notes
 
         def heartbeat() -> Any:
             return notes.read("alive")

@@ -59,7 +59,7 @@ def supervise(kind: str, run: RunFolder, launch: Launch) -> Any:
         signals = Signals()
         with signals.caught():
             if launch.rank_info and kind != "prepare":  # No rank may restart or fall back alone.
-                launch.rank_info.board.post("job", job)
+                launch.rank_info.shared_notes.post("job", job)
                 outcome = launchers.run_as_rank(job, launch.rank_info, run, timeout, on_event, signals)
                 if outcome.short_of_memory and not outcome.trying and run.plan():
                     change = Shrinker(run).shrink(outcome)

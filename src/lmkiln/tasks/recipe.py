@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from lmkiln.models.forward.trial_model import TrialModel
 
 ENCODER_TRAITS = Traits(arch="modernbert", head_size=32, contexts=(128, 128, 512, 512), short_rows=None)
-# For a model that gives a few numbers for each row or token. Chosen with benchmarks/classifiers.py.
+# For a model that gives a few numbers for each row or token. These are estimates, whose result
+# benchmarks/classifiers.py measures.
 HEAD_TRAITS = Traits(
     arch="modernbert",
     head_size=32,

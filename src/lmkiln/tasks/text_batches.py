@@ -14,7 +14,7 @@ from lmkiln.data.batching.text_data import PreparedText
 from lmkiln.data.preparing.hold_out import HoldOut
 from lmkiln.data.preparing.layouts import NO_EXAMPLES, ExampleList
 from lmkiln.data.preparing.preparation import Preparation
-from lmkiln.data.preparing.shards import Recipe as ShardRecipe
+from lmkiln.data.preparing.shards import Sharder
 from lmkiln.data.preparing.token_store import stored
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.tasks.base import VALIDATION_KEY, Key, Task
@@ -81,7 +81,7 @@ class TextBatches(BatchSource):
 
     def open_for_evaluation(self, corpus: Corpus, config: "Config", length: int) -> None:
         tokenizer = self.task.tokenizer
-        store = stored(ShardRecipe(corpus, tokenizer, CleanOptions(), HoldOut(), self._reopens), None, self.reporter)
+        store = stored(Sharder(corpus, tokenizer, CleanOptions(), HoldOut(), self._reopens), None, self.reporter)
         self.valid = store.kept()
         self.valid_bytes = store.ledger.bytes.kept
         self.separator = None if corpus.holds_tokens else tokenizer.end_id

@@ -8,7 +8,7 @@ from lmkiln.data.tokenizers.factory import named_tokenizer
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.devices.selection import choose_device
 from lmkiln.hub.snapshots import local_folder
-from lmkiln.models.builder import Model, are_finite, load_model, quiet_transformers, ruined
+from lmkiln.models.builder import Model, are_finite, diverged_error, load_model, quiet_transformers
 from lmkiln.models.configs import Config, context_of, read_config
 from lmkiln.models.generation.exported import Facts
 from lmkiln.models.kind import ModelKind
@@ -62,7 +62,7 @@ def load(place: str, kind: ModelKind, device: str, reporter: Reporter) -> Loaded
             raise InputError(f"The weights in {place} lack its classifier's head. Train it: lmkiln train classify")
         model.to(name).eval()
         if kind.name in KINDS and not _gives_numbers(model, kind):  # Other kinds may need inputs of other shapes.
-            raise ruined(place, "gives NaN or infinite outputs")
+            raise diverged_error(place, "gives NaN or infinite outputs")
         return Loaded(model, tokenizer)
 
 

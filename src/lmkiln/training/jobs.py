@@ -13,7 +13,7 @@ from lmkiln.config.units import parse_duration
 from lmkiln.data.preparing.preparation import Preparation
 from lmkiln.distributed.ranks import RankInfo
 from lmkiln.models.foreign_checkpoints import imported
-from lmkiln.models.kernels.build import build_meanwhile
+from lmkiln.models.kernels.build import build_in_background
 from lmkiln.planning.vocabulary import vocabulary_size
 from lmkiln.runs.folder import RunFolder
 from lmkiln.runs.hub_commits import pinned
@@ -51,7 +51,7 @@ def _work(job: dict[str, Any], folder: RunFolder, reporter: Reporter, should_sto
     if rank_info.rank == 0:
         task = _prepare(folder, options, reporter)
         if rank_info.size > 1:
-            rank_info.board.post("prepared", True)
+            rank_info.shared_notes.post("prepared", True)
     else:
         task = _open_once_prepared(folder, options, rank_info, reporter)
     if job["kind"] == "prepare":
@@ -127,17 +127,17 @@ def _open_once_prepared(
 ) -> PreparedTask:
     """Waits for rank 0's data. With a cache of its own, a node makes the same again, with rank 0's tokenizer."""
     reporter.phase("waiting for rank 0 to prepare the data")
-    while not rank_info.board.read("prepared"):
+    while not rank_info.shared_notes.read("prepared"):
         time.sleep(0.05)
     return open_data(folder, options, reporter, read_only=True)
 
 
 def _wait_for_downloads(rank_info: RankInfo, reporter: Reporter) -> None:
     """Holds rank 0 until every rank has the base model, so that a slow download takes nothing from the budget."""
-    rank_info.board.post(f"downloaded-{rank_info.rank}", True)
+    rank_info.shared_notes.post(f"downloaded-{rank_info.rank}", True)
     if rank_info.rank == 0:
         reporter.phase("waiting for every rank to have the base model")
-        while not all(rank_info.board.read(f"downloaded-{rank}") for rank in range(rank_info.size)):
+        while not all(rank_info.shared_notes.read(f"downloaded-{rank}") for rank in range(rank_info.size)):
             time.sleep(0.05)
 
 
@@ -160,7 +160,7 @@ def _load_libraries(task: PreparedTask, in_callers_process: bool) -> None:
     options = task.options
     budget = parse_duration(options.budget)
     if budget.is_time and budget.amount >= _KERNELS_AHEAD_FROM_SECONDS and options.compile is None:
-        build_meanwhile()
+        build_in_background()
     if not in_callers_process:
         gc.disable()  # Collecting while millions of objects are imported costs a second or more.
     import lmkiln.training.train_job  # noqa: F401

@@ -11,7 +11,6 @@ import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -26,13 +25,6 @@ _UNREADABLE = (OSError, ValueError, LookupError, TypeError, EOFError, zipfile.Ba
 Names = tuple[str, ...]  # Of files that are checked together, as one run of bytes.
 Checksums = dict[Names, int]
 ShardChecksums = Callable[[Manifest], Checksums]  # Reads the checksums that an entry's builder recorded itself.
-
-
-def verified(*arguments: Any) -> tuple[Path, Manifest]:
-    """Calls `entries.cached`, for the modules that still use this name."""
-    from lmkiln.data.cache.entries import cached
-
-    return cached(*arguments)
 
 
 def checksums_of(folder: Path, manifest: Manifest, shard_checksums: ShardChecksums, reporter: Reporter) -> Manifest:

@@ -13,8 +13,7 @@ from typing import Any
 import filelock
 
 from lmkiln.data.cache.checksums import ShardChecksums, checksums_of, damaged_files
-from lmkiln.data.cache.manifest import ABOUT_FILE, BOOKKEEPING, MANIFEST_FILE, PROGRESS_FILE
-from lmkiln.data.cache.manifest import Manifest as Manifest
+from lmkiln.data.cache.manifest import ABOUT_FILE, BOOKKEEPING, MANIFEST_FILE, PROGRESS_FILE, Manifest
 from lmkiln.util.errors import InputError, did_you_mean
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import cache_folder, folder_size, name_for, read_json, remove, remove_leftovers, write_json

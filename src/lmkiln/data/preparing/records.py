@@ -13,7 +13,7 @@ from lmkiln.data.cache.entries import cached
 from lmkiln.data.cache.manifest import Manifest
 from lmkiln.data.reading import Record, SourceFile
 from lmkiln.data.reading.corpus import Corpus
-from lmkiln.data.reading.tables import read_rows, refusal
+from lmkiln.data.reading.rows import read_rows, refusal
 from lmkiln.data.tokenizers.survey import Survey
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter

@@ -56,9 +56,6 @@ class Sharder:
         return builder.from_tokens() if self.corpus.holds_tokens else builder.from_text()
 
 
-Recipe = Sharder  # Its old name, which tasks still use.
-
-
 class _ShardBuilder:
     """Holds the state of one pass over a corpus, and the shard that it is filling."""
 

@@ -9,7 +9,7 @@ from lmkiln.data.reading.blocks import Block, BlockDecoder, Mark
 from lmkiln.data.reading.compression import MAGIC_BYTES
 from lmkiln.data.reading.content import decompressed
 from lmkiln.data.reading.lines import whole_lines
-from lmkiln.data.reading.tables import table_pieces
+from lmkiln.data.reading.rows import table_pieces
 from lmkiln.data.reading.text_files import text_pieces
 from lmkiln.data.reading.transport import CHUNK_BYTES
 from lmkiln.data.reading.types import Piece, SourceFile

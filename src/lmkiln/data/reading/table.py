@@ -5,7 +5,7 @@ from itertools import islice
 
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.columns import column_names, listed, matching, numbered_column
-from lmkiln.data.reading.tables import read_rows, refusal
+from lmkiln.data.reading.rows import read_rows, refusal
 from lmkiln.data.reading.types import Row, SourceFile
 from lmkiln.util.errors import InputError, did_you_mean
 from lmkiln.util.events import Reporter

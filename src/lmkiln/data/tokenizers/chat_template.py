@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken, Encoding, Tokenizer
 
 from lmkiln.config.limits import MAX_CONTEXT
-from lmkiln.data.reading.tables import Unusable
+from lmkiln.data.reading.rows import Unusable
 from lmkiln.data.tokenizers.long_texts import enough_of
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer, loaded_backend
 from lmkiln.util.errors import InputError

@@ -33,7 +33,7 @@ def _run(command: list[str]) -> bytes:
     return result.stdout
 
 
-def build_meanwhile() -> None:
+def build_in_background() -> None:
     """Starts building in the background. Importing torch keeps one core busy for longer than this takes on another."""
 
     def build() -> None:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from lmkiln.config.limits import MAX_ENDINGS
 from lmkiln.data.batching.batch import NO_TARGET, padded
 from lmkiln.data.reading.corpus import Corpus
-from lmkiln.data.reading.tables import read_rows, refusal
+from lmkiln.data.reading.rows import read_rows, refusal
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.models.builder import Model
 from lmkiln.util.errors import InputError

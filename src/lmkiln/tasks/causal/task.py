@@ -66,7 +66,7 @@ class CausalRecipe(Recipe):
     batches: CausalBatches
 
     def traits(self) -> Traits:
-        """The numbers were chosen with the decoder's race in benchmarks/race.py."""
+        """These numbers are judged together, by the decoder's race in benchmarks/race.py."""
         return Traits(
             batch_scale=1 if self.options.base else 1.5,
             # Only rotary positions are known to work beyond the rows that trained them.

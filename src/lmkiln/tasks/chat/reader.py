@@ -11,9 +11,9 @@ from lmkiln.config.limits import MAX_TURNS
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.preparing.records import CorpusRecords
 from lmkiln.data.reading.columns import matching
-from lmkiln.data.reading.labelled import Table, open_table
+from lmkiln.data.reading.rows import Unusable, read_rows, refusal, text_of
 from lmkiln.data.reading.sizes import TOO_MANY_VALUES, has_too_many_values
-from lmkiln.data.reading.tables import Unusable, read_rows, refusal, text_of
+from lmkiln.data.reading.table import Table, open_table
 from lmkiln.data.reading.types import BLANKS, Record, Row, SourceFile
 from lmkiln.data.tokenizers.chat_template import Message
 from lmkiln.util.errors import InputError

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from lmkiln.config.commands import GenerateOptions
-from lmkiln.data.reading.tables import Unusable
+from lmkiln.data.reading.rows import Unusable
 from lmkiln.data.tokenizers.chat_template import ChatFormat, Message
 from lmkiln.models.builder import quiet_transformers
 from lmkiln.models.generation.decoder import Decoder, continue_ids

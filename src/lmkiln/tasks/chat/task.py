@@ -16,7 +16,7 @@ from lmkiln.data.preparing.preparation import Preparation
 from lmkiln.data.preparing.records import Records, RecordSurvey
 from lmkiln.data.reading import Record
 from lmkiln.data.reading.corpus import Corpus
-from lmkiln.data.reading.tables import Unusable
+from lmkiln.data.reading.rows import Unusable
 from lmkiln.data.tokenizers.chat_template import REPLY_END, ROLE_TOKENS, ChatFormat, template_of
 from lmkiln.data.tokenizers.factory import chat_tokenizer, named_tokenizer
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
@@ -138,7 +138,7 @@ class ChatRecipe(Recipe):
     chats = True
 
     def traits(self) -> Traits:
-        """The batch's scale was chosen with benchmarks/chat.py."""
+        """The batch's scale is an estimate, whose result benchmarks/chat.py measures."""
         lengths = self.batches.data.row_lengths(-1)
         return Traits(contexts=(self.task.length,) * 4, batch_scale=0.5, row_lengths=lengths, packs_examples=True)
 

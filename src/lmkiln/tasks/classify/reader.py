@@ -7,7 +7,7 @@ from itertools import islice
 from lmkiln.config.limits import MAX_TEXT_CHARACTERS
 from lmkiln.data.preparing.records import CorpusRecords
 from lmkiln.data.reading import Record
-from lmkiln.data.reading.labelled import place_of_label, read_labelled
+from lmkiln.tasks.classify.columns import place_of_label, read_labelled
 from lmkiln.util.errors import InputError
 from lmkiln.util.files import name_for
 

@@ -30,7 +30,7 @@ from lmkiln.util.errors import InputError
 if TYPE_CHECKING:
     from lmkiln.models.builder import Model
 
-_RATE_FOR_A_NEW_MODEL = 0.3  # Chosen with the encoder's race in benchmarks/race.py.
+_RATE_FOR_A_NEW_MODEL = 0.3  # It is judged by the encoder's race in benchmarks/race.py.
 _LONGEST_SAMPLE = 40
 
 
@@ -176,7 +176,7 @@ class MaskedRecipe(Recipe):
     batches: _PackedBatches | _RecordBatches
 
     def traits(self) -> Traits:
-        """The numbers were chosen with the encoder's race in benchmarks/race.py."""
+        """These numbers are judged together, by the encoder's race in benchmarks/race.py."""
         added = self.task.added_tokens
         traits = replace(
             ENCODER_TRAITS,

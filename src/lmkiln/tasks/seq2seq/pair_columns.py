@@ -5,9 +5,9 @@ from typing import Any
 
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.columns import listed, matching
-from lmkiln.data.reading.labelled import Table, open_table
 from lmkiln.data.reading.languages import is_language
-from lmkiln.data.reading.tables import Unusable, read_rows, refusal, text_of
+from lmkiln.data.reading.rows import Unusable, read_rows, refusal, text_of
+from lmkiln.data.reading.table import Table, open_table
 from lmkiln.data.reading.types import BLANKS, Record, Row, SourceFile
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter

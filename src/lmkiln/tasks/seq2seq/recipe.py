@@ -25,7 +25,7 @@ class Seq2SeqRecipe(Recipe):
     batches: Seq2SeqBatches
 
     def traits(self) -> Traits:
-        """The numbers were chosen with the translation race in benchmarks/race.py."""
+        """These numbers are judged together, by the translation race in benchmarks/race.py."""
         task = self.task
         lengths = Counter[int]()
         for (first, second), count in self.batches.data.store.lengths.items():

@@ -11,8 +11,9 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from lmkiln.data.cache.checksums import looks_whole, verified
-from lmkiln.data.cache.entries import Manifest
+from lmkiln.data.cache.checksums import looks_whole
+from lmkiln.data.cache.entries import cached
+from lmkiln.data.cache.manifest import Manifest
 from lmkiln.data.preparing.records import Records
 from lmkiln.data.reading import Record
 from lmkiln.tasks.simplify.measures import main, parser_version
@@ -36,7 +37,7 @@ class ControlledRecords:
         versions = [importlib.metadata.version("wordfreq"), parser and parser_version(parser)]
         self.corpora = records.corpora
         self.name = name_for(records.name, list(names), language, versions)
-        self._folder, manifest = verified("controls", [self.name], self.corpora[0].about, self._measure, reporter)
+        self._folder, manifest = cached("controls", [self.name], self.corpora[0].about, self._measure, reporter)
         self._files: int = manifest["files"]
 
     def __iter__(self) -> Iterator[Record]:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.columns import is_prose, matching
-from lmkiln.data.reading.table import Table as Table
-from lmkiln.data.reading.table import open_table as open_table
-from lmkiln.data.reading.tables import Unusable, place_of, read_rows, refusal, text_of
+from lmkiln.data.reading.rows import Unusable, place_of, read_rows, refusal, text_of
+from lmkiln.data.reading.table import Table, open_table
 from lmkiln.data.reading.types import BLANKS, Record, Row, SourceFile
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
