@@ -318,3 +318,14 @@ def test_rouge_l_is_rouge_scores_and_takes_long_documents():
         assert text_metrics(["rouge"], [found], [[wanted]])["rouge_l"] == pytest.approx(100 * expected)
     words = choose("abcdefgh", k=30_000)
     assert text_metrics(["rouge"], [" ".join(words[::3])], [[" ".join(words)]])["rouge_l"] == pytest.approx(50)
+
+
+def test_a_value_that_parquet_stores_once_is_not_unpacked_for_hundreds_of_rows_at_a_time(tmp_path):
+    pyarrow = pytest.importorskip("pyarrow")
+    parquet = pytest.importorskip("pyarrow.parquet")
+    column = pyarrow.DictionaryArray.from_arrays([0] * 1000, ["some words " * 400_000])
+    parquet.write_table(pyarrow.table({"text": column}), tmp_path / "a.parquet", store_schema=False)
+    records = lmkiln.records(tmp_path / "a.parquet")
+    before = pyarrow.total_allocated_bytes()
+    assert len(next(records)["text"]) == 4_400_000
+    assert pyarrow.total_allocated_bytes() - before < 300_000_000  # 256 rows would take 1.1 GB.

@@ -11,6 +11,7 @@ from lmkiln.util.events import Reporter
 
 _BATCH_BYTES = 1 << 22
 _MOST_BATCH_ROWS = 256
+_MOST_UNPACKED_BYTES = 1 << 27
 _MOST_BYTES_A_CHARACTER = 4
 _BUFFER_BYTES = 1 << 20
 _REMOTE_BUFFER_BYTES = 4 << 20  # Each filling is a request.
@@ -68,6 +69,8 @@ def _group_rows(
         yield from (Row({}, each, (each,), TOO_LONG) for each in unread)
         return
     batch_rows = _BATCH_BYTES * metadata.num_rows // max(1, metadata.total_byte_size)
+    # Every row may repeat one huge value, which the file's dictionary holds only once.
+    batch_rows = min(batch_rows, _MOST_UNPACKED_BYTES // max(1, _dictionary_bytes(metadata)))
     batch_rows = max(1, min(batch_rows, _MOST_BATCH_ROWS))
     for batch in table.iter_batches(batch_rows, row_groups=[group], columns=columns, use_threads=False):
         skipped = min(batch.num_rows, max(0, done - number))
@@ -88,6 +91,16 @@ def _least_row_bytes(group: Any, columns: list[str] | None) -> int:
     chunks = map(group.column, range(group.num_columns))
     wanted = (chunk for chunk in chunks if columns is None or chunk.path_in_schema in columns)
     return int(sum(chunk.total_uncompressed_size for chunk in wanted) // max(1, group.num_rows))
+
+
+def _dictionary_bytes(group: Any) -> int:
+    """Estimates the unpacked size of a row group's largest dictionary, from its share of its column."""
+    largest = 0
+    for chunk in map(group.column, range(group.num_columns)):
+        if chunk.has_dictionary_page:
+            share = (chunk.data_page_offset - chunk.dictionary_page_offset) / max(1, chunk.total_compressed_size)
+            largest = max(largest, int(min(1, share) * chunk.total_uncompressed_size))
+    return largest
 
 
 def _with_times_as_text(batch: Any) -> Any:
