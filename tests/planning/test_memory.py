@@ -55,7 +55,7 @@ def test_the_micro_batch_is_fitted_to_a_containers_memory(kiln, text):
 
 
 def test_a_model_that_cannot_fit_is_refused_with_both_amounts(kiln, text):
-    stderr = kiln.refusal("train", "causal", text, "--model.layers", "400", "--model.width", "16384")
+    stderr = kiln.refusal("train", "causal", text, "--model.layers", "250", "--model.width", "16384")
     assert re.search(r"needs about [\d.]+ TB of memory to train, and \S+ has [\d.]+ [GT]B", stderr)
 
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 import lmkiln
 from lmkiln.config.options import CleanOptions, ReadOptions
 from lmkiln.data.batching.stream import TokenStream
-from lmkiln.data.preparing import shards as sharding
+from lmkiln.data.preparing import shards
 from lmkiln.data.preparing.hold_out import HoldOut
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.tokenizers.factory import named_tokenizer
@@ -90,10 +90,10 @@ def test_a_run_saves_before_it_ends_in_an_outage(kiln, server, is_stopped):
 
 
 def test_a_stream_goes_on_once_its_server_is_back(reader, server, monkeypatch):
-    monkeypatch.setattr(sharding, "SHARD_BYTES", 1000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 1000)
     urls = [server.serve(f"/{seed}.txt", "\n".join(sentences(30, seed)).encode()) for seed in range(4)]
     corpus = Corpus.find(urls, ReadOptions(), reader.reporter, download=False)
-    recipe = sharding.Recipe(corpus, named_tokenizer("bytes", reader.reporter), CleanOptions(), HoldOut())
+    recipe = shards.Sharder(corpus, named_tokenizer("bytes", reader.reporter), CleanOptions(), HoldOut())
     stream = TokenStream(recipe, reader.folder / "index")
     threads = threading.active_count()
 
