@@ -1,5 +1,6 @@
 """A task together with its prepared data. This is all that training knows of a task."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from lmkiln.config.options import TrainOptions
@@ -8,6 +9,7 @@ from lmkiln.data.preparing.preparation import Preparation
 from lmkiln.tasks.base import BaseTask, Metrics
 from lmkiln.tasks.batch_source import EvalStep
 from lmkiln.tasks.spec import TaskSpec
+from lmkiln.tasks.wrong_task import WrongTask
 
 if TYPE_CHECKING:
     from lmkiln.models.builder import Model
@@ -28,7 +30,12 @@ class PreparedTask:
     def attach(self, task: BaseTask) -> None:
         """The task calls this as it is constructed, so that a user's own `__init__` can go on to use the tokenizer."""
         self.batches = self.spec.batches(task)
-        self.batches.prepare(self._preparation)
+        wrong_task = WrongTask(self.spec)
+        preparation = self._preparation
+        if not preparation.known:  # A run that has begun can always go on.
+            preparation = replace(preparation, on_found=wrong_task.refuse_others_data)
+        with wrong_task.explaining():
+            self.batches.prepare(preparation)
         self.data = task.data = self.batches.data
 
     def validate(self, eval_step: EvalStep, model: "Model", plan: Plan, step_length: int) -> Metrics:

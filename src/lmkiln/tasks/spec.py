@@ -11,6 +11,7 @@ from lmkiln.tasks.base import BaseTask
 from lmkiln.tasks.batch_source import BatchSource
 from lmkiln.tasks.kinds import kind_named
 from lmkiln.tasks.recipe import Recipe
+from lmkiln.tasks.recognition import Claim, FileSample
 from lmkiln.util.events import Reporter
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class TaskSpec:
     options: type[TrainOptions] = TrainOptions  # The common options, and those that only this task has.
     shared_options: tuple[str, ...] = ()  # Those of TrainOptions that it reads, and that some other tasks don't.
     check_options: Callable[[Any], None] = lambda options: None
+    recognise: Callable[[FileSample], Claim | None] = lambda sample: None  # Whether a file is this task's data.
     extras: Mapping[str, str] = field(default_factory=dict)  # Each module that it needs, with the extra that has it.
     counts_repay_vocabulary: bool = False  # A new model starts from counts, which make a larger vocabulary pay.
     scores: tuple[str, ...] = ()  # The metrics that the report shows beside the loss.

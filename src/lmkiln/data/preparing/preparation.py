@@ -50,6 +50,7 @@ class Preparation:
     known: DataIdentity | None  # What an earlier start saw. The run then also has its own copy of the tokenizer.
     reporter: Reporter
     read_only: bool = False
+    on_found: Callable[[Corpus], None] = lambda corpus: None  # It may refuse the data before that is read.
 
     @property
     def known_files(self) -> Collection[str]:
@@ -67,7 +68,10 @@ class Preparation:
         names = self.options.valid
         corpus = Corpus.find(data.sources, data, self.reporter, download=not data.stream, known=self.known_files)
         valid = Corpus.find(names, valid_reading, self.reporter, known=self.known_files) if names else None
-        self.check([corpus, valid] if valid else [corpus])
+        corpora = [corpus, valid] if valid else [corpus]
+        self.check(corpora)
+        for each in corpora:
+            self.on_found(each)
         return corpus, valid
 
     def check(self, corpora: list[Corpus]) -> None:

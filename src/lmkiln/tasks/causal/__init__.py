@@ -1,6 +1,7 @@
 """Predicts the next token, on packed rows."""
 
 from lmkiln.tasks.causal.task import Causal, CausalBatches, CausalRecipe
+from lmkiln.tasks.recognition import recognise_text
 from lmkiln.tasks.spec import TaskSpec
 from lmkiln.tasks.text_batches import TEXT_OPTIONS, check_whole_rows
 
@@ -12,6 +13,7 @@ SPEC = TaskSpec(
     shared_options=TEXT_OPTIONS,
     check_options=check_whole_rows,
     counts_repay_vocabulary=True,
+    recognise=recognise_text,
     scores=("bits_per_byte",),
     pipeline="text-generation",
     commands="lmkiln.tasks.causal.commands:DecoderCommands",

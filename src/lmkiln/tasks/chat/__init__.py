@@ -1,5 +1,6 @@
 """Answers in conversations. The loss is on each reply and its end token."""
 
+from lmkiln.tasks.chat.recognition import recognise
 from lmkiln.tasks.chat.task import Chat, ChatBatches, ChatRecipe
 from lmkiln.tasks.spec import TaskSpec
 
@@ -9,6 +10,7 @@ SPEC = TaskSpec(
     ChatRecipe,
     summary="A decoder that answers, from conversations or prompts with responses.",
     shared_options=("data.weights",),
+    recognise=recognise,
     pipeline="text-generation",
     next_command="generate {}",
 )

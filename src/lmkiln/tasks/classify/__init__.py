@@ -2,6 +2,7 @@
 
 from lmkiln.tasks.classify.options import ClassifyOptions
 from lmkiln.tasks.classify.recipe import ClassifyRecipe
+from lmkiln.tasks.classify.recognition import recognise
 from lmkiln.tasks.classify.task import Classify, ClassifyBatches
 from lmkiln.tasks.spec import TaskSpec
 
@@ -13,6 +14,7 @@ SPEC = TaskSpec(
     options=ClassifyOptions,
     shared_options=("data.weights", "data.label"),
     scores=("accuracy", "pearson"),
+    recognise=recognise,
     pipeline="text-classification",
     next_command="predict {} --input FILE",
     commands="lmkiln.tasks.classify.commands:ClassifierCommands",

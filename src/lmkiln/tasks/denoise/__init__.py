@@ -5,6 +5,7 @@ from dataclasses import replace
 from lmkiln.tasks import seq2seq
 from lmkiln.tasks.denoise.options import DenoiseOptions
 from lmkiln.tasks.denoise.task import Denoise, DenoiseBatches, DenoiseRecipe
+from lmkiln.tasks.recognition import recognise_text
 from lmkiln.tasks.seq2seq.options import check_pairs
 
 SPEC = replace(
@@ -16,6 +17,7 @@ SPEC = replace(
     options=DenoiseOptions,
     shared_options=("data.documents",),
     check_options=check_pairs,
+    recognise=recognise_text,
     pipeline="text2text-generation",
     next_command="train seq2seq --source FILE --target FILE --base {}",
 )

@@ -2,6 +2,7 @@
 
 from lmkiln.tasks.masked.options import MaskedOptions, check_options
 from lmkiln.tasks.masked.task import Masked, MaskedRecipe, masked_batches
+from lmkiln.tasks.recognition import recognise_text
 from lmkiln.tasks.spec import TaskSpec
 from lmkiln.tasks.text_batches import TEXT_OPTIONS
 
@@ -13,6 +14,7 @@ SPEC = TaskSpec(
     options=MaskedOptions,
     shared_options=TEXT_OPTIONS,
     check_options=check_options,
+    recognise=recognise_text,
     scores=("accuracy",),
     pipeline="fill-mask",
     next_command='predict {} --text "It was a [MASK] day."',

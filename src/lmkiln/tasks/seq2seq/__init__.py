@@ -3,6 +3,7 @@
 from lmkiln.tasks.seq2seq.batches import Seq2SeqBatches
 from lmkiln.tasks.seq2seq.options import Seq2SeqOptions, check_pairs_are_given
 from lmkiln.tasks.seq2seq.recipe import Seq2SeqRecipe
+from lmkiln.tasks.seq2seq.recognition import recognise
 from lmkiln.tasks.seq2seq.task import Seq2Seq
 from lmkiln.tasks.spec import TaskSpec
 
@@ -14,6 +15,7 @@ SPEC = TaskSpec(
     options=Seq2SeqOptions,
     check_options=check_pairs_are_given,
     scores=("bleu", "chrf", "sari", "rouge_l"),
+    recognise=recognise,
     pipeline="translation",
     next_command="generate {} --input FILE",
     commands="lmkiln.tasks.seq2seq.commands:EncoderDecoderCommands",

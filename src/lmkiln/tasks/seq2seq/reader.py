@@ -83,11 +83,14 @@ class PartFinder:
     languages: Direction  # Those given as options. They win over a file's name, but not over hi=FILE.
     reporter: Reporter
     known_files: Collection[str] = ()  # Those that the run read when it began.
+    on_found: Callable[[Corpus], None] = lambda corpus: None
 
     def _find(self, source: str, documents: str = "line") -> tuple[str | None, Corpus]:
         language, place = split_language(source)
         reading = self.reading.model_copy(update={"documents": documents})
-        return language, Corpus.find([place], reading, self.reporter, known=self.known_files)
+        corpus = Corpus.find([place], reading, self.reporter, known=self.known_files)
+        self.on_found(corpus)
+        return language, corpus
 
     def _side(self, source: str, given: str | None) -> tuple[str | None, Corpus]:
         language, corpus = self._find(source)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from lmkiln.tasks import seq2seq
+from lmkiln.tasks.seq2seq.recognition import recognise_without_inviting
 from lmkiln.tasks.simplify.options import SimplifyOptions
 from lmkiln.tasks.simplify.recipe import SimplifyRecipe
 from lmkiln.tasks.simplify.task import Simplify, SimplifyBatches
@@ -14,6 +15,7 @@ SPEC = replace(
     recipe=SimplifyRecipe,
     summary="An encoder-decoder that simplifies text, with controls for length, wording and syntax.",
     options=SimplifyOptions,
+    recognise=recognise_without_inviting,
     extras=dict.fromkeys(("rapidfuzz", "spacy", "wordfreq"), "simplify"),
     next_command="generate {} --input FILE --control.length 0.8",
 )
