@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from lmkiln.cli.sections import describe_section
 from lmkiln.config.units import format_bytes, format_count, format_seconds
 from lmkiln.tasks import DEFAULT_TASK, TASKS
 from lmkiln.util.quoting import quoted
@@ -81,7 +82,8 @@ def _describe_demo(result: Result) -> str:
 
 def _describe_scores(result: Result) -> str:
     if "tasks" not in result:
-        return "\n".join(f"{name:<16}{_number(value)}" for name, value in result.items())
+        figures = "\n".join(f"{name:<15} {_number(value)}" for name, value in result.items() if name != "sections")
+        return "\n\n".join([figures, *map(describe_section, result.get("sections", []))])
     rows = [f"{name:<9}{100 * task['score']:>6.1f}  {task['metric']}" for name, task in result["tasks"].items()]
     return "\n".join([f"{'task':<9}{'score':>6}  metric", *rows, f"{'average':<9}{100 * result['average']:>6.1f}"])
 

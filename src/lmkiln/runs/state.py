@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from lmkiln.config.units import Unit
 from lmkiln.runs.loss_scale import LossScale
+from lmkiln.scoring.findings import Findings
 
 
 class Leg(BaseModel):
@@ -54,6 +55,7 @@ class TrainState(BaseModel):
     first_step: FirstStep | None = None
     initial_metrics: dict[str, float] | None = None
     best_metrics: dict[str, float] | None = None
+    best_findings: Findings = Findings()
     best_step: int | None = None
     validations_since_best: int = 0
     averaged: int = 0  # How many steps' weights the average holds.

@@ -13,6 +13,7 @@ from lmkiln.data.preparing.layouts import ExampleList
 from lmkiln.data.preparing.ledger import Ledger
 from lmkiln.data.preparing.preparation import Preparation, Prepared
 from lmkiln.data.reading.corpus import Corpus
+from lmkiln.scoring.findings import Findings
 from lmkiln.tasks.base import BaseTask, Metrics, Result
 from lmkiln.tasks.kinds import kind_named
 from lmkiln.util.errors import InputError
@@ -109,6 +110,13 @@ class BatchSource(ABC):
     def counts(self, results: Results) -> Metrics:
         """Returns how much data the results are over, which `lmkiln evaluate` prints beside them."""
         return {}
+
+    def findings(self) -> Findings:
+        """Returns what the latest `evaluate` found beside its metrics. It follows each validation, so it must be cheap.
+
+        `lmkiln evaluate` prints the sections, and a run's report shows those of the weights that were kept.
+        """
+        return Findings()
 
     def evaluate(
         self, model: "Model", eval_step: EvalStep, length: int, most_tokens: int | None = None

@@ -12,6 +12,7 @@ from lmkiln.data.reading.corpus import Corpus
 from lmkiln.models.builder import Model
 from lmkiln.models.configs import context_of
 from lmkiln.models.forward.objective import eval_step
+from lmkiln.scoring.findings import dumped
 from lmkiln.tasks import AllOptions
 from lmkiln.tasks.base import BaseTask
 from lmkiln.tasks.kinds import DECODER, ENCODER_DECODER
@@ -69,7 +70,7 @@ def evaluate_task(spec: TaskSpec, loaded: Loaded, corpus: Corpus, options: Evalu
     corpus.reporter.phase("evaluating")
     objective = spec.recipe(task, batches).objective(loaded.model)
     metrics, counts = batches.evaluate(loaded.model, partial(eval_step, objective, corpus.reporter), length)
-    return metrics | counts
+    return metrics | counts | dumped(batches.findings().sections)
 
 
 def plain_text(prompt: Prompt | None) -> str | None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lmkiln.config.plan import Plan, Setup, Shape, Traits
 from lmkiln.hub.names import locate
+from lmkiln.scoring.findings import Section
 from lmkiln.tasks.base import BaseTask, ExampleTask, Metrics
 from lmkiln.tasks.batch_source import BatchSource
 from lmkiln.tasks.example_batches import ExampleBatches
@@ -165,6 +166,17 @@ class Recipe:
     def tune(self, model: "Model", plan: Plan, has_time: Callable[[int], bool]) -> bool:
         """Chooses settings for the finished model, asking first if there is time for n trials. Tells if it chose."""
         return False
+
+    def calibrate(self, model: "Model", calibration: dict[str, Any]) -> Metrics:
+        """Applies the calibration that the kept weights' validation found, and returns the metrics that it changes.
+
+        It is called once, after the last checkpoint, on a model that may be sharded.
+        """
+        return {}
+
+    def sections(self, model: "Model") -> list[Section]:
+        """Returns tables for the report that are made only once, with the finished model. Every rank calls it."""
+        return []
 
     def results(self) -> dict[str, Any]:
         """Returns further entries for summary.json."""

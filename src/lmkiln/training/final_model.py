@@ -8,6 +8,7 @@ from typing import Any
 from lmkiln.config.plan import Plan
 from lmkiln.config.units import parse_duration
 from lmkiln.runs.state import TrainState
+from lmkiln.scoring.findings import dumped
 from lmkiln.tasks.base import Metrics
 from lmkiln.tasks.prepared_task import PreparedTask
 from lmkiln.training import guard
@@ -67,10 +68,15 @@ class FinalModel:
         is_tuned = self._tune()
         if is_tuned:
             metrics = self.validator.measure(self.plan.block_length)
-        if is_saved and is_last and not is_tuned:
+        findings = self.validator.findings
+        if findings.calibration:
+            metrics = metrics | self.task.recipe.calibrate(self.evaluator.model, findings.calibration)
+        if is_saved and is_last and not (is_tuned or findings.calibration):
             self.saver.update_card(state, metrics)
         else:
             self.saver.save(state, metrics)
+        with self.evaluator.plain_model() as model:
+            sections = [*findings.sections, *self.task.recipe.sections(model)]
         self.clock.read()
         return {
             "best_step": kept_step,
@@ -79,6 +85,7 @@ class FinalModel:
             "worse_than_start": verdict.worse_than_start,
             **prefixed("valid", metrics),
             **prefixed("initial_valid", state.initial_metrics or {}),
+            **dumped(sections),
         }
 
     def _tune(self) -> bool:

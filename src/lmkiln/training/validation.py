@@ -8,6 +8,7 @@ from lmkiln.config.plan import Plan
 from lmkiln.distributed.fsdp import is_sharded, local
 from lmkiln.models.builder import are_finite
 from lmkiln.runs.state import TrainState
+from lmkiln.scoring.findings import Findings
 from lmkiln.tasks.base import Metrics
 from lmkiln.tasks.prepared_task import PreparedTask
 from lmkiln.training.evaluator import Evaluator
@@ -28,6 +29,7 @@ class Validator:
         self._plan = plan
         self._evaluator = evaluator
         self._weights = weights
+        self.findings = Findings()  # Of the latest validation, or after `choose` of the chosen weights.
         self.best: dict[str, Tensor] = {}
         self.average: dict[str, Tensor] = {}
         if plan.validation.keep_best:
@@ -41,7 +43,9 @@ class Validator:
             metrics = self._task.validate(self._evaluator.eval_step, model, self._plan, length)
         if not self._has_finite_weights():
             metrics["loss"] = math.nan
-        return self._evaluator.group.broadcast(metrics)
+        metrics, findings = self._evaluator.group.broadcast((metrics, self._task.batches.findings().model_dump()))
+        self.findings = Findings(**findings)
+        return metrics
 
     def gives_numbers(self) -> bool:
         """Tells whether the weights, and their loss on two rows, are finite. It costs far less than validating."""
@@ -57,6 +61,7 @@ class Validator:
         state.validations_since_best += 1
         if self.best and self._beats(metrics, state.best_metrics):
             state.best_metrics = metrics
+            state.best_findings = self.findings
             state.best_step = state.step
             state.validations_since_best = 0
             for name, weight in self._weights.items():
@@ -96,6 +101,7 @@ class Validator:
         if state.best_metrics is None:
             return metrics, state.step
         self._load(self.best)
+        self.findings = state.best_findings
         return state.best_metrics, state.best_step
 
     def _load(self, weights: dict[str, Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""The report's tables on one run: its samples, its plan, its data and its events."""
+"""The report's tables on one run: its task's own, its samples, its plan, its data and its events."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,22 +9,29 @@ from lmkiln.config.units import format_bytes, format_count
 from lmkiln.runs.report.history import History, Row, is_number
 from lmkiln.runs.report.markup import titled_table
 from lmkiln.runs.report.reported_run import ReportedRun
+from lmkiln.scoring.findings import cell_text
 
 _MOST_SAMPLES = 12  # Enough to see the model change, and few enough to read.
 
 
 def tables(run: ReportedRun) -> str:
-    """Returns the HTML of all four."""
+    """Returns the HTML of them all."""
     ledger = _ledger(run)
     unit = str(ledger.get("unit", "records")).capitalize()
     events = sorted(_event_rows(run.history), key=lambda row: row[0])
     parts = [
+        *map(_section, run.summary.get("sections", [])),
         titled_table("Samples", ["Step", "Text"], _sample_rows(run.history), "text"),
         titled_table("Plan", ["", "Value", "Reason"], _plan_rows(run)),
         titled_table("Data", ["", unit, "Size"], _ledger_rows(ledger)),
         titled_table("Events", ["Step", "Event"], events, "text") or "<h2>Events</h2>None.",
     ]
     return "".join(parts)
+
+
+def _section(section: Row) -> str:
+    rows = [list(map(cell_text, row)) for row in section["rows"]]
+    return titled_table(section["title"], section["columns"], rows, "found")
 
 
 def _sample_rows(history: History) -> list[tuple[int, str]]:
