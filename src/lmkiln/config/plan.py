@@ -74,6 +74,7 @@ class Shape(BaseModel):
     has_stock_pass: bool = False  # Training calls the stock model, so the dropout has to be in its config.
     has_dropout_with_adapters: bool = False  # Runs of format version 1 left it out of lmkiln's own forward pass.
     has_standard_scores: bool = False  # A score's output layer is trained in standard units.
+    labels: str | None = None  # In words, the kind and number of a head's outputs.
     initialisation: Literal["tuned", "stock", "base"] = "tuned"
     began_tuned: bool = False  # Of a base model. Its weights are then far larger than a published model's.
 
@@ -224,6 +225,7 @@ class Plan(BaseModel):
             "tokens": f"about {format_count(self.expected_tokens)}",
             "vocabulary": f"{model.vocab_size:,}",
             "model": f"{model.arch} {layers} x {model.width}, {format_count(model.parameters)}",
+            "labels": model.labels,
             "start": f"counts of {format_count(self.bigram_tokens)} tokens" if self.bigram_tokens else None,
             "context": f"{model.context:,}",
             "rows": ramp([stage.length for stage in self.stages]),

@@ -54,8 +54,7 @@ class Evaluator:
             if real_rows:
                 losses.append(loss.cpu())
                 values = output.cpu().numpy()
-                has_one_for_each_row = part.labels.ndim == 1
-                outputs.append(values[:real_rows] if has_one_for_each_row else values)
+                outputs.append(values[:real_rows] if part.has_row_labels else values)
             self._reporter.progress()
         total = float(torch.stack(losses).sum()) if losses else 0.0
         return total, outputs

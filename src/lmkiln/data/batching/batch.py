@@ -16,7 +16,8 @@ NO_TARGET = -100
 class Batch:
     """Holds a step's arrays of [rows, length]. A label is the target at its own position: nothing shifts it again.
 
-    A classifier's labels are [rows]. An `ExampleTask`'s arrays may have any shape after their rows.
+    A classifier's labels are [rows], or [rows, classes] if it is multi-label.
+    An `ExampleTask`'s arrays may have any shape after their rows.
     """
 
     input_ids: np.ndarray
@@ -28,6 +29,7 @@ class Batch:
     rows_together: int = 1  # So many rows in turn are never parted, by a micro-batch or by a rank.
     loss_divisor: int | None = None  # What its loss is divided by, where that is not the number of its labels.
     can_be_padded: bool = True  # Whether lmkiln knows what may be added to each array without changing the loss.
+    is_multi_label: bool = False  # Whether `labels` holds, for each row, a float of 0 or 1 for each class.
 
     @classmethod
     def of(cls, inputs: Sequence[Sequence[int]], labels: Sequence[Sequence[int]]) -> "Batch":
@@ -50,11 +52,16 @@ class Batch:
         return self.is_fixed or bool(self.starts.any())
 
     @property
+    def has_row_labels(self) -> bool:
+        """Whether each row is one target, and not each of its positions."""
+        return self.labels.ndim == 1 or self.is_multi_label
+
+    @property
     def targets(self) -> int:
         """What the summed loss is divided by: as a rule, the number of labels."""
         if self.loss_divisor is not None:
             return self.loss_divisor
-        return len(self.labels) if self.labels.ndim == 1 else int((self.labels != NO_TARGET).sum())
+        return len(self.labels) if self.has_row_labels else int((self.labels != NO_TARGET).sum())
 
     @property
     def tokens(self) -> int:
@@ -88,8 +95,15 @@ class Batch:
     def rows(self, part: slice) -> "Batch":
         """Returns a batch of some of the rows."""
         extra = {name: array[part] for name, array in self.extra.items()}
-        arrays = (self.input_ids[part], self.labels[part], self.starts[part])
-        return Batch(*arrays, extra, rows_together=self.rows_together, can_be_padded=self.can_be_padded)
+        return Batch(
+            self.input_ids[part],
+            self.labels[part],
+            self.starts[part],
+            extra,
+            rows_together=self.rows_together,
+            can_be_padded=self.can_be_padded,
+            is_multi_label=self.is_multi_label,
+        )
 
     def share(self, rank: int, ranks: int) -> "Batch":
         """Returns one rank's rows. Which rows hold the text is not known here, so its count is divided as they are."""

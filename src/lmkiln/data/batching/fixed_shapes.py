@@ -42,11 +42,11 @@ def padded_to(batch: Batch, rows: int, length: int, target_length: int, pad_id: 
         larger[:real_rows, : array.shape[1]] = array
         return larger
 
-    if batch.labels.ndim == 2:
-        labels = grown(batch.labels, label_length, NO_TARGET)
-    else:
-        labels = np.resize(batch.labels, rows)
+    if batch.has_row_labels:
+        labels = np.resize(batch.labels, (rows, *batch.labels.shape[1:]))
         labels[real_rows:] = np.nan if labels.dtype.kind == "f" else NO_TARGET
+    else:
+        labels = grown(batch.labels, label_length, NO_TARGET)
     extra = {
         name: grown(array, label_length, pad_id) if name == "decoder_input_ids" else grown(array, length, 0)
         for name, array in batch.extra.items()
@@ -55,4 +55,4 @@ def padded_to(batch: Batch, rows: int, length: int, target_length: int, pad_id: 
         extra["attention_mask"][real_rows:, 0] = 1  # Every row needs something to attend to.
     starts = grown(batch.starts, length, real_length)  # A row's padding is a document of its own.
     starts[real_rows:] = 0
-    return Batch(grown(batch.input_ids, length, pad_id), labels, starts, extra)
+    return Batch(grown(batch.input_ids, length, pad_id), labels, starts, extra, is_multi_label=batch.is_multi_label)

@@ -46,7 +46,7 @@ def arrays_of(batch: Batch, with_boundaries: bool = False, rounded: bool = False
     `rounded` pads these to one of a few sizes, with entries that change nothing.
     """
     arrays = {"input_ids": batch.input_ids, "labels": batch.labels, "starts": batch.starts, **batch.extra}
-    if batch.labels.ndim == 2:
+    if batch.labels.ndim == 2 and not batch.is_multi_label:
         positions = np.flatnonzero((batch.labels != NO_TARGET) | batch.is_fixed)
         spare = _round_up(len(positions), batch.labels.size) - len(positions) if rounded else 0
         arrays["positions"] = _extended(positions, spare, 0)

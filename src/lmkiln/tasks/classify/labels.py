@@ -42,6 +42,8 @@ class Labels:
     classes: tuple[str, ...]  # A score has none.
     mean: float = 0.0
     deviation: float = 1.0
+    is_multi: bool = False  # A text may have any number of the classes.
+    are_of_base: bool = False  # They are the base model's own classes, in its order.
 
     @classmethod
     def of(
@@ -104,6 +106,12 @@ class Labels:
     @cached_property
     def _numbers(self) -> dict[str, int]:
         return {name: number for number, name in enumerate(self.classes)}
+
+    def describe(self) -> str:
+        """Returns their kind and number, for the plan."""
+        if not self.classes:
+            return "a score"
+        return f"{len(self.classes):,} classes, {'multi-label' if self.is_multi else 'one a text'}"
 
     def typed(self, values: np.ndarray) -> np.ndarray:
         """Returns stored labels in the type that the loss takes."""

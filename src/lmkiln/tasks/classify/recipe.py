@@ -29,6 +29,7 @@ _MOST_OFFSET_IN_FP32 = 2**20  # There fp32's steps are up to an eighth of a devi
 class ClassifyRecipe(Recipe):
     task: Classify
     batches: ClassifyBatches
+    keeps_head = False  # Whether `model` left the base model's own output layer in place.
     _untrained_output = 0.0  # What a new output layer gives. It depends on the model, which may have no bias.
 
     def traits(self) -> Traits:
@@ -51,7 +52,10 @@ class ClassifyRecipe(Recipe):
         return config
 
     def resolve_shape(self, shape: Shape) -> Shape:
-        return super().resolve_shape(shape).model_copy(update={"has_standard_scores": not self.task.labels.classes})
+        real = super().resolve_shape(shape)
+        real.has_standard_scores = not self.task.labels.classes
+        real.labels = self.task.labels.describe()
+        return real
 
     def model(self, shape: Shape) -> "Model":
         from lmkiln.models.builder import output_layer
@@ -62,10 +66,11 @@ class ClassifyRecipe(Recipe):
         output = output_layer(model).requires_grad_()
         base = read_config(locate(self.options.base, "model")) if self.options.base else None
         scores = self._scores(shape)
-        keeps_head = base is not None and kind_of(base) == self.kind and base.id2label == model.config.id2label
-        if keeps_head and shape.has_standard_scores:
-            keeps_head = _has_like_units(base, output.bias, scores)
-        if not keeps_head:
+        has_same_names = base is not None and kind_of(base) == self.kind and base.id2label == model.config.id2label
+        self.keeps_head = has_same_names or self.task.labels.are_of_base
+        if self.keeps_head and shape.has_standard_scores:
+            self.keeps_head = _has_like_units(base, output.bias, scores)
+        if not self.keeps_head:
             output.weight.detach().zero_()
             if output.bias is not None:
                 output.bias.detach().fill_(scores.mean)
@@ -104,6 +109,8 @@ class ClassifyRecipe(Recipe):
 
         def eval_step(batch: Batch) -> tuple[float, np.ndarray]:
             outputs = np.full((len(batch.labels), classes or 1), self._untrained_output)
+            if batch.is_multi_label:
+                return outputs.size * math.log(2), outputs
             if classes:
                 return len(outputs) * math.log(classes), outputs
             return float(np.square((outputs[:, 0] - batch.labels) / deviation).sum()), outputs
@@ -114,11 +121,28 @@ class ClassifyRecipe(Recipe):
 
     def selection_metric(self, metrics: Metrics) -> tuple[float, ...]:
         """The loss rises with mere overconfidence, so it only breaks ties."""
-        return (-metrics["matthews"], metrics["loss"]) if self.task.labels.classes else (metrics["loss"],)
+        labels = self.task.labels
+        if not labels.classes:
+            return (metrics["loss"],)
+        if labels.is_multi:  # A few rare labels sway the macro mean, and the micro mean overlooks them.
+            return (-metrics["macro_f1"] - metrics["micro_f1"], metrics["loss"])
+        return (-metrics["matthews"], metrics["loss"])
+
+    def calibrate(self, model: "Model", calibration: dict[str, Any]) -> Metrics:
+        from lmkiln.tasks.classify.calibrated_layer import calibrate_output_layer
+
+        return calibrate_output_layer(model, **calibration)
 
     def usage(self) -> str:
         example = '"An example."' if len(self.task.columns) == 1 else '{"text": "One.", "text_pair": "Another."}'
-        return with_pipeline("text-classification", f"print(model({example}))")
+        if not self.task.labels.is_multi:
+            return with_pipeline("text-classification", f"print(model({example}))")
+        use = (
+            'thresholds = getattr(model.model.config, "label_thresholds", {})\n'
+            f"scores = model([{example}], top_k=None)[0]\n"
+            'print([each for each in scores if each["score"] > thresholds.get(each["label"], 0.5)])'
+        )
+        return with_pipeline("text-classification", use)
 
 
 def _has_like_units(base: "Config", bias: Any, scores: Labels) -> bool:
