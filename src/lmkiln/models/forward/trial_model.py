@@ -12,10 +12,11 @@ from lmkiln.data.batching.batch import Batch
 from lmkiln.data.batching.blocks import random_batch
 from lmkiln.models.builder import Model, new_model
 from lmkiln.models.configs import new_config
-from lmkiln.models.forward.decoder import StockLoss, decoder_loss
+from lmkiln.models.forward.decoder import decoder_loss
 from lmkiln.models.forward.encoder import StockMaskedLoss, encoder_loss
 from lmkiln.models.forward.encoder_decoder import StockSeq2SeqLoss, seq2seq_loss
 from lmkiln.models.forward.objective import Objective
+from lmkiln.models.forward.stock_decoder import StockLoss
 from lmkiln.models.kind import ModelKind
 
 _SHAPE = Shape(arch="qwen3", layers=1, width=64, heads=2, mlp=96, context=64, vocab_size=128, parameters=0)
