@@ -19,6 +19,8 @@ from lmkiln.tasks.kinds import kind_named
 from lmkiln.util.errors import InputError
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from lmkiln.models.builder import Model
     from lmkiln.models.configs import Config
 
@@ -87,6 +89,18 @@ class BatchSource(ABC):
     @abstractmethod
     def dry_batch(self, rows: int, length: int) -> Batch:
         """Returns rows for a dry step, which cost as much time and memory as real ones of this size can."""
+
+    def before_step(  # noqa: B027
+        self, model: "Model", plan: Plan, position: int, eval_step: EvalStep, should_stop: Callable[[], bool]
+    ) -> None:
+        """Computes what the batch at this position needs beside its data. At position 0 the model is still untrained.
+
+        All ranks must make the same calls of `eval_step` and of `should_stop`. It may be called twice for a position.
+        """
+
+    def checkpoint_tensors(self) -> "dict[str, Tensor]":
+        """Returns what `before_step` has computed, in fp32 and alike on all ranks. Resuming fills these in place."""
+        return {}
 
     def ledger(self, plan: Plan) -> dict[str, Any]:
         """Returns the account of what was read, and tells the user of any truncation."""

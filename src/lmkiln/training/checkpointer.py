@@ -10,18 +10,21 @@ from lmkiln.distributed.fsdp import is_sharded, local, own_rows, whole, write_ga
 from lmkiln.runs.checkpoints import Checkpoint, Checkpoints, Groups, explain_writing, refuse_other_base
 from lmkiln.runs.folder import RunFolder
 from lmkiln.runs.state import TrainState
+from lmkiln.tasks.prepared_task import PreparedTask
 from lmkiln.training.step import Stepper
 from lmkiln.training.validation import Validator
 from lmkiln.util.events import Reporter
 
 
 class Checkpointer:
-    """A checkpoint has a file for the weights, the optimizer, and any best and averaged weights. `keep` are kept."""
+    """A checkpoint has a file for the weights, the optimizer, any best and averaged weights, and the task's own."""
 
-    def __init__(self, run: RunFolder, stepper: Stepper, validator: Validator, keep: int, reporter: Reporter) -> None:
+    def __init__(
+        self, run: RunFolder, task: PreparedTask, stepper: Stepper, validator: Validator, reporter: Reporter
+    ) -> None:
         self._folder = run.checkpoints
         self._checkpoints = Checkpoints(run.checkpoints, reporter)
-        self._keep = keep
+        self._keep = task.options.keep_checkpoints
         self._group = stepper.group
         self._device = stepper.device
         self._frozen = stepper.frozen
@@ -31,6 +34,7 @@ class Checkpointer:
             "optimizer": stepper.optimizer.state,
             "best": validator.best,
             "average": validator.average,
+            "task": task.batches.checkpoint_tensors(),
         }
         self._files = {name: tensors for name, tensors in files.items() if tensors}
 

@@ -61,6 +61,8 @@ class Trainer:
         if self.task.options.base and state.initial_metrics is None:
             state.initial_metrics = self._validate(self.plan.block_length)
             self.reporter.say(f"Validation loss before training: {state.initial_metrics['loss']:.4f}")
+        if not state.step:  # It may take long, so it comes before the schedule starts and is in the first checkpoint.
+            self._before_step()
         self.clock.read()
         self.budget.count_epochs()
         if self.budget.has_changed():
@@ -128,6 +130,7 @@ class Trainer:
         position = state.position
         blocks, length = self.budget.next_shape()
         rows = self._rows(blocks, length)
+        self._before_step()
         schedule_factor = self.budget.rate_factor(blocks)
         state.progress = self.budget.progress()
         state.factor = schedule_factor
@@ -200,6 +203,14 @@ class Trainer:
             self._validate(self.plan.block_length)  # The finished model may remain the best.
         self.writer.note(earlier_budget=state.leg.budget, budget=self.task.options.budget)
         self.budget.start_new_leg()
+
+    def _before_step(self) -> None:
+        def should_stop() -> bool:
+            self.clock.read()
+            return self.clock.is_stopping
+
+        evaluator = self.evaluator
+        self.task.batches.before_step(evaluator.model, self.plan, self.state.position, evaluator.eval_step, should_stop)
 
     def _is_spent(self) -> bool:
         self.budget.reserve(self.timetable.reserved_seconds())

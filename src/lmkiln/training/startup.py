@@ -157,7 +157,7 @@ class Startup:
         """Loads the newest checkpoint or initialises the model, and builds the parts that share the run's state."""
         task = self.task
         reporter = self.reporter
-        checkpointer = Checkpointer(self.run, stepper, validator, task.options.keep_checkpoints, reporter)
+        checkpointer = Checkpointer(self.run, task, stepper, validator, reporter)
         saver = ModelSaver(self.run, task, plan, evaluator, reporter)
         started = self.group.broadcast(self.stopwatch.now())
         saved = checkpointer.restore()
