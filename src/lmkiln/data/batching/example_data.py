@@ -50,6 +50,8 @@ class PreparedExamples(Prepared):
             count = max(count, surveyed.size // (4 * encoding.piece_length))  # At about four characters a token.
         share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / count) if not valid and count >= _FEWEST_RECORDS else 0.0
         self.store = stored_examples(records, self.tokenizer, options.clean, share, encoding, reporter)
+        if revised := encoding.revised(self.store.examples()):
+            self.store = stored_examples(records, self.tokenizer, options.clean, share, revised, reporter)
         self._valid_store = self.store
         self._seed = options.seed if options.data.shuffle else None
         self._weights = weights or options.data.weights

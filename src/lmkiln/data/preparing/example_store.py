@@ -1,12 +1,12 @@
 """Tokenized examples in the cache: shards of ids, each with an index that is read from disk as needed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from lmkiln.data.cache.manifest import Manifest
-from lmkiln.data.preparing.layouts import ExampleList, Layout
+from lmkiln.data.preparing.layouts import ExampleList, LabelLists, Layout
 from lmkiln.data.preparing.ledger import Ledger
 from lmkiln.data.preparing.ragged import Ragged
 from lmkiln.data.preparing.token_store import StoredTokens, Tokens, slices_of
@@ -14,6 +14,7 @@ from lmkiln.util.files import name_for, read_json
 
 # An example's ids begin at `start`: those of its first text, then those of its second.
 ENTRY = np.dtype([("start", "<i8"), ("first", "<i4"), ("second", "<i4"), ("label", "<f8"), ("group", "<i4")])
+Written = Callable[[np.ndarray], list[list[str] | None]]  # See `ExampleStore.written`.
 _IN_MEMORY_BYTES = 32_000_000
 _ENTRIES_AT_ONCE = 2048  # Each may be read with a gap's worth of its neighbours.
 
@@ -21,7 +22,14 @@ _ENTRIES_AT_ONCE = 2048  # Each may be read with a gap's worth of its neighbours
 class Examples:
     """Reads a set of stored examples. An example's entry in the index says where its ids are."""
 
-    def __init__(self, index: StoredTokens, ids: Tokens, in_memory: bool = True) -> None:
+    def __init__(
+        self,
+        index: StoredTokens,
+        ids: Tokens,
+        in_memory: bool = True,
+        written: Written = lambda entries: [None] * len(entries),
+    ) -> None:
+        self.written = written
         self._index = index[:] if in_memory else index
         self._ids = ids
 
@@ -47,7 +55,13 @@ class Examples:
 
     def listed(self, entries: np.ndarray, layout: Layout, for_evaluation: bool = False) -> ExampleList:
         """Returns the entries' examples as a task sees them."""
-        return ExampleList(layout, *self.sides(entries), entries, for_evaluation)
+        label_ids = self.label_ids(entries) if isinstance(layout, LabelLists) else None
+        return ExampleList(layout, *self.sides(entries), entries, for_evaluation, label_ids)
+
+    def label_ids(self, entries: np.ndarray) -> Ragged:
+        """Returns the labels of entries that were stored as `LabelLists`."""
+        starts = entries["start"] + entries["first"] + entries["second"]
+        return slices_of(self._ids, starts, entries["label"].astype(np.int64))
 
     def texts(self, entries: np.ndarray) -> Iterator[tuple[list[int], list[int]]]:
         """Yields each entry's two texts, as lists of ids."""
@@ -73,7 +87,7 @@ class ExampleStore:
     def written(self, entries: np.ndarray) -> list[list[str] | None]:
         """Returns each source and its targets as they were read.
 
-        They are kept only for pairs that are for validation.
+        They are kept only for pairs and labelled texts that are for validation.
         """
         starts = list(map(str, entries["start"].tolist()))
         found: dict[str, list[str]] = {}
@@ -92,4 +106,6 @@ class ExampleStore:
                     spans.append((self._folder / f"{number:06}.index", first, count))
                 first += count
         entries = sum(count for shard in self._shards for _, _, count in shard["parts"])
-        return Examples(StoredTokens(spans, ENTRY), self._ids, entries * ENTRY.itemsize <= _IN_MEMORY_BYTES)
+        return Examples(
+            StoredTokens(spans, ENTRY), self._ids, entries * ENTRY.itemsize <= _IN_MEMORY_BYTES, self.written
+        )

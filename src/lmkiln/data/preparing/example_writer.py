@@ -16,7 +16,7 @@ from lmkiln.data.cache.checksums import Checksums, crc_of, looks_whole
 from lmkiln.data.cache.entries import cached
 from lmkiln.data.cache.manifest import PROGRESS_FILE, Manifest
 from lmkiln.data.preparing.cleaner import Cleaner
-from lmkiln.data.preparing.example_store import ENTRY, ExampleStore
+from lmkiln.data.preparing.example_store import ENTRY, Examples, ExampleStore
 from lmkiln.data.preparing.layouts import Example, Layout, Packed
 from lmkiln.data.preparing.ledger import Ledger
 from lmkiln.data.preparing.records import Records
@@ -39,9 +39,12 @@ class Encoding:
     layout: Layout
     key: list[Any] = field(default_factory=lambda: [None, None])  # All else that the examples depend on.
     content_texts: int | None = 2  # How many of a record's texts are its content. Any others are further references.
-    # Which pairs' texts are stored too, so that outputs are scored on the text as written.
+    # Which records' texts are stored too, so that outputs are scored on the text as written.
     keeps_texts: Literal["all", "held out"] | None = None
     piece_length: int | None = None  # If a long record is cut into pieces, each is held out by itself.
+    is_never_held_out: Callable[[Record], bool] = lambda record: False
+    # It sees what was kept for training, and may give another encoding, with which the records are stored again.
+    revised: Callable[[Examples], "Encoding | None"] = lambda kept: None
 
 
 def stored_examples(
@@ -158,6 +161,7 @@ class _Writer:
             packed = self.encoding.layout.pack(example, self.tokenizer.dtype)
             # This goes by the text, so that a record's repeats never land on both sides.
             is_held_out = zlib.crc32(packed[0].tobytes() if is_in_pieces else content) < self.held_out_share * 2**32
+            is_held_out = is_held_out and not self.encoding.is_never_held_out(record)
             is_all_held_out &= is_held_out
             self._store(record, packed, is_held_out)
         if is_all_held_out:
@@ -171,10 +175,13 @@ class _Writer:
         """Appends one example to the current shard."""
         first, second, label = packed
         start = self.stored_ids + len(self.ids) // first.itemsize
-        self.parts[is_held_out, record.group].append((start, len(first), len(second), label, record.group))
         self.ids += first.tobytes() + second.tobytes()
+        if isinstance(label, np.ndarray):
+            self.ids += label.tobytes()
+            label = len(label)
+        self.parts[is_held_out, record.group].append((start, len(first), len(second), label, record.group))
         keeps_texts = self.encoding.keeps_texts
-        if len(second) and (keeps_texts == "all" or (keeps_texts and is_held_out)):
+        if (len(second) or record.label) and (keeps_texts == "all" or (keeps_texts and is_held_out)):
             self.texts[start] = record.texts
         if is_held_out:
             return

@@ -12,7 +12,7 @@ from lmkiln.data.preparing.ragged import Ragged
 from lmkiln.util.errors import InputError
 
 Example = Mapping[str, Any]
-Packed = tuple[np.ndarray, np.ndarray, float]
+Packed = tuple[np.ndarray, np.ndarray, float | np.ndarray]  # The third is an array only in `LabelLists`.
 _DESCRIPTION = "__description__"
 
 
@@ -41,6 +41,14 @@ class TwoRuns:
 
     def unpack(self, first: np.ndarray, second: np.ndarray, label: float) -> Example:
         return {"input_ids": first, self.second: second, "label": label}
+
+
+class LabelLists(TwoRuns):
+    """Also stores a `label` that is a list of ids. They follow the second run, and the float is their number."""
+
+    def pack(self, example: Example, dtype: np.dtype) -> Packed:
+        first, second, label = super().pack(example, dtype)
+        return first, second, np.asarray(label, dtype)
 
 
 @dataclass(frozen=True)
@@ -118,6 +126,7 @@ class ExampleList(Sequence[Example]):
     second: Ragged
     entries: np.ndarray = field(default_factory=lambda: np.zeros(0, [("label", "<f8")]))  # See example_store.ENTRY.
     for_evaluation: bool = False
+    label_ids: Ragged | None = None  # Only with `LabelLists`.
 
     def __len__(self) -> int:
         return len(self.first)
