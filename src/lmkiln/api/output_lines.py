@@ -9,8 +9,8 @@ _LINE_BREAK = re.compile(r"[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
 
 def result_line(result: Any) -> str:
-    """Returns a dict as JSON, no result as an empty line, and text with its line breaks escaped."""
-    if isinstance(result, dict):
+    """Returns a dict or a list as JSON, no result as an empty line, and text with its line breaks escaped."""
+    if isinstance(result, dict | list):
         return json.dumps(result)
     if result is None:
         return ""
