@@ -11,8 +11,9 @@ from lmkiln.config.plan import Setup
 from lmkiln.data.batching.batch import NO_TARGET
 from lmkiln.models.builder import Model
 from lmkiln.models.configs import own_class_of
+from lmkiln.models.forward.dropout import KeptRows
 from lmkiln.models.forward.inputs import Inputs
-from lmkiln.models.forward.objective import FastObjective, KeptRows, Objective, in_eval_mode
+from lmkiln.models.forward.objective import FastObjective, Objective, in_eval_mode
 from lmkiln.models.forward.output_loss import linear_loss
 from lmkiln.models.lora import has_adapters
 

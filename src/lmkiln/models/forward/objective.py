@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from lmkiln.models.activation_checkpoints import recomputed
 from lmkiln.models.builder import Model
 from lmkiln.models.compilation import compiled, layers_of
 from lmkiln.models.configs import own_class_of
+from lmkiln.models.forward.dropout import KeptRows, quick_dropout
 from lmkiln.models.forward.inputs import Arrays, Inputs, arrays_of
 from lmkiln.models.kernels import flash
 from lmkiln.models.kernels.fused import FusedKernels
@@ -121,13 +122,6 @@ class Objective(nn.Module):
         return hidden, inputs["labels"].flatten()
 
 
-class KeptRows(NamedTuple):
-    """Says which rows of a larger matrix a tensor holds."""
-
-    numbers: Tensor
-    total: int
-
-
 class FastObjective(Objective):
     """Runs lmkiln's own forward pass over a stock model's parameters.
 
@@ -180,21 +174,10 @@ class FastObjective(Objective):
         return F.layer_norm(x.float(), norm.normalized_shape, norm.weight.float(), bias, norm.eps)
 
     def _drop(self, x: Tensor, kept: KeptRows | None = None) -> Tensor:
-        """Applies dropout to [tokens, features]. On a CPU in eager mode, its rate is rounded to a multiple of 1/256.
-
-        There, with `kept`, each row gets the draws that it would get in the larger matrix.
-        """
+        """Applies dropout to [tokens, features] in training."""
         if not (self.training and self._dropout):
             return x
-        rows = kept.total if kept else x.shape[0]
-        if self.is_compiled or not x.is_cpu or rows * x.shape[1] % 8:
-            return F.dropout(x, self._dropout)
-        # A CPU draws random numbers one at a time, so each is made to serve eight values.
-        draws = torch.randint(-(2**63), 2**63 - 1, (rows * x.shape[1] // 8,)).view(torch.uint8).view(rows, x.shape[1])
-        if kept:
-            draws = draws.index_select(0, kept.numbers)
-        dropped = min(255, max(1, round(256 * self._dropout)))
-        return x * (draws >= dropped).to(x.dtype).mul_(256 / (256 - dropped))
+        return F.dropout(x, self._dropout) if self.is_compiled else quick_dropout(x, self._dropout, kept)
 
 
 @contextmanager

@@ -37,7 +37,7 @@ def build_in_background() -> None:
     """Starts building in the background. Importing torch keeps one core busy for longer than this takes on another."""
 
     def build() -> None:
-        for name in ("matmuls", "cpu"):
+        for name in ("matmuls", "cpu", "unpadded"):
             with suppress(BuildError):
                 _built(name, bf16=False)
 
@@ -69,7 +69,8 @@ def _built(name: str, bf16: bool) -> Path:
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
     if b"__AVX512F__" in macros:
         command.append("-mprefer-vector-width=512")
-    digest = hashlib.sha256(source.read_bytes() + macros + " ".join(command).encode()).hexdigest()[:24]
+    code = source.read_bytes() + source.with_name("shared.h").read_bytes()
+    digest = hashlib.sha256(code + macros + " ".join(command).encode()).hexdigest()[:24]
     library = cache_folder() / "kernels" / f"{digest}.so"
     try:
         with _BUILDING:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,23 @@ from lmkiln.config.plan import Precision
 from lmkiln.models.kernels.build import load_library
 from lmkiln.models.kernels.reference import Gains, Layout, TorchKernels, apply
 
-_BLOCK = 32  # As in cpu.cpp.
+_BLOCK = 32  # As in shared.h.
 Call = Callable[..., None]
+
+
+def call_library(library: ctypes.CDLL, name: str, *arguments: Tensor | int | float | None) -> None:
+    """Calls a function of the library, with each tensor passed as its address."""
+
+    def convert(value: Tensor | int | float | None) -> object:
+        if isinstance(value, Tensor):
+            assert value.is_contiguous() and value.is_cpu
+            return ctypes.c_void_p(value.data_ptr())
+        if value is None:
+            return None
+        return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value)
+
+    if getattr(library, name)(*map(convert, arguments)):
+        raise MemoryError(f"no scratch memory for {name}")
 
 
 class FusedKernels(TorchKernels):
@@ -21,21 +37,7 @@ class FusedKernels(TorchKernels):
 
     def __init__(self, precision: Precision) -> None:
         super().__init__(precision)
-        self._library = load_library("cpu", precision == "bf16")
-
-    def _call(self, name: str, *arguments: Tensor | int | float | None) -> None:
-        """Calls a function of the library, with each tensor passed as its address."""
-
-        def convert(value: Tensor | int | float | None) -> object:
-            if isinstance(value, Tensor):
-                assert value.is_contiguous() and value.is_cpu
-                return ctypes.c_void_p(value.data_ptr())
-            if value is None:
-                return None
-            return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value)
-
-        if getattr(self._library, name)(*map(convert, arguments)):
-            raise MemoryError(f"no scratch memory for {name}")
+        self._call = partial(call_library, load_library("cpu", precision == "bf16"))
 
     def add_norm(
         self, stream: Tensor, update: Tensor | None, gain: Tensor, eps: float, centred: bool = False
@@ -163,7 +165,7 @@ class _Attention(torch.autograd.Function):
         ctx.settings = (*tables, *own.shape, *with_keys.shape[1:], *sizes)
         ctx.save_for_backward(own, other, query_gain, key_gain)
         out = own.new_empty(*own.shape[:2], ctx.width)
-        inputs = _queries_and_keys(own, other, ctx.width)
+        inputs = queries_and_keys(own, other, ctx.width)
         call("attention", out, None, None, None, None, *inputs, query_gain, key_gain, *ctx.settings)
         return out
 
@@ -173,13 +175,13 @@ class _Attention(torch.autograd.Function):
         d_own = torch.empty_like(own)
         d_other = None if other is None else torch.empty_like(other)
         d_gains = torch.zeros(ctx.gains_shape)
-        inputs = _queries_and_keys(own, other, ctx.width)
-        d_inputs = _queries_and_keys(d_own, d_other, ctx.width)
+        inputs = queries_and_keys(own, other, ctx.width)
+        d_inputs = queries_and_keys(d_own, d_other, ctx.width)
         ctx.call("attention", None, d_out.contiguous(), *d_inputs, d_gains, *inputs, *gains, *ctx.settings)
         d_query_gain, d_key_gain = (None, None) if gains[0] is None else d_gains.sum(0)
         return None, d_own, d_other, d_query_gain, d_key_gain, None, None
 
 
-def _queries_and_keys(own: Tensor, other: Tensor | None, width: int) -> tuple[Tensor, Tensor]:
+def queries_and_keys(own: Tensor, other: Tensor | None, width: int) -> tuple[Tensor, Tensor]:
     """Returns tensors that start at the first query and at the first key. Only their addresses are used."""
     return own, own.view(-1)[width:] if other is None else other

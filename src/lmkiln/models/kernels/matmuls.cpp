@@ -222,6 +222,17 @@ static void strip(float* out, Addend addend, float weight, const Side& left, con
     }
 }
 
+// Shares the work among the threads of the caller's parallel region.
+static void pack_all(const Side& right, i64 matrices) {
+    const i64 groups = parts(right.count, PACKED_AT_ONCE);
+#pragma omp for schedule(dynamic)
+    for (i64 task = 0; task < matrices * right.chunks() * groups; task++) {
+        const i64 matrix = task / groups / right.chunks(), chunk = task / groups % right.chunks();
+        const i64 first = task % groups * PACKED_AT_ONCE, vectors = smaller(PACKED_AT_ONCE, right.count - first);
+        right.pack(right.chunk_of(matrix, chunk) + first / PANEL, matrix, chunk, first, vectors);
+    }
+}
+
 extern "C" {
 
 int omp_get_max_threads();
@@ -230,24 +241,26 @@ i64 scratch_bytes(i64 matrices, i64 columns, i64 depth) {
     return matrices * parts(depth, CHUNK) * parts(columns, PANEL) * sizeof(Panel);
 }
 
+void pack(Panel* panels, const float* b, i64 depth, i64 columns, i64 depth_stride, i64 column_stride) {
+    const Side right{b, columns, depth, 0, column_stride, depth_stride, false, panels};
+#pragma omp parallel
+    pack_all(right, 1);
+}
+
 // For each of a stack, out = addend_weight * addend + weight * a b. The addend may be absent, or be `out` itself.
+// With no `b`, the scratch holds what `pack` made of it.
 void product(float* out, Panel* scratch, const float* a, const float* b, const float* addend, const i64* sizes,
              const i64* strides, double weight, double addend_weight) {
     const i64 matrices = sizes[0], rows = sizes[1], columns = sizes[2], depth = sizes[3];
     const Side left{a, rows, depth, strides[0], strides[1], strides[2], strides[2] == 1};
     const Side right{b, columns, depth, strides[3], strides[5], strides[4], false, scratch};
-    const i64 down = parts(rows, STRIP_ROWS), groups = parts(columns, PACKED_AT_ONCE);
+    const i64 down = parts(rows, STRIP_ROWS);
     // Strips are cut only as far as the threads need more tasks, since each piece packs its rows again.
     const i64 pieces = parts(TASKS_FOR_A_THREAD * omp_get_max_threads(), matrices * down);
     const i64 span = parts(parts(columns, BLOCK_COLUMNS), pieces) * BLOCK_COLUMNS, across = parts(columns, span);
 #pragma omp parallel
     {
-#pragma omp for schedule(dynamic)
-        for (i64 task = 0; task < matrices * right.chunks() * groups; task++) {
-            const i64 matrix = task / groups / right.chunks(), chunk = task / groups % right.chunks();
-            const i64 first = task % groups * PACKED_AT_ONCE, vectors = smaller(PACKED_AT_ONCE, columns - first);
-            right.pack(right.chunk_of(matrix, chunk) + first / PANEL, matrix, chunk, first, vectors);
-        }
+        if (b) pack_all(right, matrices);
 #pragma omp for schedule(dynamic) nowait
         for (i64 task = 0; task < matrices * down * across; task++) {
             const i64 matrix = task / (down * across), start = task / down % across * span;

@@ -2,7 +2,7 @@
 
 import ctypes
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,14 @@ from lmkiln.config.plan import Precision
 from lmkiln.models.kernels.build import load_library
 
 _LEAST_WIDTH = 64  # An estimate: for narrower layers, such as LoRA's, rounding costs more than it saves.
+
+
+class Packed(NamedTuple):
+    """A product's right side, rounded and laid out as matmuls.cpp reads it."""
+
+    panels: Tensor
+    depth: int
+    columns: int
 
 
 class Matmuls:
@@ -33,6 +41,15 @@ class Matmuls:
             return torch.matmul(a, b, out=out)
         return (torch.addmm if a.ndim == 2 else torch.baddbmm)(addend, a, b, alpha=alpha, beta=beta, out=out)
 
+    def prepare(self, b: Tensor) -> Tensor | Packed:
+        """Returns a matrix in the form that is quickest as the right side of many products."""
+        return b
+
+    def multiply_prepared(self, a: Tensor, b: Tensor | Packed, bias: Tensor | None = None) -> Tensor:
+        """Returns `a @ b + bias`, where `prepare` made `b`."""
+        assert isinstance(b, Tensor)
+        return self.multiply(a, b, bias)
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
 
@@ -48,6 +65,7 @@ class IntegerMatmuls(Matmuls):
         self._library.scratch_bytes.restype = ctypes.c_int64
         self._library.scratch_bytes.argtypes = [ctypes.c_int64] * 3
         self._library.product.argtypes = [ctypes.c_void_p] * 7 + [ctypes.c_double] * 2
+        self._library.pack.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int64] * 4
         self._scratch = torch.empty(0, dtype=torch.uint8)
 
     def multiply(
@@ -83,6 +101,31 @@ class IntegerMatmuls(Matmuls):
             alpha,
             beta,
         )
+        return out
+
+    def prepare(self, b: Tensor) -> Packed:
+        b = b if 1 in b.stride() else b.contiguous()
+        assert b.dtype == torch.float32 and b.is_cpu
+        depth, columns = b.shape
+        panels = torch.empty(self._library.scratch_bytes(1, columns, depth), dtype=torch.uint8)
+        self._library.pack(panels.data_ptr(), b.data_ptr(), depth, columns, *b.stride())
+        return Packed(panels, depth, columns)
+
+    def multiply_prepared(self, a: Tensor, b: Tensor | Packed, bias: Tensor | None = None) -> Tensor:
+        assert isinstance(b, Packed) and a.shape[1:] == (b.depth,) and a.dtype == torch.float32 and a.is_cpu
+        assert bias is None or (bias.shape == (b.columns,) and bias.dtype == a.dtype and bias.is_contiguous())
+        a = a if 1 in a.stride() else a.contiguous()
+        out = a.new_empty(len(a), b.columns)
+        if len(a):
+            self._library.product(
+                *(x.data_ptr() for x in (out, b.panels, a)),
+                None,
+                None if bias is None else bias.data_ptr(),
+                (ctypes.c_int64 * 4)(1, len(a), b.columns, b.depth),
+                (ctypes.c_int64 * 9)(0, *a.stride()),
+                1.0,
+                1.0,
+            )
         return out
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
