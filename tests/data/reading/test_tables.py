@@ -118,7 +118,7 @@ def test_the_only_prose_column_is_chosen(reader):
         ("a.csv", "text,text\nhere is one text,here is another text\n", {}, "'text (1)', 'text (2)'"),
         ("a.tsv", "label\n1\n0\n", {}, "no column plainly"),
         ("a.csv", CSV, {"column": "txet"}, "Did you mean text?"),
-        ("a.json", '{"about": "a set of texts", "data": [{"text": "one of those texts"}]}', {}, "'data'"),
+        ("a.json", '{"about": "a set of texts", "more": [{"text": "one of those texts"}]}', {}, "'more'"),
     ],
 )
 def test_an_unclear_column_is_refused(reader, name, content, options, expected):

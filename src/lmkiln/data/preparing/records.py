@@ -13,6 +13,7 @@ from lmkiln.data.cache.entries import cached
 from lmkiln.data.cache.manifest import Manifest
 from lmkiln.data.reading import Record, SourceFile
 from lmkiln.data.reading.corpus import Corpus
+from lmkiln.data.reading.json_rows import json_rows
 from lmkiln.data.reading.rows import read_rows, refusal
 from lmkiln.data.tokenizers.survey import Survey
 from lmkiln.util.errors import InputError
@@ -82,7 +83,9 @@ class TableRecords(CorpusRecords):
                 f"{file.name} is not a table, and this task reads records with fields. "
                 "Give JSON Lines, CSV, TSV or Parquet; if it is one of those, say which with --data.format."
             )
-        for row in read_rows(file, options, self.corpus.reporter):
+        # An object that wraps a list of records stays one record: the task may well take it apart itself.
+        read = json_rows if file.format in ("json", "jsonl") else read_rows
+        for row in read(file, options, self.corpus.reporter, None):
             texts = tuple(text[:MAX_TEXT_CHARACTERS] for text in _strings_in(row.fields))
             # JSON can spell half a surrogate pair, which no tokenizer accepts.
             damage = row.damage

@@ -10,9 +10,9 @@ from typing import Any
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.columns import TEXT_NAMES, choose_column, matching
 from lmkiln.data.reading.csv_rows import csv_rows
-from lmkiln.data.reading.json_rows import json_rows
 from lmkiln.data.reading.parquet import parquet_rows
 from lmkiln.data.reading.types import BLANKS, PIECE_CHARACTERS, Cursor, Piece, Row, SourceFile, damage_error
+from lmkiln.data.reading.wrapped_json import unwrapped_rows
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 
@@ -36,7 +36,7 @@ def read_rows(
         return parquet_rows(file, reporter, start, columns)
     if file.format in ("csv", "tsv"):
         return csv_rows(file, options, reporter, start)
-    return json_rows(file, options, reporter, start)
+    return unwrapped_rows(file, options, reporter, start)
 
 
 def table_pieces(
