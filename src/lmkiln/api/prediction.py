@@ -8,6 +8,7 @@ from typing import Any
 from lmkiln.api.arguments import Location, files_of_corpus, files_of_model, open_lines, open_output, resolve_model
 from lmkiln.api.display import display
 from lmkiln.api.output_lines import write_or_yield
+from lmkiln.api.output_tables import PredictsTables, table_delimiter, write_table
 from lmkiln.config.commands import PredictOptions
 from lmkiln.config.loader import build
 from lmkiln.data.reading.corpus import Corpus
@@ -18,8 +19,9 @@ from lmkiln.util.events import Reporter
 def predict(model: Location, texts: str | Iterable[str | Sequence[str]] | None = None, **options: Any) -> list[Any]:
     """Returns a prediction for each text or pair, or for each row of an `input` file.
 
-    That is a classifier's label or score, or with an encoder the text with its masks filled. With `probabilities`,
-    each is a dict. With `output`, they are written there instead.
+    That is a classifier's label, list of labels or score, or with an encoder the text with its masks filled. With
+    `probabilities`, each is a dict. With `output`, they are written there instead: a classifier's, to a name that ends
+    in .csv or .tsv, as a table with the input's own columns.
     """
     return list(stream_predicted(model, [texts] if isinstance(texts, str) else texts, options))
 
@@ -47,7 +49,12 @@ def stream_predicted(
         output = open_output(settings.output, stack, files_read)
         from lmkiln.inference import commands_for
 
-        yield from write_or_yield(commands_for(place, reporter).predict(inputs, settings), output)
+        commands = commands_for(place, reporter)
+        delimiter = table_delimiter(settings.output)
+        if output and delimiter and isinstance(commands, PredictsTables):
+            write_table(commands.predict_table(inputs, settings), output, delimiter)
+        else:
+            yield from write_or_yield(commands.predict(inputs, settings), output)
 
 
 def _is_plain_lines(corpus: Corpus, settings: PredictOptions) -> bool:

@@ -3,7 +3,14 @@ import pytest
 from scipy import stats
 from sklearn import metrics
 
-from lmkiln.tasks.classify.metrics import class_metrics, score_metrics
+from lmkiln.tasks.classify.metrics import ClassCounts, score_metrics
+
+
+def class_metrics(predicted, right, classes):
+    counts = ClassCounts(classes)
+    for part in (slice(2), slice(2, None)):
+        counts.add_classes(predicted[part], right[part])
+    return counts.class_metrics()
 
 
 @pytest.mark.parametrize("classes", [2, 5])

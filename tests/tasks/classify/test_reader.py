@@ -1,4 +1,4 @@
-"""Which columns hold the texts and the label, and what the labels are."""
+"""Which columns hold the texts and the label."""
 
 import pytest
 from support import write_lines
@@ -6,13 +6,13 @@ from support import write_lines
 import lmkiln
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.corpus import Corpus
-from lmkiln.tasks.classify.labels import Labels
+from lmkiln.tasks.classify.label_columns import LabelChoice
 from lmkiln.tasks.classify.reader import LabelledRecords
 from lmkiln.util.events import Reporter
 
 
 def read(file, label=None, **options):
-    records = LabelledRecords(Corpus.find([str(file)], ReadOptions(**options), Reporter()), label)
+    records = LabelledRecords(Corpus.find([str(file)], ReadOptions(**options), Reporter()), LabelChoice(label))
     return [(*record.texts, record.label) for record in records if not record.dropped]
 
 
@@ -52,31 +52,18 @@ def test_columns_are_found(tmp_path, name, lines, options, first):
             "FIRST,SECOND",
         ),
         ("a.csv", ["text,label", "good,1", "fine,1"], "nothing to learn"),
-        ("a.csv", ["text,score", "a,1.5", "b,2.5", "c,3.5", "d,n/a"], "'n/a' in .*a.csv, line 5 is not a plain number"),
-        ("a.jsonl", ['{"text": "a", "label": [1, 2]}'], "line 1: 'label' holds"),
+        (
+            "a.csv",
+            ["text,score", "a,1.5", "b,2.5", "c,3.5", "d,high"],
+            "'high' in .*a.csv, line 5 is not a plain number",
+        ),
+        ("a.jsonl", ['{"text": "a", "label": [[1, 2]]}'], "line 1: 'label' holds"),
         ("a.txt", ["just some text"], "not a table"),
     ],
 )
 def test_what_is_unclear_is_refused_with_the_fix(tmp_path, name, lines, told):
     with pytest.raises(lmkiln.InputError, match=told):
         lmkiln.prepare("classify", write_lines(tmp_path / name, lines))
-
-
-@pytest.mark.parametrize(
-    ("values", "column", "classes"),
-    [
-        (["pos", "neg"], "label", ("neg", "pos")),
-        (["1.0", "0.0", "1"], "label", ("0", "1")),
-        (list(map(str, range(77))), "label", tuple(map(str, range(77)))),
-        (["1", "2", "3"], "score", ()),
-        (["0.25", "3"], "label", ()),
-        (["caf\xe9", "cafe\u0301", "x"], "label", ("caf\xe9", "x")),
-        (["0,5", "2,25", "3"], "label", ()),
-        ([str(number**2) for number in range(30)], "price", ()),
-    ],
-)
-def test_classes_are_told_from_scores(values, column, classes):
-    assert Labels.of(dict.fromkeys(values, 1), column, None, Reporter()).classes == classes
 
 
 def test_labels_that_look_like_slips_are_pointed_out(tmp_path, capsys):

@@ -13,7 +13,14 @@ from lmkiln.util.files import read_json
 _BUILT_IN_SCORES = list(dict.fromkeys(name for spec in TASKS.values() for name in spec.scores))
 # The loss has its own place, the perplexity says the same again, and the examples are only counted.
 _NOT_SCORES = ("loss", "perplexity", "examples")
-_TITLES = {"bleu": "BLEU", "chrf": "chrF", "sari": "SARI", "rouge_l": "ROUGE-L"}
+_TITLES = {
+    "bleu": "BLEU",
+    "chrf": "chrF",
+    "sari": "SARI",
+    "rouge_l": "ROUGE-L",
+    "micro_f1": "Micro F1",
+    "macro_f1": "Macro F1",
+}
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """Uses a finished classifier."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import tee
 from typing import Any
 
 import numpy as np
-import torch
 
 from lmkiln.config.commands import PredictOptions
 from lmkiln.config.limits import MAX_TEXT_CHARACTERS
@@ -13,55 +13,90 @@ from lmkiln.data.preparing.ragged import Ragged
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.models.configs import context_of
 from lmkiln.models.forward.objective import eval_step
+from lmkiln.tasks.classify.labels import Labels
 from lmkiln.tasks.classify.loss import ClassifierLoss
+from lmkiln.tasks.classify.predicted_table import own_rows, predicted_table, probabilities_of
 from lmkiln.tasks.classify.reader import LabelledRecords
-from lmkiln.tasks.classify.task import ClassifyBatches, columns_of, labelled_batch, labels_of, template_for
+from lmkiln.tasks.classify.task import ClassifyBatches, columns_of, labelled_batch, template_for
 from lmkiln.tasks.commands import ModelCommands
-from lmkiln.tasks.prediction import Texts, checked, lines_of, predictions, rounded, texts_of
+from lmkiln.tasks.prediction import Texts, checked, lines_of, predictions, texts_of
 from lmkiln.tasks.trained_model import Loaded
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 
+Inputs = Iterable[str | Sequence[str]] | Corpus
+
 
 class ClassifierCommands(ModelCommands):
-    def predict(self, inputs: Iterable[str | Sequence[str]] | Corpus, options: PredictOptions) -> Iterator[Any]:
-        loaded = self.load(options.device)
-        columns = columns_of(loaded.model.config)
-        predictor = _Predictor(loaded, options.probabilities, self.reporter)
-        if isinstance(inputs, Corpus):
-            is_table = inputs.files[0].format != "text"
-            inputs = texts_of(LabelledRecords(inputs, None, False, columns) if is_table else lines_of(inputs))
-        yield from predictions(checked(inputs, [len(columns)] if columns else [1, 2]), predictor.predict)
-        if predictor.cut:
-            self.reporter.notice(
-                f"Inputs longer than {predictor.length} tokens: {predictor.cut:,}. Their ends were not read."
-            )
+    def predict(self, inputs: Inputs, options: PredictOptions) -> Iterator[Any]:
+        predictor = _Predictor(self.load(options.device), options.probabilities, self.reporter)
+        for logits in predictor.logits(predictor.texts(inputs)):
+            yield None if logits is None else _result(logits, predictor.labels, options.probabilities)
+
+    def predict_table(self, inputs: Inputs, options: PredictOptions) -> Iterator[Sequence[Any]]:
+        predictor = _Predictor(self.load(options.device), options.probabilities, self.reporter)
+        texts = predictor.texts(inputs)
+        if table := predictor.table(inputs):
+            headings, rows = own_rows(table)
+        else:
+            texts, again = tee(texts)
+            headings = {name: name for name in predictor.columns or ["text"]}
+            cells = (each if len(headings) == 2 else ["\t".join(each)] for each in again)
+            rows = (dict(zip(headings, each, strict=False)) for each in cells)
+        return predicted_table(headings, rows, predictor.logits(texts), predictor.labels, options.probabilities)
+
+
+def _result(logits: np.ndarray, labels: Labels, with_probabilities: bool) -> Any:
+    """Returns a score, a label or a list of labels, or a dict that adds each class's probability."""
+    if not labels.classes:
+        return float(labels.predicted(logits))
+    label = labels.names(logits > labels.cuts) if labels.is_multi else labels.predicted(logits)
+    if not with_probabilities:
+        return label
+    probabilities = dict(zip(labels.classes, probabilities_of(logits, labels), strict=True))
+    return {"labels" if labels.is_multi else "label": label, "probabilities": probabilities}
 
 
 class _Predictor:
-    """Predicts for a batch of texts or pairs at a time, and counts those that it has to cut."""
+    """Finds the logits of texts or pairs, a batch at a time, and tells of those that it has to cut."""
 
     def __init__(self, loaded: Loaded, gives_probabilities: bool, reporter: Reporter) -> None:
+        self.labels = Labels.of_model(loaded.model.config)
+        self.columns = columns_of(loaded.model.config)
         self._tokenizer = loaded.tokenizer
-        self._gives_probabilities = gives_probabilities
         self._reporter = reporter
-        self._labels = labels_of(loaded.model.config)
         self._objective = ClassifierLoss(loaded.model, Setup())
         self.length = min(context_of(loaded.model.config), ClassifyBatches.longest_default_row)
         self.cut = 0
-        if gives_probabilities and not self._labels.classes:
+        if gives_probabilities and not self.labels.classes:
             raise InputError("This model predicts a score, which has no probabilities. Leave out --probabilities.")
 
-    def predict(self, inputs: list[Texts]) -> list[Any]:
+    def table(self, inputs: Inputs) -> LabelledRecords | None:
+        if isinstance(inputs, Corpus) and inputs.files[0].format != "text":
+            return LabelledRecords(inputs, None, self.columns)
+        return None
+
+    def texts(self, inputs: Inputs) -> Iterator[Texts]:
+        if isinstance(inputs, Corpus):
+            inputs = texts_of(self.table(inputs) or lines_of(inputs))
+        return checked(inputs, [len(self.columns)] if self.columns else [1, 2])
+
+    def logits(self, inputs: Iterable[Texts]) -> Iterator[np.ndarray | None]:
+        """Yields each input's logits, or None for one with no text."""
+        yield from predictions(inputs, self._batch_logits)
+        if self.cut:
+            self._reporter.notice(f"Inputs longer than {self.length} tokens: {self.cut:,}. Their ends were not read.")
+
+    def _batch_logits(self, inputs: list[Texts]) -> list[np.ndarray]:
         if len(set(map(len, inputs))) > 1:  # Single texts and pairs have different templates.
-            return [result for texts in inputs for result in self.predict([texts])]
+            return [result for texts in inputs for result in self._batch_logits([texts])]
         template = template_for(self._tokenizer, len(inputs[0]))
         first, second = map(Ragged.of, zip(*map(self._ids, inputs), strict=True))
         self.cut += int(np.count_nonzero(first.lengths + second.lengths + template.size > self.length))
-        unused = self._labels.typed(np.zeros(len(inputs)))
+        unused = self.labels.stand_ins(len(inputs))
         batch = labelled_batch(first, second, unused, template, self._tokenizer.pad_id, self.length)
         _, logits = eval_step(self._objective, self._reporter, batch)
-        return list(map(self._result, logits))
+        return list(logits)
 
     def _ids(self, texts: Texts) -> tuple[list[int], list[int]]:
         """Returns the ids of a text or a pair. Of a long text there are more than a row holds, but not all."""
@@ -70,10 +105,3 @@ class _Predictor:
         # Which of two long texts is the longer decides a token of the row, so a pair is first cut as in training.
         first, second = self._tokenizer.ids([text[:MAX_TEXT_CHARACTERS] for text in texts])
         return first, second
-
-    def _result(self, logits: np.ndarray) -> Any:
-        label = self._labels.predicted(logits)
-        if not self._gives_probabilities:
-            return label if self._labels.classes else float(label)
-        shares = map(rounded, torch.from_numpy(logits).softmax(0).tolist())
-        return {"label": label, "probabilities": dict(zip(self._labels.classes, shares, strict=True))}

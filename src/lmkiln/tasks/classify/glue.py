@@ -46,6 +46,7 @@ def run_glue(
         train("classify", training, base=base, valid=devs[0], budget=options.budget or "3epochs", out=run, **settings)
         scores = [evaluate(run, dev, **settings) for dev in devs]
         score = fmean(each[metric] for each in scores for metric in task.metrics)
+        scores[0].pop("sections", None)  # The run's report has them.
         results[name.lower()] = {"score": score, "metric": " and ".join(task.metrics), **scores[0], "run": str(run)}
     return {"tasks": results, "average": fmean(result["score"] for result in results.values())}
 

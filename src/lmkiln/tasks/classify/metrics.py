@@ -3,26 +3,62 @@
 import numpy as np
 
 
-def class_metrics(predicted: np.ndarray, right: np.ndarray, classes: int) -> dict[str, float]:
-    """Returns the accuracy, F1 and Matthews correlation.
+class ClassCounts:
+    """Counts for each class how often it is predicted, how often it is right, and how often both."""
 
-    With two classes, F1 is that of the second. With more, it is the mean over those that occur.
-    """
+    def __init__(self, classes: int) -> None:
+        self.hits, self.guessed, self.present = np.zeros((3, classes), np.int64)
+        self.rows = 0
+        self._right_rows = 0
 
-    def per_class(labels: np.ndarray) -> np.ndarray:
-        return np.bincount(labels.astype(np.int64), minlength=classes).astype(float)
+    def add_classes(self, predicted: np.ndarray, right: np.ndarray) -> None:
+        """Takes the number of each row's class."""
+        is_right = predicted == right
+        for counts, classes in ((self.hits, right[is_right]), (self.guessed, predicted), (self.present, right)):
+            counts += np.bincount(classes, minlength=len(counts))
+        self.rows += len(right)
+        self._right_rows += int(is_right.sum())
 
-    hits = per_class(right[predicted == right])
-    guessed = per_class(predicted)
-    present = per_class(right)
-    count = float(len(right))
-    f1 = 2 * hits / np.maximum(guessed + present, 1)
-    spread = np.sqrt((count**2 - guessed @ guessed) * (count**2 - present @ present))
-    return {
-        "accuracy": float(hits.sum() / count),
-        "f1": float(f1[1] if classes == 2 else f1[guessed + present > 0].mean()),
-        "matthews": float((hits.sum() * count - guessed @ present) / spread) if spread else 0.0,
-    }
+    def add_label_sets(self, predicted: np.ndarray, right: np.ndarray) -> None:
+        """Takes masks of [rows, classes]."""
+        self.hits += (predicted & right).sum(0)
+        self.guessed += predicted.sum(0)
+        self.present += right.sum(0)
+        self.rows += len(right)
+        self._right_rows += int((predicted == right).all(1).sum())
+
+    def by_class(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns each class's precision, recall and F1. One that is not defined is 0."""
+        return (
+            self.hits / np.maximum(self.guessed, 1),
+            self.hits / np.maximum(self.present, 1),
+            2 * self.hits / np.maximum(self.guessed + self.present, 1),
+        )
+
+    def class_metrics(self) -> dict[str, float]:
+        """Returns the accuracy, F1 and Matthews correlation.
+
+        With two classes, F1 is that of the second. With more, it is the mean over those that occur.
+        """
+        guessed = self.guessed.astype(float)
+        present = self.present.astype(float)
+        count = float(self.rows)
+        _, _, f1 = self.by_class()
+        spread = np.sqrt((count**2 - guessed @ guessed) * (count**2 - present @ present))
+        return {
+            "accuracy": self._right_rows / count,
+            "f1": float(f1[1] if len(f1) == 2 else f1[guessed + present > 0].mean()),
+            "matthews": float((self._right_rows * count - guessed @ present) / spread) if spread else 0.0,
+        }
+
+    def label_set_metrics(self) -> dict[str, float]:
+        """Returns the F1 of all labels together, the mean of each one's, and the share of rows that are all right."""
+        _, _, f1 = self.by_class()
+        return {
+            "micro_f1": float(2 * self.hits.sum() / max(1, self.guessed.sum() + self.present.sum())),
+            "macro_f1": float(f1.mean()),
+            "exact_match": self._right_rows / self.rows,
+        }
 
 
 def score_metrics(predicted: np.ndarray, right: np.ndarray) -> dict[str, float]:

@@ -2,61 +2,66 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
 from lmkiln.config.limits import MAX_TEXT_CHARACTERS
 from lmkiln.data.preparing.records import CorpusRecords
 from lmkiln.data.reading import Record
-from lmkiln.tasks.classify.columns import place_of_label, read_labelled
+from lmkiln.tasks.classify.columns import LabelledFile
+from lmkiln.tasks.classify.label_columns import LabelChoice
 from lmkiln.util.errors import InputError
 from lmkiln.util.files import name_for
 
 
 @dataclass(frozen=True)
 class LabelledRecords(CorpusRecords):
-    """Yields a record for each row: its text or pair of texts, and its label."""
+    """Yields a record for each row: its text or pair of texts, and its label or list of labels as one cell."""
 
-    label: str | None  # The labels' column, if the user named it.
-    labelled: bool = True  # Rows to predict for have no labels.
+    label: LabelChoice | None  # Rows to predict for have no labels.
     trained_on: Sequence[str] = ()  # The text columns of the training data.
 
     @property
     def name(self) -> str:
-        return name_for("labelled", self.corpus.name, self.label, list(self.trained_on))
+        several = [self.first.labels] if self.first.has_lists else []  # Other tables keep the names that caches have.
+        return name_for("labelled", self.corpus.name, self.label and self.label.asked, list(self.trained_on), *several)
 
-    def columns(self) -> tuple[tuple[str, ...], str | None]:
-        """Returns the names of the first file's text columns, and of its labels' column."""
-        return self._open(0)[0]
+    @cached_property
+    def first(self) -> LabelledFile:
+        return next(self.files())
+
+    def files(self) -> Iterator[LabelledFile]:
+        corpus = self.corpus
+        choice = self.label
+        for file in corpus.files:
+            opened = LabelledFile(file, corpus.options, corpus.reporter, choice, self.trained_on)
+            yield opened
+            if choice and not choice.classes and len(opened.labels) > 1:
+                choice = choice._replace(classes=opened.labels)
+
+    def cells(self) -> Iterator[str]:
+        """Yields each usable row's label."""
+        return (record.label for record in self if record.label and not record.dropped)
 
     def place_of(self, label: str) -> str:
         """Returns the file and line of the first row with this label, for an error message."""
-        corpus = self.corpus
-        for number, file in enumerate(corpus.files):
-            (_, column), _ = self._open(number)
-            if column and (place := place_of_label(file, corpus.options, corpus.reporter, column, label)):
-                return place
-        return corpus.about
-
-    def _open(self, number: int) -> tuple[tuple[tuple[str, ...], str | None], Iterator[Record]]:
-        """Returns the columns and the records of the file with this number."""
-        corpus = self.corpus
-        arguments = (corpus.files[number], corpus.options, corpus.reporter, self.label)
-        return read_labelled(*arguments, labelled=self.labelled, trained_on=self.trained_on)
+        return next(filter(None, (file.place_of(label) for file in self.files())), self.corpus.about)
 
     def __iter__(self) -> Iterator[Record]:
         return islice(self._all(), self.corpus.options.limit)
 
     def _all(self) -> Iterator[Record]:
         expected = self.trained_on
-        for number, file in enumerate(self.corpus.files):
-            (texts, _), records = self._open(number)
-            expected = expected or texts
-            if len(texts) != len(expected):
+        for opened in self.files():
+            file = opened.file
+            expected = expected or opened.texts
+            if len(opened.texts) != len(expected):
                 kinds = {1: "single texts", 2: "pairs of texts"}
                 raise InputError(
-                    f"{file.name} holds {kinds[len(texts)]} ({', '.join(texts)}), but {kinds[len(expected)]} are "
-                    f"needed, like {', '.join(expected)}. Name the columns with --data.column."
+                    f"{file.name} holds {kinds[len(opened.texts)]} ({', '.join(opened.texts)}), but "
+                    f"{kinds[len(expected)]} are needed, like {', '.join(expected)}. "
+                    "Name the columns with --data.column."
                 )
-            for record in records:
+            for record in opened.records():
                 texts = tuple(text[:MAX_TEXT_CHARACTERS] for text in record.texts)
                 yield Record(texts, record.label, file.source, record.dropped)

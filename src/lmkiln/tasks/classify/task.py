@@ -1,7 +1,9 @@
 """The classify task: its examples, its rows and its metrics."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,17 +13,24 @@ from lmkiln.config.plan import Plan, Setup
 from lmkiln.data.batching.batch import Batch
 from lmkiln.data.batching.example_data import row_sizes
 from lmkiln.data.batching.length_groups import sampled_entries
+from lmkiln.data.preparing.example_store import Examples
 from lmkiln.data.preparing.example_writer import Encoding, encoded_texts
-from lmkiln.data.preparing.layouts import ExampleList, TwoRuns
+from lmkiln.data.preparing.layouts import ExampleList, LabelLists, Layout, TwoRuns
 from lmkiln.data.preparing.preparation import Preparation
 from lmkiln.data.preparing.ragged import Ragged, columns_before, in_template, joined
 from lmkiln.data.preparing.records import Records, survey_records
 from lmkiln.data.reading import Record
 from lmkiln.data.reading.corpus import Corpus
+from lmkiln.data.tokenizers.pairs import pair_tokenizer
 from lmkiln.data.tokenizers.tokenizer import Template, TextTokenizer
+from lmkiln.scoring.findings import Findings
 from lmkiln.tasks.base import Example, ExampleTask, Key, Metrics, Result
-from lmkiln.tasks.classify.labels import Labels, PlaceFinder
-from lmkiln.tasks.classify.metrics import class_metrics, score_metrics
+from lmkiln.tasks.classify.assessment import Assessment
+from lmkiln.tasks.classify.base_labels import classes_of_base, matched_with_base, matched_with_model
+from lmkiln.tasks.classify.label_columns import LabelChoice
+from lmkiln.tasks.classify.label_survey import LabelSurvey
+from lmkiln.tasks.classify.labels import Labels, PlaceFinder, shown
+from lmkiln.tasks.classify.metrics import score_metrics
 from lmkiln.tasks.classify.options import ClassifyOptions
 from lmkiln.tasks.classify.reader import LabelledRecords
 from lmkiln.tasks.example_batches import ExampleBatches
@@ -32,10 +41,12 @@ if TYPE_CHECKING:
     from lmkiln.models.configs import Config
 
 _LONGEST_SAMPLE = 128
+_CELLS_SAMPLED = 1000
+_ENTRIES_AT_ONCE = 10_000
 
 
 class Classify(ExampleTask):
-    """Makes an example of each text or pair, with its class's number or its score."""
+    """Makes an example of each text or pair, with its class's number, its classes' numbers or its score."""
 
     role = "classifier"
     options: ClassifyOptions
@@ -43,6 +54,8 @@ class Classify(ExampleTask):
     labels: Labels
     columns: Sequence[str]
     place_of: PlaceFinder
+    calibrates = False
+    assessment: Assessment | None = None  # Of the latest results that were scored, if the labels are classes.
 
     @property
     def template(self) -> Template:
@@ -50,30 +63,33 @@ class Classify(ExampleTask):
 
     def examples(self, records: Sequence[Record]) -> Iterator[list[Example] | str]:
         for record, texts in zip(records, encoded_texts(records, self.tokenizer), strict=True):
-            yield [{**texts, "label": self.labels.value(record.label or "", self.place_of)}] if texts else "empty"
+            if not texts:
+                yield "empty"
+            elif (label := self.labels.value(record.label or "", self.place_of)) is None:
+                yield "unlabelled"
+            else:
+                yield [{**texts, "label": label}]
 
     def collate(self, examples: ExampleList, keys: Sequence[Key], length: int) -> Batch:
-        labels = self.labels.typed(examples.entries["label"])
+        if (ids := examples.label_ids) is None:
+            labels = self.labels.typed(examples.entries["label"])
+        else:
+            labels = self.labels.stand_ins(len(examples))
+            labels[np.repeat(np.arange(len(ids)), ids.lengths), ids.flat()] = 1
         return labelled_batch(examples.first, examples.second, labels, self.template, self.tokenizer.pad_id, length)
 
     def configure(self, config: "Config") -> None:
-        names = self.labels.classes or ("score",)
-        config.id2label = dict(enumerate(names))
-        config.label2id = {name: number for number, name in enumerate(names)}
-        config.problem_type = "single_label_classification" if self.labels.classes else "regression"
+        self.labels.configure(config)
         config.pad_token_id = self.tokenizer.pad_id  # A decoder finds each row's last token by it.
         config.text_columns = list(self.columns)
 
     def score(self, model: "Model", results: Iterable[Result]) -> Metrics:
-        classes = len(self.labels.classes)
-        predicted = []
-        right = []
-        for result in results:
-            predicted.append(result.outputs.argmax(1) if classes else result.outputs[:, 0])
-            right.append(result.batch.labels)
-        both = (np.concatenate(predicted), np.concatenate(right))
-        scores = class_metrics(*both, classes) if classes else score_metrics(*both)
-        return {**scores, "examples": len(both[0])}
+        if self.labels.classes:
+            self.assessment = Assessment(self.labels, results, self.calibrates, _has_bias(model))
+            return self.assessment.metrics()
+        pairs = [(result.outputs[:, 0], result.batch.labels) for result in results]
+        predicted, right = map(np.concatenate, zip(*pairs, strict=True))
+        return {**score_metrics(predicted, right), "examples": len(right)}
 
     def sample(self, model: "Model") -> str:
         from lmkiln.models.forward.objective import eval_step
@@ -82,12 +98,13 @@ class Classify(ExampleTask):
         valid = self.data.valid
         entries = valid.entries(np.unique(np.arange(3) * len(valid) // 3))
         length = min(_LONGEST_SAMPLE, self.options.data.length or self.options.model.context or _LONGEST_SAMPLE)
-        batch = self.collate(valid.listed(entries, ClassifyBatches.layout), [], length)
+        batch = self.collate(valid.listed(entries, layout_for(self.labels)), [], length)
         _, logits = eval_step(ClassifierLoss(model, Setup()), self.reporter, batch)
+        labels = Labels.of_model(model.config)  # Once it is calibrated, the config may have thresholds.
         lines = []
         for texts, row in zip(valid.texts(entries), logits, strict=True):
             text = " | ".join(" ".join(self.decode(ids).split())[:80] for ids in texts if ids)
-            lines.append(f"{self.labels.predicted(row)}: {text}")
+            lines.append(f"{labels.predicted(row) or '(none)'}: {text}")
         return "\n".join(lines)
 
 
@@ -95,33 +112,109 @@ class ClassifyBatches(ExampleBatches):
     """Reads tables with labels, and finds from them the classes or the scale of the scores."""
 
     task: Classify
-    layout = TwoRuns()
+    layout: Layout
+    _is_of_version_1 = False  # Such a run goes on with the labels and the held-out rows that it began with.
     record_noun = "row"
 
     def prepare(self, preparation: Preparation) -> None:
         task = self.task
         reading = task.options.data
         corpus, valid_corpus = preparation.find()
-        records = LabelledRecords(corpus, reading.label)
-        task.columns, label = records.columns()
-        valid = LabelledRecords(valid_corpus, reading.label, trained_on=task.columns) if valid_corpus else None
+        self._is_of_version_1 = bool(preparation.known and preparation.known.version == 1)
+        choice = LabelChoice(reading.label, reading.label_kind == "multi", (), not self._is_of_version_1)
+        records = LabelledRecords(corpus, choice)
+        task.columns = records.first.texts
+        columns = records.first.labels
+        valid = LabelledRecords(valid_corpus, choice._replace(classes=columns), task.columns) if valid_corpus else None
         surveyed = survey_records(records, valid, self.reporter)
         if not surveyed.records:
-            raise InputError(f"No row of {corpus.about} has both a text and a label in {label!r}. See --data.label.")
-        task.labels = Labels.of(surveyed.labels, label or "", reading.label_kind, self.reporter, records.place_of)
+            raise InputError(
+                f"No row of {corpus.about} has both a text and a label in {columns[0]!r}. See --data.label."
+            )
+        survey = LabelSurvey(
+            surveyed.labels, columns, reading.label_kind, self.reporter, records.place_of, records.cells
+        )
+        task.labels = self._labels_of(survey)
+        self.layout = layout_for(task.labels)
         self._has_surveyed_all = len(surveyed.labels) <= MAX_CLASSES
         self.store(preparation, records, valid, surveyed)
+        validates_on_new_texts = bool(valid or self.data.ledger.held_out)
+        task.calibrates = validates_on_new_texts and not self._is_of_version_1
+        self._tell_of_gaps(has_one_column=len(columns) == 1)
+
+    def _labels_of(self, survey: LabelSurvey) -> Labels:
+        if self._is_of_version_1:
+            return survey.plain_labels(merges_spellings=False)
+        base = classes_of_base(self.options.base)
+        return matched_with_base(survey.labels(self.task.options.data.unlabelled, base), base, self.reporter)
+
+    def _tell_of_gaps(self, has_one_column: bool) -> None:
+        labels = self.task.labels
+        if untrained := [labels.classes[number] for number in self._classes_lacking_in(self.data.store.examples())]:
+            self.reporter.notice(f"Classes with no row to train on: {len(untrained):,} ({shown(untrained)}).")
+        if labels.is_multi and (count := self.data.ledger.dropped.get("unlabelled")):
+            self.reporter.notice(
+                f"Rows dropped as unlabelled: {count:,}. For a text to which no label applies, write "
+                + ("[] in its cell." if has_one_column else "0 in each label's column.")
+            )
+
+    def _classes_lacking_in(self, examples: Examples) -> list[int]:
+        labels = self.task.labels
+        is_seen = np.zeros(len(labels.classes), bool)
+        for start in range(0, len(examples), _ENTRIES_AT_ONCE):
+            if is_seen.all():
+                break
+            entries = examples.entries(np.arange(start, min(start + _ENTRIES_AT_ONCE, len(examples))))
+            is_seen[examples.label_ids(entries).flat() if labels.is_multi else labels.typed(entries["label"])] = True
+        return [int(number) for number in np.flatnonzero(~is_seen)]
+
+    def extend_tokenizer(self, tokenizer: TextTokenizer) -> TextTokenizer:
+        """Gives a pair a separator, unless the head that is kept has learnt to do without."""
+        if len(self.task.columns) == 1 or tokenizer.pair.middle:
+            return tokenizer
+        if self.task.labels.are_of_base:
+            self.reporter.notice("The base model joins the texts of a pair with no separator, and goes on doing so.")
+            return tokenizer
+        return pair_tokenizer(tokenizer, self.reporter)
 
     def records_to_evaluate(self, corpus: Corpus, config: "Config") -> Records:
-        records = LabelledRecords(corpus, self.options.data.label, trained_on=columns_of(config))
-        self.task.labels = labels_of(config)
-        self.task.columns, _ = records.columns()
+        labels = Labels.of_model(config)
+        choice = LabelChoice(self.options.data.label, labels.is_multi, labels.classes)
+        records = LabelledRecords(corpus, choice, columns_of(config))
+        self.task.labels = matched_with_model(labels, set(islice(records.cells(), _CELLS_SAMPLED)), self.reporter)
+        self.task.columns = records.first.texts
+        self.layout = layout_for(labels)
         return records
 
     def encoding(self, records: Records, for_validation: bool) -> Encoding:
         assert isinstance(records, LabelledRecords)
         self.task.place_of = records.place_of
-        return Encoding(self.task.examples, self.layout, [self.task.labels.classes, None])
+        labels = self.task.labels
+        details = [labels.is_multi, labels.has_vectors, labels.unlabelled]
+        key = [labels.classes, details if any(details) else None]  # Plain labels keep the key that caches have.
+        encoding = Encoding(self.task.examples, self.layout, key, keeps_texts="all" if for_validation else "held out")
+        if for_validation or self._is_of_version_1 or self.options.valid:
+            return encoding
+        return replace(encoding, revised=partial(self._keeping_every_class, encoding))
+
+    def _keeping_every_class(self, encoding: Encoding, kept: Examples) -> Encoding | None:
+        """Returns an encoding that holds out no row of the classes that were held out whole, if there are any."""
+        lacking = set(self._classes_lacking_in(kept))
+        if not lacking:
+            return None
+
+        def has_one(record: Record) -> bool:
+            return not lacking.isdisjoint(self.task.labels.numbers_in(record.label or "") or ())
+
+        return replace(encoding, key=[*encoding.key, sorted(lacking)], is_never_held_out=has_one)
+
+    def findings(self) -> Findings:
+        return self.task.assessment.findings(self._texts) if self.task.assessment else Findings()
+
+    def _texts(self, entries: np.ndarray) -> list[str]:
+        """Returns validation texts as they were written, or else decoded."""
+        pairs = zip(self.valid.written(entries), self.valid.texts(entries), strict=True)
+        return [" | ".join(written or [self.task.decode(ids) for ids in sides if ids]) for written, sides in pairs]
 
     @cached_property
     def scores(self) -> Labels:
@@ -137,7 +230,7 @@ class ClassifyBatches(ExampleBatches):
     def dry_batch(self, rows: int, length: int) -> Batch:
         task = self.task
         ids = Ragged.of(np.random.default_rng(0).integers(0, task.tokenizer.size, (rows, length)).tolist())
-        labels = task.labels.typed(np.full(rows, task.labels.mean))
+        labels = task.labels.stand_ins(rows)
         return labelled_batch(ids, Ragged.repeated([], rows), labels, task.template, task.tokenizer.pad_id, length)
 
     def validation_length(self, plan: Plan, step_length: int) -> int:
@@ -149,13 +242,14 @@ class ClassifyBatches(ExampleBatches):
         return self.data.account() | self.data.truncation(cut, plan.block_length)
 
 
-def labels_of(config: "Config") -> Labels:
-    """Returns a trained model's labels. One with a single output gives a score."""
-    if config.problem_type == "multi_label_classification":
-        raise InputError("This model gives a text several labels at once. lmkiln handles one label or one score.")
-    if config.num_labels == 1:
-        return Labels(())
-    return Labels(tuple(config.id2label[number] for number in range(config.num_labels)))
+def layout_for(labels: Labels) -> Layout:
+    return LabelLists() if labels.is_multi else TwoRuns()
+
+
+def _has_bias(model: "Model | None") -> bool:
+    from lmkiln.models.builder import output_layer
+
+    return model is not None and output_layer(model).bias is not None
 
 
 def columns_of(config: "Config") -> list[str]:
@@ -176,4 +270,4 @@ def labelled_batch(
     is_real = columns_before(lengths, ids.shape[1])
     is_in_first = columns_before(opening.lengths + first.lengths + template.first_type_middle, ids.shape[1])
     extra = {"attention_mask": is_real * 1, "token_type_ids": (is_real & ~is_in_first) * template.second_type}
-    return Batch(ids, labels, np.zeros_like(ids), extra, int(lengths.sum()))
+    return Batch(ids, labels, np.zeros_like(ids), extra, int(lengths.sum()), is_multi_label=labels.ndim == 2)
