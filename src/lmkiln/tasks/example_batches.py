@@ -24,6 +24,7 @@ from lmkiln.data.preparing.preparation import Preparation
 from lmkiln.data.preparing.records import Records, RecordSurvey, TableRecords, survey_records
 from lmkiln.data.reading import Record
 from lmkiln.data.reading.corpus import Corpus
+from lmkiln.data.reading.unused_fields import WatchedFields, name_unused
 from lmkiln.data.tokenizers.factory import extended_tokenizer
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.hub.names import locate
@@ -169,13 +170,13 @@ class OwnExampleBatches(ExampleBatches):
         """
         first = list(islice((record for record in records if not record.dropped), _RECORDS_TRIED))
         made = []
-        for examples in self._examples(first):
+        for examples in self._examples(WatchedFields(), first):
             packed = [] if isinstance(examples, str) else [self.layout.pack(x, np.dtype("<u4")) for x in examples]
             made.append([[ids.tolist(), others.tolist()] for ids, others, _ in packed])
         return name_for(type(self.task).__name__, _code_checksums(type(self.task)), self.task.length, made)
 
-    def _examples(self, records: Sequence[Record]) -> list[list[Example] | str]:
-        made = list(self.task.examples([record.fields for record in records]))
+    def _examples(self, fields: WatchedFields, records: Sequence[Record]) -> list[list[Example] | str]:
+        made = list(self.task.examples([fields.watch(record.fields or {}) for record in records]))
         if len(made) != len(records) or not all(isinstance(each, list | str) for each in made):
             raise InputError(
                 f"{type(self.task).__name__}.examples must yield once for each record: a list of its examples, "
@@ -184,7 +185,15 @@ class OwnExampleBatches(ExampleBatches):
         return made
 
     def encoding(self, records: Records, for_validation: bool) -> Encoding:
-        return Encoding(self._examples, self.layout, key=["own", self._cache_key(records)], content_texts=None)
+        fields = WatchedFields()
+        advice = f"{type(self.task).__name__}.examples decides what is read."
+        return Encoding(
+            partial(self._examples, fields),
+            self.layout,
+            key=["own", self._cache_key(records)],
+            content_texts=None,
+            name_left_out=lambda: name_unused(fields.unused(), advice, self.reporter),
+        )
 
     def batch_for_rank(self, plan: Plan, position: int, blocks: int, length: int, rank: int, ranks: int) -> Batch:
         """A user's `collate` may combine examples, so it is given them all, and the rank takes its share afterwards."""

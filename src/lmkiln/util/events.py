@@ -1,6 +1,7 @@
 """Lets work say what it is doing. Events are plain dicts, so they can cross a pipe as JSON."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 Event = dict[str, Any]
@@ -13,6 +14,7 @@ class Reporter:
     def __init__(self, sink: Sink | None = None) -> None:
         self._sink = sink
         self._noticed: set[str] = set()
+        self._collections: list[dict[str, None]] = []
         self.should_stop: Callable[[], bool] = lambda: False  # For long waits, which a signal must cut short.
 
     def emit(self, kind: str, **fields: Any) -> None:
@@ -37,6 +39,21 @@ class Reporter:
         if text not in self._noticed:
             self._noticed.add(text)
             self.emit("notice", text=text)
+
+    def left_out(self, text: str) -> None:
+        """Gives a notice of text that doesn't reach the model. The cache keeps it, and gives it again with the data."""
+        for collection in self._collections:
+            collection[text] = None
+        self.notice(text)
+
+    @contextmanager
+    def collecting_left_out(self) -> Iterator[dict[str, None]]:
+        """Gives a dict whose keys will be the texts of `left_out`, in order, even those that were shown before."""
+        self._collections.append({})
+        try:
+            yield self._collections[-1]
+        finally:
+            self._collections.pop()
 
     def say(self, text: str) -> None:
         """Gives ordinary information, where a notice would ask for attention."""

@@ -51,6 +51,8 @@ def cached(
                     return folder, _build(folder, about, make, shard_checksums, reporter)
         damaged = damaged_files(folder, manifest, shard_checksums, reporter)
         if not damaged:
+            for text in manifest.get("left_out", ()):
+                reporter.left_out(text)
             return folder, manifest
         _report_damage(folder, reporter)
         for name in (MANIFEST_FILE, PROGRESS_FILE, *damaged):  # `make` may reuse the files that are whole.
@@ -72,10 +74,11 @@ def _build(
 ) -> Manifest:
     """Fills the folder, and finishes the entry by writing its manifest, which it returns."""
     write_json(folder / ABOUT_FILE, about)
-    made = make(folder)
+    with reporter.collecting_left_out() as left_out:
+        made = make(folder)
     checksums = checksums_of(folder, made, shard_checksums, reporter)
     sizes = {path.name: path.stat().st_size for path in folder.glob("[!.]*") if path.name not in BOOKKEEPING}
-    manifest = {**made, "checksums": checksums, "sizes": sizes}
+    manifest = {**made, "checksums": checksums, "sizes": sizes, "left_out": list(left_out)}
     write_json(folder / MANIFEST_FILE, manifest)
     return manifest
 

@@ -45,6 +45,7 @@ class Encoding:
     is_never_held_out: Callable[[Record], bool] = lambda record: False
     # It sees what was kept for training, and may give another encoding, with which the records are stored again.
     revised: Callable[[Examples], "Encoding | None"] = lambda kept: None
+    name_left_out: Callable[[], None] = lambda: None  # It is called once `examples` has had every record.
 
 
 def stored_examples(
@@ -113,6 +114,7 @@ class _Writer:
                 self._finish_shard()
         if self.parts:
             self._finish_shard()
+        self.encoding.name_left_out()
         return self._state()
 
     def _state(self) -> Manifest:

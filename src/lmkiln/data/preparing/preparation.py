@@ -13,6 +13,7 @@ from lmkiln.data.preparing.identity import DataIdentity
 from lmkiln.data.preparing.ledger import Ledger
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.tokenizers.factory import named_tokenizer, new_tokenizer
+from lmkiln.data.tokenizers.lost_text import name_lost_text
 from lmkiln.data.tokenizers.needs import TokenizerNeeds
 from lmkiln.data.tokenizers.survey import Survey
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
@@ -94,6 +95,7 @@ class Preparation:
             return Basis(corpora, surveyed, self._saved_tokenizer(), "", self.known)
         tokenizer, reason = self._make_tokenizer(surveyed, needs, languages)
         tokenizer = extend(tokenizer)
+        name_lost_text(tokenizer, surveyed, self.reporter)
         with published(self.run / "tokenizer", self.reporter.notice) as staging:
             tokenizer.copy_to(staging)
         return Basis(corpora, surveyed, tokenizer, reason, DataIdentity.of([*corpora, *valid]))

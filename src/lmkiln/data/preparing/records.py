@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from lmkiln.config.limits import MAX_CLASSES, MAX_TEXT_CHARACTERS
 from lmkiln.data.cache.entries import cached
@@ -112,6 +112,7 @@ def _strings_in(value: Any) -> Iterator[str]:
 class RecordSurvey(Survey):
     """Adds the counts of records, groups and labels to a survey."""
 
+    joins_records: ClassVar[bool] = False
     records: int
     group_sizes: list[int]  # In records.
     labels: dict[str, int]  # How often each is seen, up to MAX_CLASSES and one more.

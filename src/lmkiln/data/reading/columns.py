@@ -12,7 +12,7 @@ TEXT_NAMES = ("text", "content")
 _MOST_NAMES_SHOWN = 30
 _PROSE_WORDS = 2.5  # An estimate: labels, names and ids have one or two words, and sentences have more.
 _WORD = re.compile(r"(?<!\S)\W*[^\W\d_]")
-_UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
 
 def simplified(name: str) -> str:
@@ -83,15 +83,15 @@ def _has_words(value: Any) -> bool:
 
 def is_prose(values: list[Any]) -> bool:
     """Tells whether the values read like sentences. Nested text counts, so that it isn't overlooked."""
-    texts = [text[:200] for text in _strings(values) if text.strip()]
-    words = sum(len(_WORD.findall(text)) + len(_UNSPACED_SCRIPT.findall(text)) / 2 for text in texts)
+    texts = [text[:200] for text in strings_in(values) if text.strip()]
+    words = sum(len(_WORD.findall(text)) + len(UNSPACED_SCRIPT.findall(text)) / 2 for text in texts)
     return bool(texts) and words >= _PROSE_WORDS * len(texts)
 
 
-def _strings(value: Any) -> Iterator[str]:
+def strings_in(value: Any) -> Iterator[str]:
     """Yields the strings in a JSON value, looking at no more than 200 items of each list or object."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
         for item in list(value.values() if isinstance(value, dict) else value)[:200]:
-            yield from _strings(item)
+            yield from strings_in(item)

@@ -5,6 +5,7 @@ A piece's cursor is how much of a row's text has been read, then the cursor of t
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from lmkiln.config.options import ReadOptions
@@ -12,6 +13,7 @@ from lmkiln.data.reading.columns import TEXT_NAMES, choose_column, matching
 from lmkiln.data.reading.csv_rows import csv_rows
 from lmkiln.data.reading.parquet import parquet_rows
 from lmkiln.data.reading.types import BLANKS, PIECE_CHARACTERS, Cursor, Piece, Row, SourceFile, damage_error
+from lmkiln.data.reading.unused_fields import UnusedFields
 from lmkiln.data.reading.wrapped_json import unwrapped_rows
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
@@ -39,6 +41,19 @@ def read_rows(
     return unwrapped_rows(file, options, reporter, start)
 
 
+def read_columns(
+    file: SourceFile, options: ReadOptions, reporter: Reporter, columns: list[str], start: Sequence[int] | None = None
+) -> Iterator[Row]:
+    """Yields every row for a task that uses only these columns, and names the others that hold text."""
+    unused = UnusedFields(columns, reporter)
+    if file.format == "parquet" and not start:  # Its other columns are never unpacked, except for this look.
+        for row in islice(read_rows(file, options, reporter), _SAMPLE_ROWS):
+            unused.see(row.fields)
+    for row in read_rows(file, options, reporter, start, columns):
+        unused.see(row.fields)
+        yield row
+
+
 def table_pieces(
     file: SourceFile, options: ReadOptions, reporter: Reporter, start: Sequence[int] | None
 ) -> Iterator[Piece]:
@@ -46,7 +61,7 @@ def table_pieces(
     column = _text_column(file, options, reporter)
     done = start[0] if start else 0
     previous = tuple(start[1:]) if start else ()
-    for row in read_rows(file, options, reporter, previous, [column]):
+    for row in read_columns(file, options, reporter, [column], previous):
         try:
             text = text_of(row, column)
         except Unusable as error:

@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -31,6 +32,7 @@ _WINDOW = 32  # Token files overlap where they share a run of this many ids.
 class Survey:
     """Holds what the first read found. Its sample stays in the cache until it is asked for."""
 
+    joins_records: ClassVar[bool] = True  # The sample's passages run across records.
     folder: Path
     about: str
     name: str  # Of the training text alone, so that other validation data leaves the tokenizer as it is.

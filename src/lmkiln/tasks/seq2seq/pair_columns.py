@@ -9,6 +9,7 @@ from lmkiln.data.reading.languages import is_language
 from lmkiln.data.reading.rows import Unusable, read_rows, refusal, text_of
 from lmkiln.data.reading.table import Table, open_table
 from lmkiln.data.reading.types import BLANKS, Record, Row, SourceFile
+from lmkiln.data.reading.unused_fields import UnusedFields
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 
@@ -84,7 +85,10 @@ def _direction(table: Table, languages: list[str], asked: Languages, reporter: R
 
 
 def _records(file: SourceFile, options: ReadOptions, reporter: Reporter, columns: tuple[str, str]) -> Iterator[Record]:
-    for row in map(_unnested, read_rows(file, options, reporter)):
+    unused = UnusedFields([*columns, "translation"], reporter)
+    for whole_row in read_rows(file, options, reporter):
+        row = _unnested(whole_row)
+        unused.see(whole_row.fields | row.fields)
         try:
             texts = tuple(text_of(row, column) for column in columns)
         except Unusable as error:
