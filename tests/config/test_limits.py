@@ -14,11 +14,11 @@ import lmkiln
 from lmkiln.config import limits
 from lmkiln.data.reading import compression, csv_rows, lines, parquet, sizes
 from lmkiln.data.tokenizers import trainer as tokenizer_training
-from lmkiln.data.tokenizers.chat_template import ChatFormat
+from lmkiln.data.tokenizers.chat_renderer import Renderer
+from lmkiln.data.tokenizers.chat_template import ChatFormat, Message
 from lmkiln.data.tokenizers.needs import PLAIN
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.scoring.texts import text_metrics
-from lmkiln.tasks.chat.reader import Message
 
 LONG = " ".join(sentences(200)) * 150  # Over a million characters.
 MODERATE = LONG[:40_000]
@@ -248,9 +248,9 @@ def test_no_command_tokenizes_text_that_it_cuts(reference, classifier, translato
 
 
 def test_many_turns_are_rendered_only_a_few_times(chatter, tmp_path, monkeypatch):
-    render = ChatFormat._render
+    render = Renderer.render
     calls = []
-    monkeypatch.setattr(ChatFormat, "_render", lambda *given, **named: calls.append(1) or render(*given, **named))
+    monkeypatch.setattr(Renderer, "render", lambda *given, **named: calls.append(1) or render(*given, **named))
     turns = [{"role": "user", "content": "Say owl"}, {"role": "assistant", "content": "The owl."}] * 2000
 
     def loss(messages):

@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,15 @@ from lmkiln.config.commands import BatchesOptions, RecordsOptions
 from lmkiln.config.loader import build
 from lmkiln.data.cache import entries as data_cache
 from lmkiln.data.reading.corpus import Corpus
+from lmkiln.data.reading.types import Piece
 from lmkiln.runs.claims import is_claimed
 from lmkiln.runs.folder import RunFolder
 from lmkiln.runs.locations import relocated
 from lmkiln.runs.report.history import read_history
 from lmkiln.supervisor import slurm
 from lmkiln.supervisor.doctor import diagnose
+from lmkiln.tasks.shown_records import task_records
+from lmkiln.tasks.spec import ShownRecord
 from lmkiln.training.jobs import open_data
 from lmkiln.util import own_code
 from lmkiln.util.errors import InputError, did_you_mean
@@ -30,29 +33,35 @@ _LOG_TAIL_BYTES = 4000
 _LOG_TAIL_LINES = 15
 
 
-def records(*sources: Sources, **options: Any) -> Iterator[dict[str, str]]:
-    """Yields each record as it is read: {"text": ...}."""
+def records(*sources: Sources, **options: Any) -> Iterator[dict[str, Any]]:
+    """Yields each record as it is read: {"text": ...}, or a task's own form such as {"messages": [...]}."""
     parts = []
-    for text, last in record_pieces(sources, options):
-        parts.append(text)
-        if last:
+    for piece in record_pieces(sources, options):
+        if isinstance(piece, dict):
+            yield piece
+            continue
+        parts.append(piece.text)
+        if piece.last:
             yield {"text": "".join(parts)}
             parts = []
 
 
-def record_pieces(sources: Sequence[Sources], options: dict[str, Any]) -> Iterator[tuple[str, bool]]:
-    """Yields each piece of each record's text, and whether it is the record's last."""
+def record_pieces(sources: Sequence[Sources], options: dict[str, Any]) -> Iterator[Piece | dict[str, Any]]:
+    """Yields each piece of each record's text, or each whole record of a task that reads more than a text."""
     settings = build(RecordsOptions, options)
     dropped: Counter[str] = Counter()
     with display(live=False) as sink:
         corpus = Corpus.find(locations(sources, required=True), settings.data, Reporter(sink))
         if corpus.holds_tokens:
             raise InputError(f"{corpus.about} holds token ids, not records. `lmkiln batches` shows a run's ids.")
-        for _, piece in corpus.pieces():
-            if piece.dropped:
-                dropped[f"{piece.dropped} records"] += 1
+        found: Iterable[Piece | ShownRecord] | None = task_records(corpus, settings.task)
+        if found is None:
+            found = (piece.dropped or piece for _, piece in corpus.pieces())
+        for each in found:
+            if isinstance(each, str):
+                dropped[f"{each.replace('_', ' ')} records"] += 1
             else:
-                yield piece.text, piece.last
+                yield each
         dropped.update({f"{why.replace('_', ' ')} files": count for why, count in corpus.skipped.items()})
         if dropped:
             corpus.reporter.say("Skipped: " + ", ".join(f"{count:,} {what}" for what, count in dropped.items()))

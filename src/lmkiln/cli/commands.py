@@ -71,11 +71,14 @@ def _predict(call: Invocation) -> None:
 def _records(call: Invocation) -> None:
     """Prints each record piece by piece, so that one of any size passes through."""
     is_first = True
-    for text, is_last in record_pieces(call.arguments, call.options):
+    for piece in record_pieces(call.arguments, call.options):
+        if isinstance(piece, dict):
+            print(json.dumps(piece))
+            continue
         opening = '{"text": "' if is_first else ""
-        closing = '"}\n' if is_last else ""
-        sys.stdout.write(opening + json.dumps(text)[1:-1] + closing)
-        is_first = is_last
+        closing = '"}\n' if piece.last else ""
+        sys.stdout.write(opening + json.dumps(piece.text)[1:-1] + closing)
+        is_first = piece.last
 
 
 def _batches(call: Invocation) -> None:

@@ -97,6 +97,7 @@ class GenerateOptions(DecodingOptions):
     seed: Seed | None = option(None, "Makes sampling repeatable.")
     chat: bool | None = option(None, "Answer through the model's chat template. By default, if it has one.")
     system: str | None = option(None, "A system message to put before each conversation.")
+    tools: Location | None = option(None, "A JSON file with the definitions of tools that the model may call.")
     n_best: Beams = option(1, "Give this many outputs for each input, with their scores, as JSON Lines.")
     score: Location | None = option(None, "Instead of generating, give the log probability of this file's lines.")
 
@@ -165,6 +166,7 @@ class ReportOptions(Options):
 
 
 class RecordsOptions(Options):
+    task: str | None = option(None, "Show what this task reads. By default the text, or what the data plainly is.")
     data: ReadOptions = Field(default_factory=ReadOptions)
 
 

@@ -54,6 +54,7 @@ class TrainState(BaseModel):
     frozen: str | None = None  # A hash of the weights that aren't trained, and so aren't in checkpoints.
     first_step: FirstStep | None = None
     initial_metrics: dict[str, float] | None = None
+    initial_outputs: dict[str, str] = {}  # What the base model wrote, for the report.
     best_metrics: dict[str, float] | None = None
     best_findings: Findings = Findings()
     best_step: int | None = None

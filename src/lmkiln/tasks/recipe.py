@@ -12,6 +12,7 @@ from lmkiln.tasks.base import BaseTask, ExampleTask, Metrics
 from lmkiln.tasks.batch_source import BatchSource
 from lmkiln.tasks.example_batches import ExampleBatches
 from lmkiln.tasks.kinds import DECODER, ENCODER, KINDS, config_of_kind
+from lmkiln.tasks.review import Review
 from lmkiln.util import own_code
 from lmkiln.util.errors import InputError
 
@@ -174,7 +175,15 @@ class Recipe:
         """
         return {}
 
-    def sections(self, model: "Model") -> list[Section]:
+    def review_seconds(self, budget_seconds: float) -> float:
+        """Returns how much of a time budget must be kept for `sections`."""
+        return 0.0
+
+    def outputs(self, model: "Model", review: Review) -> dict[str, str]:
+        """Returns what a base model writes for a few inputs before the first step. `sections` gets it back."""
+        return {}
+
+    def sections(self, model: "Model", review: Review) -> list[Section]:
         """Returns tables for the report that are made only once, with the finished model. Every rank calls it."""
         return []
 

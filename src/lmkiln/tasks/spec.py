@@ -1,11 +1,12 @@
 """Declares a task to the rest of lmkiln."""
 
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from lmkiln.config.options import TrainOptions
+from lmkiln.data.reading.corpus import Corpus
 from lmkiln.models.kind import ModelKind
 from lmkiln.tasks.base import BaseTask
 from lmkiln.tasks.batch_source import BatchSource
@@ -16,6 +17,8 @@ from lmkiln.util.events import Reporter
 
 if TYPE_CHECKING:
     from lmkiln.tasks.commands import ModelCommands
+
+ShownRecord = dict[str, Any] | str  # A record as JSON can hold it, or a word that says why it is dropped.
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class TaskSpec:
     shared_options: tuple[str, ...] = ()  # Those of TrainOptions that it reads, and that some other tasks don't.
     check_options: Callable[[Any], None] = lambda options: None
     recognise: Callable[[FileSample], Claim | None] = lambda sample: None  # Whether a file is this task's data.
+    records: Callable[[Corpus], Iterable[ShownRecord]] | None = None  # For `lmkiln records`, if not plain text.
     extras: Mapping[str, str] = field(default_factory=dict)  # Each module that it needs, with the extra that has it.
     counts_repay_vocabulary: bool = False  # A new model starts from counts, which make a larger vocabulary pay.
     scores: tuple[str, ...] = ()  # The metrics that the report shows beside the loss.

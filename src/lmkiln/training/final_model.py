@@ -11,6 +11,7 @@ from lmkiln.runs.state import TrainState
 from lmkiln.scoring.findings import dumped
 from lmkiln.tasks.base import Metrics
 from lmkiln.tasks.prepared_task import PreparedTask
+from lmkiln.tasks.review import Review
 from lmkiln.training import guard
 from lmkiln.training.clock import RunClock
 from lmkiln.training.evaluator import Evaluator
@@ -34,6 +35,22 @@ class FinalModel:
     validator: Validator
     saver: ModelSaver
     reporter: Reporter
+
+    def keep_initial_outputs(self) -> None:
+        """Keeps what the base model writes, which the report sets beside what the finished one does."""
+        self.reporter.phase("trying the model out", opaque=True)
+        with self.evaluator.plain_model() as model:
+            self.state.initial_outputs = self.task.recipe.outputs(model, self._review())
+
+    def review_seconds(self) -> float:
+        """Returns how much of a time budget must be kept for trying the finished model out."""
+        seconds = self._review().budget_seconds
+        return self.task.recipe.review_seconds(seconds) if seconds else 0.0
+
+    def _review(self) -> Review:
+        total = parse_duration(self.task.options.budget)
+        seconds = total.amount if total.is_time else None
+        return Review(self.state.initial_outputs, seconds, self.plan.expected_tokens, self.clock.read)
 
     def save_unvalidated(self) -> bool:
         """Saves the present weights as the run's model, unless they are ruined. Returns whether it did."""
@@ -75,8 +92,9 @@ class FinalModel:
             self.saver.update_card(state, metrics)
         else:
             self.saver.save(state, metrics)
+        self.reporter.phase("trying the model out", opaque=True)
         with self.evaluator.plain_model() as model:
-            sections = [*findings.sections, *self.task.recipe.sections(model)]
+            sections = [*findings.sections, *self.task.recipe.sections(model, self._review())]
         self.clock.read()
         return {
             "best_step": kept_step,

@@ -61,6 +61,8 @@ class Trainer:
         if self.task.options.base and state.initial_metrics is None:
             state.initial_metrics = self._validate(self.plan.block_length)
             self.reporter.say(f"Validation loss before training: {state.initial_metrics['loss']:.4f}")
+            if not self.task.options.dry_run:
+                self.final_model.keep_initial_outputs()
         if not state.step:  # It may take long, so it comes before the schedule starts and is in the first checkpoint.
             self._before_step()
         self.clock.read()
@@ -213,7 +215,7 @@ class Trainer:
         self.task.batches.before_step(evaluator.model, self.plan, self.state.position, evaluator.eval_step, should_stop)
 
     def _is_spent(self) -> bool:
-        self.budget.reserve(self.timetable.reserved_seconds())
+        self.budget.reserve(self.timetable.reserved_seconds() + self.final_model.review_seconds())
         return self.budget.is_spent()
 
     def _rows(self, blocks: int, length: int) -> Batch:

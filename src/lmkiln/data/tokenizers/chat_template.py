@@ -1,21 +1,24 @@
-"""Conversations as ids, through a tokenizer's chat template. Only the template can write a special token."""
+"""Conversations as ids, through a tokenizer's chat template, and where among those the replies lie."""
 
-import re
-import uuid
-from bisect import bisect_left
+import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer
 
 from lmkiln.config.limits import MAX_CONTEXT
-from lmkiln.data.reading.rows import Unusable
+from lmkiln.data.tokenizers.chat_messages import PROBE_QUESTION, PROBE_REPLY, THOUGHT_END, Message, Tool
+from lmkiln.data.tokenizers.chat_renderer import Renderer
+from lmkiln.data.tokenizers.chat_replies import ReplyFinder, Span
 from lmkiln.data.tokenizers.long_texts import enough_of
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer, loaded_backend
 from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
 from lmkiln.util.files import name_for, read_json
+
+__all__ = ["REPLY_END", "ROLE_TOKENS", "START", "TEMPLATE", "ChatFormat", "Message", "template_of"]
 
 ROLE_TOKENS = {role: f"<|{role}|>" for role in ("system", "user", "assistant", "tool")}
 REPLY_END = "<|end|>"
@@ -24,13 +27,7 @@ TEMPLATE = (
     "{% if message['role'] == 'assistant' %}{{ '<|end|>' }}{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"
 )
-Span = tuple[int, int]
-_STAND_IN = "\ue000"  # A private-use character, which takes a reply's place.
-
-
-class Message(NamedTuple):
-    role: str
-    content: str
+START = "{{ bos_token }}"  # It comes before TEMPLATE for a tokenizer that has a start token.
 
 
 def template_of(folder: Path) -> str | None:
@@ -44,62 +41,40 @@ def template_of(folder: Path) -> str | None:
     return template
 
 
-def _shared_start(one: str, other: str) -> int:
-    """Returns the length of the texts' common prefix."""
-    return bisect_left(range(min(len(one), len(other))), True, key=lambda end: one[: end + 1] != other[: end + 1])
-
-
 class ChatFormat:
-    """Encodes conversations with a tokenizer's chat template.
+    """Encodes conversations with a tokenizer's chat template, and tells the reporter what that leaves out.
 
-    Special tokens get secret spellings, which only those that the template wrote are given. So a message that spells
-    one stays text.
+    With `is_version_1`, replies are found as they were for runs of that format version.
     """
 
-    def __init__(self, tokenizer: TextTokenizer) -> None:
-        self._template = template_of(tokenizer.folder)
+    def __init__(self, tokenizer: TextTokenizer, reporter: Reporter | None = None, is_version_1: bool = False) -> None:
+        self._reporter = reporter or Reporter()
+        self._is_version_1 = is_version_1
+        template = template_of(tokenizer.folder)
         config = read_json(tokenizer.folder / "tokenizer_config.json")
-        self._variables: dict[str, Any] = {
+        variables: dict[str, Any] = {
             name: value["content"] if isinstance(value, dict) else value
             for name, value in config.items()
             if name.endswith("_token") and isinstance(value, str | dict)
         }
-        self.name = name_for(self._template, self._variables)
+        self.name = name_for(template, variables)
+        # With lmkiln's own template both versions give the same, and share what is cached.
+        if not is_version_1 and template not in (TEMPLATE, START + TEMPLATE):
+            self.name = name_for(self.name, "from the generation prompt")
         self._backend: Tokenizer = loaded_backend(tokenizer.folder / "tokenizer.json")
         self._backend.post_processor = None  # It would trim the offsets.
         added = self._backend.get_added_tokens_decoder()
         special = {number: token for number, token in added.items() if token.special}
-        self._secret = uuid.uuid4().hex
-        self._disguises = {token.content: f"[{self._secret}:{number}]" for number, token in special.items()}
+        self.renderer = Renderer(template, variables, {token.content: number for number, token in special.items()})
+        self._finder = ReplyFinder(self.renderer)
+        disguises = self.renderer.disguises
         self._backend.add_tokens(
             [
-                AddedToken(self._disguises[x.content], lstrip=x.lstrip, rstrip=x.rstrip, normalized=False)
+                AddedToken(disguises[x.content], lstrip=x.lstrip, rstrip=x.rstrip, normalized=False)
                 for x in special.values()
             ]
         )
-        self._real_ids = {
-            self._backend.token_to_id(self._disguises[x.content]): number for number, x in special.items()
-        }
-        longest_first = sorted(self._disguises, key=len, reverse=True)
-        self._spellings = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # With none, nothing matches.
-
-    def _render(self, messages: Sequence[Message], to_reply: bool = False) -> str:
-        """Returns the template's text, in which the special tokens that it wrote have their secret spellings."""
-        from jinja2 import TemplateError
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        def broken(match: re.Match[str]) -> str:
-            """Splits a spelling in a message, so that it isn't taken for the template's. It is mended below."""
-            return f"{match[0][0]}({self._secret}){match[0][1:]}"
-
-        turns = [{"role": role, "content": self._spellings.sub(broken, content)} for role, content in messages]
-        try:
-            text = render_jinja_template(
-                [turns], chat_template=self._template, add_generation_prompt=to_reply, **self._variables
-            )[0][0]
-        except TemplateError as error:
-            raise Unusable(f"the model's chat template refuses it ({error})") from None
-        return self._spellings.sub(lambda match: self._disguises[match[0]], text).replace(f"({self._secret})", "")
+        self._real_ids = {self._backend.token_to_id(disguises[x.content]): number for number, x in special.items()}
 
     def _encode(self, text: str) -> tuple[Encoding, list[int]]:
         """Returns the encoding of a rendered text, and its ids with the real special tokens put back."""
@@ -109,23 +84,28 @@ class ChatFormat:
     def _ids(self, text: str) -> list[int]:
         return self._encode(text)[1]
 
-    def prompt_ids(self, messages: Sequence[Message], count: int) -> list[int]:
+    def prompt_ids(self, messages: Sequence[Message], count: int, tools: Sequence[Tool] = ()) -> list[int]:
         """Returns the last `count` ids of the conversation, ready for a reply."""
-        return self._ids(enough_of(self._render(messages, to_reply=True), count, self._ids, from_end=True))[-count:]
+        text = self.renderer.render(self._with_reasoning_placed(messages), tools, to_reply=True)
+        if tools and not _holds(text, _sign_of(tools[0])):
+            self._reporter.left_out("The model's chat template leaves out the definitions of tools.")
+        return self._ids(enough_of(text, count, self._ids, from_end=True))[-count:]
 
-    def encode(self, messages: Sequence[Message], count: int = MAX_CONTEXT) -> tuple[list[int], list[Span]]:
-        """Returns the first `count` ids, and where among them each reply lies, with its end token.
+    def encode(
+        self, messages: Sequence[Message], count: int = MAX_CONTEXT, tools: Sequence[Tool] = ()
+    ) -> tuple[list[int], list[Span]]:
+        """Returns the first `count` ids, and where among them each reply that gets a loss lies, with its end token.
 
-        If there are replies past those ids, the first of them gets an empty span at the end.
+        If there are such replies past those ids, the first of them gets an empty span at the end.
         """
-        text = self._render(messages)
+        text, places = self._text_and_replies(messages, count, tools)
         kept = enough_of(text, count, self._ids)
         encoding, ids = self._encode(kept)
         stops = [stop for _, stop in encoding.offsets]
         is_special = [number in self._real_ids for number in encoding.ids]
         spans = []
         first = 0
-        for start, end in self._reply_places(messages, text):
+        for start, end in places:
             first = next((n for n in range(first, len(ids)) if stops[n] > start), len(ids))
             last = next((n for n in range(first, len(ids)) if is_special[n] and stops[n] > end), None)
             if last is None and len(kept) == len(text):
@@ -139,37 +119,76 @@ class ChatFormat:
                 break
         return ids[:count], spans
 
-    def _reply_places(self, messages: Sequence[Message], text: str) -> Iterator[Span]:
-        """Yields where each reply starts and ends in the rendered text."""
-        numbers = [number for number, message in enumerate(messages) if message.role == "assistant"]
-        found = self._copied_replies(messages, text)
-        yield from found
-        for number in numbers[len(found) :]:
-            # A reply that the template rewrites is whatever changes when its text does.
-            other = self._render([*messages[:number], Message("assistant", _STAND_IN), *messages[number + 1 :]])
-            start = _shared_start(text, other)
-            yield start, len(text) - _shared_start(text[start:][::-1], other[start:][::-1])
+    def _text_and_replies(
+        self, messages: Sequence[Message], count: int, tools: Sequence[Tool]
+    ) -> tuple[str, Iterator[Span]]:
+        """Returns the rendered text, and where in it the replies that get a loss lie."""
+        if self._is_version_1:
+            text = self.renderer.render(messages)
+            return text, self._finder.content_places(messages, tools, text)
+        # Each message takes a token or more, so those after this reply can't matter.
+        last = next((n for n in range(count, len(messages)) if messages[n].is_target), len(messages))
+        given = self._with_reasoning_placed(messages[: last + 1])
+        written = given
+        text = self.renderer.render(written, tools)
+        if not _holds(text, given[-1].thought_and_answer()[0]):
+            # Some templates are made for prompts alone, and delete all reasoning. So its end is hidden from them.
+            reply = given[-1].with_inline_reasoning()
+            content = reply.content.replace(THOUGHT_END, self.renderer.hidden(THOUGHT_END))
+            written = [*given[:-1], reply._replace(content=content)]
+            text = self.renderer.render(written, tools)
+        for part in _left_out(text, given, tools):
+            self._reporter.left_out(f"The model's chat template leaves out or rewrites {part}.")
+        replies = (message for message in written if message.role == "assistant")
+        places = zip(replies, self._finder.places(written, tools, text), strict=True)
+        return text, (place for reply, place in places if reply.is_target)
 
-    def _copied_replies(self, messages: Sequence[Message], text: str) -> list[Span]:
-        """Finds the replies with one more rendering, for as long as the template only copies or trims them."""
-        mark = _STAND_IN + self._secret
-        replies = [message.content for message in messages if message.role == "assistant"]
-        marked = [Message(role, mark if role == "assistant" else content) for role, content in messages]
-        opening, *gaps = self._render(marked).split(mark)
-        if len(gaps) != len(replies) or not text.startswith(opening):
-            return []
-        places = []
-        start = len(opening)
-        for reply, gap in zip(replies, gaps, strict=True):
-            written = next((form for form in (reply, reply.strip()) if text.startswith(form + gap, start)), None)
-            if written is None:
-                break
-            places.append((start, start + len(written)))
-            start += len(written) + len(gap)
-        return places
+    def _with_reasoning_placed(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Moves reasoning into the replies' text, unless the template has a place of its own for it."""
+        if any(message.reasoning for message in messages) and not self._has_place_for_reasoning:
+            return [message.with_inline_reasoning() for message in messages]
+        return messages
+
+    @cached_property
+    def _has_place_for_reasoning(self) -> bool:
+        return "probe_thought" in self.renderer.probe([PROBE_QUESTION, PROBE_REPLY._replace(reasoning="probe_thought")])
 
     @cached_property
     def reply_end(self) -> int:
         """The id of the special token that ends a reply."""
         ids, spans = self.encode([Message("user", "a"), Message("assistant", "b")])
         return ids[spans[0][1] - 1]
+
+    @property
+    def stops(self) -> list[int]:
+        """The ids that end a reply. Some templates end one that calls a tool with another token."""
+        return list(dict.fromkeys([self.reply_end, *self._finder.stops]))
+
+
+def _holds(text: str, part: str) -> bool:
+    """Tells whether the text has this part, perhaps trimmed or written as JSON."""
+    part = part.strip()
+    return part in text or json.dumps(part, ensure_ascii=False)[1:-1] in text
+
+
+def _sign_of(tool: Tool) -> str:
+    """Returns text that shows that a tool is defined. Its name alone could come from a call."""
+    description = str(tool["function"].get("description") or "").strip()
+    return description.partition("\n")[0] or str(tool["function"]["name"])
+
+
+def _left_out(text: str, messages: Sequence[Message], tools: Sequence[Tool]) -> list[str]:
+    """Returns words for each kind of the conversation's parts that the rendered text lacks."""
+    parts = [("the definitions of tools", _sign_of(tool)) for tool in tools]
+    for number, message in enumerate(messages, 1):
+        thought, answer = message.thought_and_answer()
+        parts.append(
+            ("the reasoning of replies" if number == len(messages) else "the reasoning of earlier replies", thought)
+        )
+        parts.append((f"text of {message.role} messages", answer))
+        parts += [("tool calls", call.name) for call in message.calls]
+    missing: list[str] = []
+    for kind, part in parts:
+        if kind not in missing and not _holds(text, part):
+            missing.append(kind)
+    return missing

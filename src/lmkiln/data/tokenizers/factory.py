@@ -11,7 +11,8 @@ from tokenizers import Tokenizer
 from lmkiln.config.checks import SMALLEST_VOCABULARY
 from lmkiln.data.cache.entries import cached
 from lmkiln.data.cache.manifest import Manifest
-from lmkiln.data.tokenizers.chat_template import REPLY_END, ROLE_TOKENS, TEMPLATE, template_of
+from lmkiln.data.tokenizers.chat_template import REPLY_END, ROLE_TOKENS, START, TEMPLATE, ChatFormat, template_of
+from lmkiln.data.tokenizers.chat_tools import with_room_for_tools
 from lmkiln.data.tokenizers.controls import spellings
 from lmkiln.data.tokenizers.extension import add_pieces, add_special_tokens
 from lmkiln.data.tokenizers.frames import FRAMING_FILE, Direction, Framer, Framing
@@ -24,7 +25,7 @@ from lmkiln.hub.names import explain_loading, locate
 from lmkiln.hub.snapshots import is_on_hub, pin
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
-from lmkiln.util.files import checksum, read_json, staged, write_json
+from lmkiln.util.files import checksum, read_json, staged, write_json, write_text
 
 _SAMPLE_CHARACTERS_PER_TOKEN = 2000  # An estimate: enough text for the rarest tokens to be seen many times.
 _READY = ("tokenizer.json", "tokenizer_config.json")
@@ -106,12 +107,27 @@ def framed_tokenizer(
     return _tokenizer(key, f"{tokenizer.size:,} tokens and language tags, for {survey.about}", make, reporter)
 
 
-def chat_tokenizer(tokenizer: TextTokenizer, reporter: Reporter) -> TextTokenizer:
-    """Returns the tokenizer with lmkiln's chat template and its tokens, unless it has a template of its own."""
-    if template_of(tokenizer.folder):
+def chat_tokenizer(tokenizer: TextTokenizer, reporter: Reporter, has_tools: bool = False) -> TextTokenizer:
+    """Returns the tokenizer with its own chat template or else lmkiln's, with room for tools if the data has any."""
+    own = template_of(tokenizer.folder)
+    if not own:
+        tokenizer = _with_our_template(tokenizer, reporter)
+    if not has_tools:
         return tokenizer
+    template = with_room_for_tools(ChatFormat(tokenizer).renderer)
+    if template == own:
+        return tokenizer
+    if own:
+        reporter.notice(
+            "The model's chat template would leave out tools, their calls or their results. "
+            "The saved template writes them into the messages' text."
+        )
+    return extended_tokenizer(tokenizer, [], reporter, {"chat_template": template})
+
+
+def _with_our_template(tokenizer: TextTokenizer, reporter: Reporter) -> TextTokenizer:
     adds_start_token = len(tokenizer.prompt_ids("a")) > len(tokenizer.ids(["a"])[0])
-    opening = "{{ bos_token }}" if adds_start_token else ""
+    opening = START if adds_start_token else ""
     # Stock apply_chat_template finds the template's tokens by their spelling.
     settings = {"chat_template": opening + TEMPLATE, "split_special_tokens": False}
     return extended_tokenizer(tokenizer, [*ROLE_TOKENS.values(), REPLY_END], reporter, settings)
@@ -121,7 +137,7 @@ def extended_tokenizer(
     tokenizer: TextTokenizer, special: Sequence[str], reporter: Reporter, settings: dict[str, Any] | None = None
 ) -> TextTokenizer:
     """Returns the tokenizer with these special tokens added, and these settings in its tokenizer_config.json."""
-    if not special:
+    if not (special or settings):
         return tokenizer
 
     def make(folder: Path) -> None:
@@ -131,6 +147,8 @@ def extended_tokenizer(
             add_special_tokens(scratch, special)
             config_file = scratch / "tokenizer_config.json"
             write_json(config_file, read_json(config_file) | (settings or {}))
+            if settings and "chat_template" in settings and (scratch / "chat_template.jinja").exists():
+                write_text(scratch / "chat_template.jinja", settings["chat_template"])  # That file wins.
             _copy(scratch.iterdir(), folder)
 
     key = [tokenizer.folder.name, list(special), settings]

@@ -14,7 +14,7 @@ _AWKWARD_TEXT = "a\n\n  b\tq\u0301\u200b\x07\ufffdc"  # A tokenizer that gives t
 
 def name_lost_text(tokenizer: TextTokenizer, surveyed: Survey, reporter: Reporter) -> None:
     """Gives a notice if the data has line breaks, indentation or characters that the tokenizer drops."""
-    keeps_all = _AWKWARD_TEXT in tokenizer.decode(tokenizer.ids([_AWKWARD_TEXT])[0])
+    keeps_all = tokenizer.is_byte_level or _AWKWARD_TEXT in tokenizer.decode(tokenizer.ids([_AWKWARD_TEXT])[0])
     if keeps_all or not (surveyed.folder / "sample.json").exists():  # Token files have no sample.
         return
     text = _sample_text(surveyed)

@@ -11,7 +11,7 @@ from operator import not_
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, decoders, models
 
 from lmkiln.data.cache.manifest import BOOKKEEPING
 from lmkiln.data.tokenizers.long_texts import enough_of
@@ -101,6 +101,11 @@ class TextTokenizer:
         self.name = name_for(*map(checksum, files), end, self.start_id)
         self._by_word = _splits_as_ours(self._backend) and thread_count() <= _MOST_THREADS_FOR_WORDS
         self._words: dict[str, str] = {}  # Packed ids as Latin-1, because strings join faster than bytes.
+
+    @property
+    def is_byte_level(self) -> bool:
+        """Whether it splits the bytes of the text as they are, and so loses none."""
+        return self._backend.normalizer is None and isinstance(self._backend.decoder, decoders.ByteLevel)
 
     def copy_to(self, folder: Path) -> None:
         """Copies the tokenizer's files into a folder, without the cache's own."""

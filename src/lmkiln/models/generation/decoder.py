@@ -13,7 +13,8 @@ from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.models.builder import Model
 from lmkiln.models.configs import context_of, own_class_of
 
-OnToken = Callable[[int], None] | None  # For a single prompt, called with each new token.
+# It is called with each new token of the first prompt. A stock model stops writing if it returns True.
+OnToken = Callable[[int], bool | None] | None
 _USUAL_BEAMS = 8  # The default batch sizes leave memory for this many.
 _DEFAULT_NEW_TOKENS = 100
 
@@ -43,14 +44,14 @@ def search_of(options: GenerateOptions) -> tuple[int, bool]:
 
 
 class _TokenCallback(StoppingCriteria):
-    """Passes on each new token, and never stops a text."""
+    """Passes on each new token, and stops all the texts if it is told to."""
 
-    def __init__(self, on_token: Callable[[int], None]) -> None:
+    def __init__(self, on_token: Callable[[int], bool | None]) -> None:
         self._on_token = on_token
 
     def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
-        self._on_token(int(input_ids[0, -1]))
-        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+        stops = bool(self._on_token(int(input_ids[0, -1])))
+        return torch.full((len(input_ids),), stops, device=input_ids.device)
 
 
 @contextmanager
@@ -93,7 +94,7 @@ class StockDecoder:
         longest = max(map(len, windows))
         is_own = bool(own_class_of(model.config))  # Such a model may know nothing of caches or padding.
         if is_own and len(windows) > 1:
-            return [self.extend([window], count, options, None)[0] for window in windows]
+            return [self.extend([window], count, options, on_token)[0] for window in windows]
         ids = [[tokenizer.end_id] * (longest - len(window)) + window for window in windows]
         mask = [[0] * (longest - len(window)) + [1] * len(window) for window in windows]
         beams, samples = search_of(options)

@@ -66,12 +66,12 @@ class DecoderCommands(ModelCommands):
         has_template = bool(template_of(decoder.tokenizer.folder))
         chats = options.chat
         if chats is None:
-            chats = (has_template and decoder.chats) or options.system is not None
+            chats = (has_template and decoder.chats) or options.system is not None or options.tools is not None
         if chats and not has_template:
             raise InputError(
-                "This model has no chat template. Leave out --chat and --system, or see `lmkiln train chat`."
+                "This model has no chat template. Leave out --chat, --system and --tools, or see `lmkiln train chat`."
             )
-        return decoder, ChatReplier(decoder, options) if chats else None
+        return decoder, ChatReplier(decoder, options, self.reporter) if chats else None
 
     def evaluate(self, corpus: Corpus, options: EvaluateOptions) -> dict[str, Any]:
         """The data decides what is scored: a choice among endings, the replies in conversations, or all of a text."""

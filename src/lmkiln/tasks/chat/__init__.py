@@ -1,7 +1,9 @@
 """Answers in conversations. The loss is on each reply and its end token."""
 
+from lmkiln.tasks.chat.reader import shown_conversations
+from lmkiln.tasks.chat.recipe import ChatRecipe
 from lmkiln.tasks.chat.recognition import recognise
-from lmkiln.tasks.chat.task import Chat, ChatBatches, ChatRecipe
+from lmkiln.tasks.chat.task import Chat, ChatBatches
 from lmkiln.tasks.spec import TaskSpec
 
 SPEC = TaskSpec(
@@ -11,6 +13,7 @@ SPEC = TaskSpec(
     summary="A decoder that answers, from conversations or prompts with responses.",
     shared_options=("data.weights",),
     recognise=recognise,
+    records=shown_conversations,
     pipeline="text-generation",
     next_command="generate {}",
 )

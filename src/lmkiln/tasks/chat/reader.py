@@ -1,51 +1,102 @@
-"""Rows of a table as conversations."""
+"""The conversations of a corpus, as records."""
 
-import json
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any
 
-from lmkiln.config.limits import MAX_TURNS
 from lmkiln.config.options import ReadOptions
+from lmkiln.data.cache.entries import cached
+from lmkiln.data.cache.manifest import Manifest
 from lmkiln.data.preparing.records import CorpusRecords
-from lmkiln.data.reading.columns import matching
-from lmkiln.data.reading.rows import Unusable, read_rows, refusal, text_of
-from lmkiln.data.reading.sizes import TOO_MANY_VALUES, has_too_many_values
-from lmkiln.data.reading.table import Table, open_table
-from lmkiln.data.reading.types import BLANKS, Record, Row, SourceFile
-from lmkiln.data.tokenizers.chat_template import Message
+from lmkiln.data.reading.corpus import Corpus
+from lmkiln.data.reading.rows import Unusable, read_rows, refusal
+from lmkiln.data.reading.table import open_table
+from lmkiln.data.reading.types import BLANKS, Record, SourceFile
+from lmkiln.data.tokenizers.chat_messages import Message
+from lmkiln.tasks.chat.columns import Columns, Conversation, RowReader, version_1_conversation
+from lmkiln.tasks.chat.messages import Unsupported, as_json
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import name_for
 
-_LISTS = ("messages", "conversations", "conversation")
-_PROMPTS = ("instruction", "prompt", "question", "query", "input", "user")
-_REPLIES = ("response", "output", "completion", "answer", "reply", "assistant")
-_ROLES = {name: name for name in ("system", "user", "assistant", "tool")}
-_ROLES |= {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "developer": "system"}
+_CACHED_FROM_BYTES = 200_000  # A smaller corpus is read again about as quickly as a cache entry is checked.
 
 
+@dataclass(frozen=True)
 class Conversations(CorpusRecords):
-    """Yields a record for each conversation in a corpus."""
+    """Yields a record for each conversation in a corpus. `is_version_1` reads them as runs of that format did."""
+
+    is_version_1: bool = False
 
     @property
     def name(self) -> str:
-        return name_for("conversations", self.corpus.name)
+        """Where both versions read the same, they share what is cached."""
+        name = name_for("conversations", self.corpus.name)
+        return name if self.is_version_1 or self._features["is_plain"] else name_for(name, "with every field")
+
+    @property
+    def has_tools(self) -> bool:
+        return not self.is_version_1 and bool(self._features["has_tools"])
 
     def __iter__(self) -> Iterator[Record]:
         corpus = self.corpus
-        files = (read_conversations(file, corpus.options, corpus.reporter) for file in corpus.files)
+        files = (read_conversations(x, corpus.options, corpus.reporter, self.is_version_1) for x in corpus.files)
         return islice(chain.from_iterable(files), corpus.options.limit)
+
+    @cached_property
+    def _features(self) -> Manifest:
+        corpus = self.corpus
+        if corpus.stored_bytes < _CACHED_FROM_BYTES:
+            return self._find_features()
+        return cached(
+            "survey", ["features", corpus.name], corpus.about, lambda _: self._find_features(), corpus.reporter
+        )[1]
+
+    def _find_features(self) -> Manifest:
+        """Reads all of the corpus, to see if it has tools, or anything else that version 1 read differently."""
+        reporter = self.corpus.reporter
+        reporter.phase("reading")
+        earlier = iter(replace(self, is_version_1=True))
+        is_plain = True
+        has_tools = False
+        for number, record in enumerate(self):
+            if number % 10_000 == 0:
+                reporter.progress()
+            try:
+                is_plain = is_plain and record == next(earlier)
+            except InputError:
+                is_plain = False
+            if not record.dropped:
+                messages, tools = conversation_of(record)
+                has_tools = has_tools or bool(tools) or any(message.calls for message in messages)
+        return {"is_plain": is_plain, "has_tools": has_tools}
+
+
+def conversation_of(record: Record) -> Conversation:
+    assert record.fields
+    return Conversation(**record.fields)
 
 
 def as_messages(record: Record) -> list[Message]:
-    """Returns the conversation that a record holds. Its texts are the messages, and its label lists their roles."""
-    return list(map(Message, (record.label or "").split(), record.texts))
+    return conversation_of(record).messages
 
 
-def read_conversations(file: SourceFile, options: ReadOptions, reporter: Reporter) -> Iterator[Record]:
+def shown_conversations(corpus: Corpus) -> Iterator[dict[str, Any] | str]:
+    """Yields each conversation in OpenAI's layout, in which it can be read again, or why it is dropped."""
+    for record in Conversations(corpus):
+        if record.dropped:
+            yield record.dropped
+            continue
+        messages, tools = conversation_of(record)
+        turns = [message.as_dict() | ({"weight": 0} if message.is_context else {}) for message in messages]
+        yield {"messages": turns, "tools": tools} if tools else {"messages": turns}
+
+
+def read_conversations(
+    file: SourceFile, options: ReadOptions, reporter: Reporter, is_version_1: bool = False
+) -> Iterator[Record]:
     """Yields a record for each row of the file."""
     if file.format == "text" or file.holds_tokens:
         raise InputError(
@@ -53,25 +104,49 @@ def read_conversations(file: SourceFile, options: ReadOptions, reporter: Reporte
             "response column; if it is one of those, say which with --data.format."
         )
     table, reading = open_table(file, options, reporter)
-    read = _row_reader(table, options.column)
+    columns = Columns.of(table, options.column)
+    read = partial(version_1_conversation, table, columns) if is_version_1 else RowReader(columns, reporter).read
     for row in read_rows(file, reading, reporter):
+        if file.format == "parquet" and not is_version_1:
+            row = row._replace(fields={name: _without_nulls(value) for name, value in row.fields.items()})
         try:
             if row.damage:
                 raise Unusable(row.damage)
-            messages = read(row) if row.fields else []
+            conversation = read(row) if row.fields else Conversation([], [])
+        except Unsupported as error:
+            reporter.left_out(f"Conversations whose messages have {error} are unsupported, and are dropped.")
+            yield Record((), dropped="unsupported")
         except Unusable as error:
             if not options.skip_damaged:
                 raise refusal(file, row, str(error)) from None
             yield Record((), dropped="damaged")
-            continue
-        replies = [
-            number for number, each in enumerate(messages) if each.role == "assistant" and each.content.strip(BLANKS)
-        ]
-        if not replies:
-            yield Record((), dropped="no_reply" if any(each.content.strip(BLANKS) for each in messages) else "empty")
-        else:  # What follows the last reply teaches nothing.
-            roles, texts = zip(*messages[: replies[-1] + 1], strict=True)
-            yield Record(texts, " ".join(roles), file.source)
+        else:
+            yield _record(conversation, file.source, reporter)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object the keys of all the others in its column, which would end up in the prompt."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def _record(conversation: Conversation, source: int, reporter: Reporter) -> Record:
+    """Returns the conversation up to its last reply that gets a loss. The texts are for surveying and cleaning."""
+    messages, tools = conversation
+    filled = [n for n, each in enumerate(messages) if each.content.strip(BLANKS) or each.calls or each.reasoning]
+    replies = [number for number in filled if messages[number].is_target]
+    if not replies:
+        return Record((), dropped="no_reply" if filled else "empty")
+    if filled[-1] > replies[-1]:
+        reporter.left_out("Messages after a conversation's last reply teach nothing, and are left out.")
+    messages = messages[: replies[-1] + 1]
+    texts = [message.content for message in messages]
+    texts += [message.reasoning for message in messages if message.reasoning]
+    texts += [as_json({"name": x.name, "arguments": x.arguments}) for message in messages for x in message.calls]
+    texts += [as_json(tool["function"]) for tool in tools]
+    roles = " ".join(message.role for message in messages)
+    return Record(tuple(texts), roles, source, fields={"messages": messages, "tools": tools})
 
 
 def holds_conversations(file: SourceFile, options: ReadOptions, reporter: Reporter) -> bool:
@@ -81,79 +156,3 @@ def holds_conversations(file: SourceFile, options: ReadOptions, reporter: Report
         return next(read_conversations(file, strict, reporter), None) is not None
     except InputError:
         return False
-
-
-def _row_reader(table: Table, given: str | None) -> Callable[[Row], list[Message]]:
-    """Returns the function that reads a row's messages, from the columns `given` or else from the usual ones."""
-
-    def first(names: tuple[str, ...]) -> str | None:
-        return next((found for name in names for found in matching(name, table.names)), None)
-
-    named = [table.named(part.strip(), "--data.column") for part in given.split(",")] if given else []
-    listed = None
-    if not named:
-        listed = first(_LISTS)
-    elif len(named) == 1:
-        listed = named[0]
-    if listed:
-        return lambda row: messages_of(row.fields.get(listed))
-    prompt, reply = named if len(named) == 2 else (first(_PROMPTS), first(_REPLIES))
-    if not (prompt and reply) or len(named) > 2:
-        fix = "Name a column of messages with --data.column, or two with --data.column PROMPT,RESPONSE."
-        raise table.unclear("no columns plainly hold a conversation.", fix)
-    further = None
-    if not named and matching("instruction", [prompt]):  # Alpaca's format has the rest of a prompt in another column.
-        further = first(("input", "context"))
-    return partial(_exchange, first(("system", "system_prompt")), prompt, further, reply)
-
-
-def _exchange(system: str | None, prompt: str, further: str | None, reply: str, row: Row) -> list[Message]:
-    """Returns the messages of a row that has a prompt and a reply in the columns with these names."""
-    if isinstance(row.fields.get(prompt), list):
-        return messages_of(row.fields[prompt]) + messages_of(row.fields.get(reply))
-    opening = _optional_text(row, system)
-    more = _optional_text(row, further)
-    asked = "\n\n".join(filter(str.strip, (text_of(row, prompt), more)))
-    value = row.fields.get(reply)
-    is_number = type(value) in (int, float) and value == value  # NaN marks an empty cell.
-    answer = str(value) if is_number else text_of(row, reply)
-    if not asked:
-        return []
-    turns = [Message("user", asked), Message("assistant", answer)]
-    return [Message("system", opening), *turns] if opening.strip() else turns
-
-
-def _optional_text(row: Row, column: str | None) -> str:
-    return text_of(row, column) if column and column in row.fields else ""
-
-
-def messages_of(value: Any) -> list[Message]:
-    """Returns the messages in a list of dicts, or in the JSON of one, as a cell of a CSV file holds it."""
-    if isinstance(value, str):
-        if has_too_many_values(value):
-            raise Unusable(TOO_MANY_VALUES)
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
-        raise Unusable('the messages must be a list of objects like {"role": "user", "content": "Hello"}')
-    if len(value) > MAX_TURNS:
-        raise Unusable(f"the conversation has more than the limit of {MAX_TURNS:,} turns")
-    return list(map(_message, value))
-
-
-def _message(fields: dict[str, Any]) -> Message:
-    """Returns one message, from OpenAI's fields or ShareGPT's."""
-    name = fields.get("role", fields.get("from"))
-    content = fields.get("content", fields.get("value"))
-    role = _ROLES.get(str(name).strip().lower())
-    if not role:
-        raise Unusable(f"the role {str(name)[:40]!r} is not system, user, assistant or tool")
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str) or fields.get("tool_calls"):
-        raise Unusable(f"a message of the {role} must have plain text as its content")
-    return Message(role, text_of(Row({"content": content}, 0, ()), "content"))
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)

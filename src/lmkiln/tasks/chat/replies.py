@@ -3,15 +3,18 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import cache
+from pathlib import Path
 
 from lmkiln.config.commands import GenerateOptions
 from lmkiln.data.reading.rows import Unusable
-from lmkiln.data.tokenizers.chat_template import ChatFormat, Message
+from lmkiln.data.tokenizers.chat_messages import Message, Tool
+from lmkiln.data.tokenizers.chat_template import ChatFormat
 from lmkiln.models.builder import quiet_transformers
 from lmkiln.models.generation.decoder import Decoder, continue_ids
-from lmkiln.tasks.chat.reader import messages_of
+from lmkiln.tasks.chat.messages import messages_of, tools_of
 from lmkiln.tasks.commands import Prompt
 from lmkiln.util.errors import InputError
+from lmkiln.util.events import Reporter
 
 _LONGEST_REPLY = 512  # Unless --max-new-tokens is given.
 _PROMPT_SHARE = 0.75  # Old turns are left out until the prompt takes no more of the context than this.
@@ -20,11 +23,12 @@ _PROMPT_SHARE = 0.75  # Old turns are left out until the prompt takes no more of
 class ChatReplier:
     """Answers prompts or conversations, and counts those that it has to cut."""
 
-    def __init__(self, decoder: Decoder, options: GenerateOptions) -> None:
+    def __init__(self, decoder: Decoder, options: GenerateOptions, reporter: Reporter) -> None:
         self._decoder = decoder
-        self._format = ChatFormat(decoder.tokenizer)
+        self._format = ChatFormat(decoder.tokenizer, reporter)
+        self._tools = _read_tools(options.tools) if options.tools else []
         self._options = options.model_copy(update={"max_new_tokens": options.max_new_tokens or _LONGEST_REPLY})
-        decoder.stops.add(self._format.reply_end)
+        decoder.stops.update(self._format.stops)
         self.cut_prompts = 0
 
     def _ids(self, prompt: Prompt) -> list[int]:
@@ -48,19 +52,24 @@ class ChatReplier:
 
         @cache
         def ids_from(start: int) -> list[int]:
-            return self._format.prompt_ids(messages[:first] + messages[start:], context)
+            return self._format.prompt_ids(messages[:first] + messages[start:], context, self._tools)
 
         def fits(start: int) -> bool:
             return len(ids_from(start)) <= _PROMPT_SHARE * context
 
-        starts = range(first, len(messages), 2)
+        # An exchange with a tool's call and result has more than two messages.
+        starts = [number for number, message in enumerate(messages) if number == first or message.role == "user"]
         if not starts or fits(first):
             return ids_from(first)
         return ids_from(starts[bisect_left(starts[:-1], True, key=fits)])
 
     def replies(self, prompts: Sequence[Prompt]) -> list[str]:
         found = continue_ids(self._decoder, list(map(self._ids, prompts)), self._options)
-        return [self._decoder.tokenizer.decode(ids).strip() for ids in found]
+        return list(map(self._text, found))
+
+    def _text(self, ids: list[int]) -> str:
+        """Some templates mark a call with special tokens, which whoever parses it needs."""
+        return self._decoder.tokenizer.decode(ids, keep_special=bool(self._tools)).strip()
 
     def stream(self, prompt: Prompt, show: Callable[[str], None]) -> str:
         """Returns the reply, and shows each piece of it as it is written."""
@@ -78,4 +87,11 @@ class ChatReplier:
         options = self._options.model_copy(update={"beams": None})
         with quiet_transformers():
             (reply,) = continue_ids(self._decoder, [self._ids(prompt)], options, on_token)
-        return self._decoder.tokenizer.decode(reply).strip()
+        return self._text(reply)
+
+
+def _read_tools(place: str) -> list[Tool]:
+    try:
+        return tools_of(Path(place).read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError, Unusable) as error:
+        raise InputError(f"--tools {place} must be a JSON file with a list of tools' definitions: {error}.") from None

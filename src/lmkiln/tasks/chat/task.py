@@ -1,13 +1,16 @@
-"""The chat task: its examples, its rows, and how a model learns a new template."""
+"""The chat task: its examples and its rows."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lmkiln.config.commands import GenerateOptions
-from lmkiln.config.plan import Plan, Shape, Traits
+from lmkiln.config.plan import Plan
 from lmkiln.data.batching.batch import Batch, share_of
 from lmkiln.data.batching.blocks import random_batch
 from lmkiln.data.preparing.example_writer import Encoding
@@ -17,37 +20,51 @@ from lmkiln.data.preparing.records import Records, RecordSurvey
 from lmkiln.data.reading import Record
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.reading.rows import Unusable
-from lmkiln.data.tokenizers.chat_template import REPLY_END, ROLE_TOKENS, ChatFormat, template_of
-from lmkiln.data.tokenizers.factory import chat_tokenizer, named_tokenizer
+from lmkiln.data.tokenizers.chat_template import ChatFormat
+from lmkiln.data.tokenizers.factory import chat_tokenizer
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.tasks.base import Example, ExampleTask, Key, Metrics, Result
-from lmkiln.tasks.batch_source import perplexity
+from lmkiln.tasks.batch_source import EvalStep, perplexity
 from lmkiln.tasks.chat.packing import filled, members_of, rows_for
-from lmkiln.tasks.chat.reader import Conversations, as_messages
+from lmkiln.tasks.chat.reader import Conversations, conversation_of
+from lmkiln.tasks.chat.samples import Exchange
+from lmkiln.tasks.chat.tool_calls import CallChecker
 from lmkiln.tasks.example_batches import ExampleBatches
-from lmkiln.tasks.recipe import Recipe, with_pipeline
 from lmkiln.util.errors import InputError
 
 if TYPE_CHECKING:
     from lmkiln.models.builder import Model
 
 _SHORTEST_EVALUATION_ROW = 256
+_MOST_REFUSALS_QUOTED = 3
+_CONVERSATIONS_AT_ONCE = 256
 
 
 class Chat(ExampleTask):
     """Makes an example of each conversation: its ids, and where among them each reply starts and ends."""
 
+    is_version_1 = False  # A run of that format goes on reading its data as it began.
+    final_sample = ""  # The report's replies leave one, so that the finished model needn't write another.
+
     @cached_property
     def format(self) -> ChatFormat:
-        return ChatFormat(self.tokenizer)
+        return ChatFormat(self.tokenizer, self.reporter, self.is_version_1)
+
+    @cached_property
+    def _refusals(self) -> set[str]:
+        return set()
 
     def examples(self, records: Sequence[Record]) -> Iterator[list[Example] | str]:
         """One id more than a row uses is kept, which marks a conversation as truncated."""
         limit = min(self.length + 2, np.iinfo(self.tokenizer.dtype).max)  # A reply's bounds are stored as ids are.
         for record in records:
+            messages, tools = conversation_of(record)
             try:
-                ids, spans = self.format.encode(as_messages(record), self.length + 2)
-            except Unusable:
+                ids, spans = self.format.encode(messages, self.length + 2, tools)
+            except Unusable as error:
+                self._refusals.add(str(error))
+                if len(self._refusals) <= _MOST_REFUSALS_QUOTED:
+                    self.reporter.left_out(f"A conversation is dropped if {error}.")
                 yield "refused_by_template"
                 continue
             bounds = [min(bound, limit) for span in spans if span[0] <= self.length for bound in span]
@@ -73,6 +90,8 @@ class Chat(ExampleTask):
     def sample(self, model: "Model") -> str:
         from lmkiln.models.generation.decoder import StockDecoder, continue_ids
 
+        if self.final_sample:
+            return self.final_sample
         valid = self.data.valid
         ids, spans = next(valid.texts(valid.entries(np.array([len(valid) // 2]))))
         prompt = ids[: spans[0]]
@@ -89,21 +108,52 @@ class ChatBatches(ExampleBatches):
     sorts_by_length = False  # Conversations are packed, so there is little padding to save.
     longest_default_row = 2048
     record_noun = "conversation"
+    has_tools = False  # Whether any conversation, for training or validation, defines or calls one.
+
+    def prepare(self, preparation: Preparation) -> None:
+        self.task.is_version_1 = preparation.known is not None and preparation.known.version == 1
+        super().prepare(preparation)
 
     def records(self, corpus: Corpus) -> Records:
-        return Conversations(corpus)
+        conversations = Conversations(corpus, self.task.is_version_1)
+        self.has_tools |= conversations.has_tools
+        return conversations
 
     def store(self, preparation: Preparation, records: Records, valid: Records | None, surveyed: RecordSurvey) -> None:
         if not surveyed.records:
             about = records.corpora[0].about
-            raise InputError(f"No conversation in {about} has a reply from the assistant. See --data.column.")
+            reasons = Counter(str(record.dropped).replace("_", " ") for record in records)
+            found = ", ".join(f"{count:,} {reason}" for reason, count in reasons.items())
+            raise InputError(
+                f"No conversation in {about} has a reply from the assistant to train on ({found}).\n"
+                "See --data.column, and leave out any --data.skip-damaged to see what the damage is."
+            )
         super().store(preparation, records, valid, surveyed)
 
     def extend_tokenizer(self, tokenizer: TextTokenizer) -> TextTokenizer:
-        return chat_tokenizer(tokenizer, self.reporter)
+        return chat_tokenizer(tokenizer, self.reporter, self.has_tools)
 
     def before_encoding(self, records: Records) -> None:
         self.task.length = self.default_length()
+        self._check_template_takes_some(records)
+
+    def _check_template_takes_some(self, records: Records) -> None:
+        """Raises an error with the template's own words, if it refuses every conversation."""
+        refusal = None
+        for record in records:
+            if record.dropped:
+                continue
+            messages, tools = conversation_of(record)
+            try:
+                self.task.format.encode(messages, self.task.length + 2, tools)
+                return
+            except Unusable as error:
+                refusal = refusal or error
+                self.reporter.progress()
+        raise InputError(
+            f"No conversation in {records.corpora[0].about} can be used. Of the first, {refusal}.\n"
+            "Change the conversations to suit the template, or choose another model. `lmkiln records` shows them."
+        )
 
     def encoding(self, records: Records, for_validation: bool) -> Encoding:
         key = [None, None, self.task.format.name, self.task.length]
@@ -131,38 +181,22 @@ class ChatBatches(ExampleBatches):
         length = self.task.length
         return self.data.account() | self.data.truncation(self.data.longer_than(-1, length), length)
 
+    def exchanges(self, count: int | None = None) -> Iterator[list[Exchange]]:
+        """Yields the exchanges of each validation conversation, or of about `count` that are evenly spaced."""
+        numbers = np.arange(0, len(self.valid), math.ceil(len(self.valid) / count) if count else 1)
+        for first in range(0, len(numbers), _CONVERSATIONS_AT_ONCE):
+            for ids, bounds in self.valid.texts(self.valid.entries(numbers[first : first + _CONVERSATIONS_AT_ONCE])):
+                spans = zip(bounds[::2], bounds[1::2], strict=True)
+                yield [Exchange(ids[: max(1, start)], ids[start:end]) for start, end in spans]
 
-class ChatRecipe(Recipe):
-    task: Chat
-    batches: ChatBatches
-    chats = True
-
-    def traits(self) -> Traits:
-        """The batch's scale is an estimate, whose result benchmarks/chat.py measures."""
-        lengths = self.batches.data.row_lengths(-1)
-        return Traits(contexts=(self.task.length,) * 4, batch_scale=0.5, row_lengths=lengths, packs_examples=True)
-
-    def model(self, shape: Shape) -> "Model":
-        model = super().model(shape)
-        model.generation_config.eos_token_id = list(dict.fromkeys([self.task.format.reply_end, self.task.end_id]))
-        return model
-
-    def initialise_from_data(self, model: "Model", plan: Plan) -> None:
-        """A trained model already knows how to end a text and how to start a line, so new tokens start like those."""
-        from lmkiln.models.token_starts import start_like
-
-        task = self.task
-        base = self.options.named_tokenizer
-        if not (self.options.base and base):
-            return
-        if not template_of(named_tokenizer(base, task.reporter).folder):
-            start_like(model, task.token_id(REPLY_END), [task.end_id])
-            for role, token in ROLE_TOKENS.items():
-                start_like(model, task.token_id(token), task.encode(f"\n{role.title()}:"))
-
-    def usage(self) -> str:
-        return with_pipeline(
-            "text-generation",
-            'messages = [{"role": "user", "content": "A dog runs in the park."}]\n'
-            'print(model(messages, max_new_tokens=60, do_sample=False)[0]["generated_text"][-1]["content"])',
-        )
+    def evaluate(
+        self, model: "Model", eval_step: EvalStep, length: int, most_tokens: int | None = None
+    ) -> tuple[Metrics, Metrics]:
+        """`lmkiln evaluate` checks every tool call too. That is too slow for each of a run's validations."""
+        metrics, counts = super().evaluate(model, eval_step, length, most_tokens)
+        if most_tokens or not self.has_tools:
+            return metrics, counts
+        self.reporter.phase("checking tool calls", opaque=True)
+        checker = CallChecker(self.task.tokenizer)
+        calls = checker.calls_among(chain.from_iterable(self.exchanges()))
+        return metrics | checker.scores(model, calls, math.inf, lambda: True).metrics(), counts
