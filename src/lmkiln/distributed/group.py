@@ -63,6 +63,16 @@ class Group:
         distributed.all_gather(list(whole.unbind()), tensor.contiguous())
         return whole
 
+    def concatenated(self, rows: Tensor | None, device: torch.device) -> tuple[Tensor, slice]:
+        """Returns every rank's rows in turn, in fp32, and where this rank's are. A rank with no rows gives None."""
+        shapes = self.gather([0] if rows is None else list(rows.shape))
+        counts = [shape[0] for shape in shapes]
+        padded = torch.zeros(max(shapes), device=device)
+        if rows is not None:
+            padded[: len(rows)] = rows
+        whole = torch.cat([each[:count] for each, count in zip(self.stacked(padded), counts, strict=True)])
+        return whole, slice(sum(counts[: self.rank]), sum(counts[: self.rank + 1]))
+
     def numbers(self, values: Sequence[float]) -> np.ndarray:
         """Returns every rank's values, as an array with a row for each rank."""
         array = np.array(values, np.float64)

@@ -12,6 +12,7 @@ from lmkiln.config.units import format_bytes, format_count
 from lmkiln.devices.device import Device
 from lmkiln.models.forward.objective import Objective
 from lmkiln.models.forward.output_loss import chunk_size
+from lmkiln.models.forward.whole_batch import WholeBatchLoss
 from lmkiln.tasks.prepared_task import PreparedTask
 from lmkiln.util import machine
 from lmkiln.util.errors import InputError
@@ -21,6 +22,7 @@ _MEASURED_LENGTH = 64  # Short, so that measuring takes little memory itself.
 _MOST_FOR_WEIGHTS = 0.7  # Of a device's memory. The rest is for activations.
 _BATCH_BYTES_PER_TOKEN = 48  # Inputs, labels and starts as 64-bit integers, for this step and the next.
 _ROOM_FOR_PADDING = (2, 1.25)  # So that a batch that is padded to one of a few shapes still takes one pass.
+_ROOM_FOR_UNEVEN_SHARES = (1.5, 1)  # The same, for a rank whose rows are longer than the others'.
 
 
 def fixed_bytes(plan: Plan) -> int:
@@ -79,13 +81,18 @@ def fit_micro_batch(task: PreparedTask, objective: Objective, plan: Plan, device
 
     most_rows = max(1, (given or device.largest_micro_batch_tokens) // length)
     rows = math.ceil(plan.batch_tokens / length / setup.processes)
+    rooms: tuple[float, ...] = ()
+    if isinstance(objective, WholeBatchLoss) and not given:  # Each further micro-batch would go forward twice.
+        rooms = _ROOM_FOR_UNEVEN_SHARES
+        most_rows = math.ceil(max(rooms) * rows)
+    elif device.wants_few_shapes and not device.traces and task.recipe.traits().row_lengths:
+        rooms = _ROOM_FOR_PADDING
     passes = math.ceil(rows / most_rows)
     setup.micro_batch_tokens = length * math.ceil(rows / passes)
-    if device.wants_few_shapes and not device.traces and task.recipe.traits().row_lengths:
-        for room in _ROOM_FOR_PADDING:
-            setup.micro_batch_tokens = length * min(math.ceil(room * rows), most_rows)
-            if fits():
-                break
+    for room in rooms:
+        setup.micro_batch_tokens = length * min(math.ceil(room * rows), most_rows)
+        if fits():
+            break
 
     if given:
         reason = "given"

@@ -148,6 +148,24 @@ class ExampleTask(BaseTask):
         """
         return padded_examples(examples, self.tokenizer.pad_id)
 
+    def row_outputs(self, model: "Model", batch: Batch) -> "Tensor":
+        """Returns a tensor with an entry for each row, such as its embedding, for `batch_loss` and `score`.
+
+        It is given one micro-batch at a time, whose arrays are tensors on the model's device.
+        """
+        raise InputError(f"{type(self).__name__} has a batch_loss, so it needs row_outputs(self, model, batch) too.")
+
+    def batch_loss(self, outputs: "Tensor", batch: Batch) -> "Tensor":
+        """Takes the place of `loss` where rows are compared with each other, as with in-batch negatives.
+
+        It returns the summed loss of a step's whole batch, given the `row_outputs` of all micro-batches and ranks.
+        """
+        raise NotImplementedError
+
+    @property
+    def has_batch_loss(self) -> bool:
+        return type(self).batch_loss is not ExampleTask.batch_loss
+
     def loss_divisor(self, batch: Batch) -> int:
         """Returns this batch's part of what the summed loss is divided by.
 

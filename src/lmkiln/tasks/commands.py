@@ -1,17 +1,19 @@
 """What `generate`, `predict` and `evaluate` do with a finished model. A task overrides those that it can serve."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from lmkiln.config.commands import EvaluateOptions, GenerateOptions, PredictOptions
 from lmkiln.config.loader import build
+from lmkiln.data.batching.batch import Batch
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.models.builder import Model
 from lmkiln.models.configs import context_of
 from lmkiln.models.forward.objective import eval_step
+from lmkiln.models.forward.whole_batch import evaluated_loss
 from lmkiln.scoring.findings import dumped
 from lmkiln.tasks import AllOptions
 from lmkiln.tasks.base import BaseTask
@@ -69,7 +71,12 @@ def evaluate_task(spec: TaskSpec, loaded: Loaded, corpus: Corpus, options: Evalu
     batches.open_for_evaluation(corpus, loaded.model.config, length)
     corpus.reporter.phase("evaluating")
     objective = spec.recipe(task, batches).objective(loaded.model)
-    metrics, counts = batches.evaluate(loaded.model, partial(eval_step, objective, corpus.reporter), length)
+
+    def evaluated(batch: Batch) -> tuple[float, np.ndarray]:
+        loss, outputs = eval_step(objective, corpus.reporter, batch)
+        return evaluated_loss(objective, batch, loss, outputs), outputs
+
+    metrics, counts = batches.evaluate(loaded.model, evaluated, length)
     return metrics | counts | dumped(batches.findings().sections)
 
 

@@ -197,8 +197,10 @@ class OwnExampleBatches(ExampleBatches):
 
     def batch_for_rank(self, plan: Plan, position: int, blocks: int, length: int, rank: int, ranks: int) -> Batch:
         """A user's `collate` may combine examples, so it is given them all, and the rank takes its share afterwards."""
-        batch = super().batch_for_rank(plan, position, blocks, length, 0, 1).share(rank, ranks)
-        return self._with_divisor(batch) if ranks > 1 else batch
+        whole = super().batch_for_rank(plan, position, blocks, length, 0, 1)
+        if ranks == 1 or self.task.has_batch_loss:
+            return whole.share_with_whole(rank, ranks)
+        return self._with_divisor(whole.share(rank, ranks))
 
     def collate(self, examples: ExampleList, keys: Sequence[Key] | np.ndarray, length: int) -> Batch:
         batch = super().collate(examples, keys, length)

@@ -144,8 +144,11 @@ class Recipe:
         from lmkiln.models.forward.decoder import decoder_loss
         from lmkiln.models.forward.encoder import encoder_loss
         from lmkiln.models.forward.own_loss import OwnLoss
+        from lmkiln.models.forward.whole_batch import WholeBatchLoss
 
         setup = plan.setup if plan else Setup()
+        if isinstance(self.task, ExampleTask) and self.task.has_batch_loss:
+            return WholeBatchLoss(model, setup, self.task.row_outputs, self.task.batch_loss)
         if self.has_own_loss:
             return OwnLoss(model, setup, self.task.loss)
         dropout = 0.0

@@ -12,6 +12,7 @@ import torch
 from lmkiln.data.batching.batch import Batch
 from lmkiln.models.builder import Model
 from lmkiln.models.compilation import stance
+from lmkiln.models.forward.whole_batch import evaluated_loss
 from lmkiln.training.step import Stepper
 from lmkiln.util.events import Reporter
 
@@ -34,9 +35,12 @@ class Evaluator:
         with self._not_training():
             loss, outputs = self._stepper.retry.run(passes, self._stepper.free_memory)
         if self.group.size == 1:
-            return loss, np.concatenate(outputs)
-        found = self.group.gather((loss, [row for part in outputs for row in part.tolist()]))
-        return sum(each for each, _ in found), np.array([row for _, rows in found for row in rows])
+            joined = np.concatenate(outputs)
+        else:
+            found = self.group.gather((loss, [row for part in outputs for row in part.tolist()]))
+            loss = sum(each for each, _ in found)
+            joined = np.array([row for _, rows in found for row in rows])
+        return evaluated_loss(self._objective, batch, loss, joined), joined
 
     def mean_loss(self, batch: Batch) -> float:
         loss, _ = self.eval_step(batch)

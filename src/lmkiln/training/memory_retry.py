@@ -15,6 +15,10 @@ from lmkiln.util.events import Reporter
 T = TypeVar("T")
 
 
+class _AnotherRankRanOut(Exception):
+    """Ends this rank's try."""
+
+
 @dataclass(frozen=True)
 class MemoryRetry:
     """If any rank runs out of memory, all shrink the plan's micro-batch and try again."""
@@ -33,12 +37,15 @@ class MemoryRetry:
         has_shrunk = False
         while True:
             results = []
+            has_been_told = False
             try:
                 results.append(work())
+            except _AnotherRankRanOut:
+                has_been_told = True
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-            if self.group.numbers([len(results)]).all():
+            if not has_been_told and self.group.numbers([len(results)]).all():
                 if has_shrunk:
                     self.on_shrink()
                 return results[0]
@@ -48,6 +55,11 @@ class MemoryRetry:
             self.device.release_memory()
             self._shrink()
             has_shrunk = True
+
+    def meet(self) -> None:
+        """Waits for all ranks in the middle of `work`, before they talk. One that has run out answers from `run`."""
+        if not self.in_lockstep and not self.group.numbers([1]).all():
+            raise _AnotherRankRanOut
 
     def _shrink(self) -> None:
         device = self.device

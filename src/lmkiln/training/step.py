@@ -17,11 +17,13 @@ from lmkiln.devices.device import Device
 from lmkiln.distributed.fsdp import shard
 from lmkiln.distributed.group import Group
 from lmkiln.models.forward.objective import FastObjective, Objective
+from lmkiln.models.forward.whole_batch import WholeBatchLoss
 from lmkiln.runs.checkpoints import frozen_hash
 from lmkiln.runs.loss_scale import LossScale
 from lmkiln.tasks.prepared_task import PreparedTask
 from lmkiln.training.compilation import compile_checked
 from lmkiln.training.cuda_graphs import Replayer
+from lmkiln.training.gradient_cache import GradientCache
 from lmkiln.training.memory_retry import MemoryRetry
 from lmkiln.training.micro_batches import MicroBatches
 from lmkiln.training.optimizer import Optimizer
@@ -120,7 +122,8 @@ class Stepper:
             self.objective.train()
         self._zero_gradients()
         # Dropout depends on the step alone, so there is no random state to save.
-        self.device.seed((self._seed * 1_000_003 + step + (self.group.rank << 40)) % 2**63)
+        seed = (self._seed * 1_000_003 + step + (self.group.rank << 40)) % 2**63
+        self.device.seed(seed)
         parts = self.micro_batches.for_training(rows)
         share = 1 / max(1, self._targets)
         scale = self.loss_scale.value if self.loss_scale else 1
@@ -128,6 +131,9 @@ class Stepper:
             scale *= self.group.size
         total = torch.zeros((), device=self.device.torch)
         with self.device.fast_math():
+            if isinstance(self.objective, WholeBatchLoss):
+                cache = GradientCache(self.objective, self._ddp, self.device, self.group, self.retry, self._reporter)
+                return cache.add_gradients(rows, parts, seed, share * scale) * share
             for index, (part, real_rows) in enumerate(parts):
                 if index:
                     self._reporter.progress()

@@ -30,6 +30,8 @@ class Batch:
     loss_divisor: int | None = None  # What its loss is divided by, where that is not the number of its labels.
     can_be_padded: bool = True  # Whether lmkiln knows what may be added to each array without changing the loss.
     is_multi_label: bool = False  # Whether `labels` holds, for each row, a float of 0 or 1 for each class.
+    skips_padding: bool = False  # Whether a row costs only the tokens that its `attention_mask` marks.
+    whole: "Batch | None" = None  # The batch that this is one rank's share of, if the loss needs all its rows.
 
     @classmethod
     def of(cls, inputs: Sequence[Sequence[int]], labels: Sequence[Sequence[int]]) -> "Batch":
@@ -89,8 +91,20 @@ class Batch:
 
     def split(self, tokens: int) -> list["Batch"]:
         """Returns whole rows, in parts of at most this many tokens, or of the fewest rows that must stay together."""
+        if self.skips_padding:
+            return self._split_by_real_tokens(tokens)
         rows = max(1, tokens // self.row_size // self.rows_together) * self.rows_together
         return [self.rows(slice(start, start + rows)) for start in range(0, len(self.labels), rows)]
+
+    def _split_by_real_tokens(self, tokens: int) -> list["Batch"]:
+        before = np.concatenate([[0], self.extra["attention_mask"].sum(1).cumsum()])
+        parts = []
+        start = 0
+        while start < len(self.labels):
+            end = max(start + 1, int(np.searchsorted(before, before[start] + tokens, "right")) - 1)
+            parts.append(self.rows(slice(start, end)))
+            start = end
+        return parts
 
     def rows(self, part: slice) -> "Batch":
         """Returns a batch of some of the rows."""
@@ -103,6 +117,7 @@ class Batch:
             rows_together=self.rows_together,
             can_be_padded=self.can_be_padded,
             is_multi_label=self.is_multi_label,
+            skips_padding=self.skips_padding,
         )
 
     def share(self, rank: int, ranks: int) -> "Batch":
@@ -116,6 +131,12 @@ class Batch:
             return self.rows(mine)
         tokens = self.text_tokens * mine.stop // rows - self.text_tokens * mine.start // rows
         return replace(self.rows(mine), text_tokens=tokens)
+
+    def share_with_whole(self, rank: int, ranks: int) -> "Batch":
+        """Returns one rank's rows, for a loss over the whole batch. The first rank's carry what that is divided by."""
+        if ranks == 1:
+            return self
+        return replace(self.share(rank, ranks), loss_divisor=0 if rank else self.targets, whole=self)
 
 
 def share_of(count: int, rank: int, ranks: int) -> slice:

@@ -22,6 +22,13 @@ def cross_entropy(model: Model, batch: Any) -> Tensor:
     return F.cross_entropy(logits.flatten(0, -2).float(), batch.labels.flatten(), reduction="sum")
 
 
+def with_tensors(inputs: Inputs) -> Any:
+    """Returns the batch as a task's loss sees it, with tensors in place of its arrays."""
+    tensors: dict[str, Any] = {name: inputs[name] for name in ("input_ids", "labels", "starts")}
+    tensors["extra"] = inputs.extra
+    return replace(inputs.batch, **tensors)
+
+
 class OwnLoss(Objective):
     """Calls a task's `loss` with a batch of tensors, and checks what it returns."""
 
@@ -40,10 +47,8 @@ class OwnLoss(Objective):
         return self._loss_and_outputs(self.inputs(batch))
 
     def _loss_and_outputs(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        tensors: dict[str, Any] = {name: inputs[name] for name in ("input_ids", "labels", "starts")}
-        tensors["extra"] = inputs.extra
         with self._stock_pass():
-            returned = self._loss(self.model, replace(inputs.batch, **tensors))
+            returned = self._loss(self.model, with_tensors(inputs))
         loss = returned
         outputs = None
         if isinstance(returned, tuple) and len(returned) == 2:
