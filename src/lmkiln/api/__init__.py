@@ -3,7 +3,7 @@
 Options are keyword arguments, named like the flags: `batch_tokens=4096`, `model={"layers": 4}`.
 """
 
-from lmkiln.api import artifacts, evaluation, generation, inspection, prediction, training
+from lmkiln.api import artifacts, embedding, evaluation, generation, inspection, prediction, training
 from lmkiln.supervisor.failures import explained
 
 batches = explained(inspection.batches)
@@ -18,6 +18,7 @@ demo = explained(training.demo)
 prepare = explained(training.prepare)
 resume = explained(training.resume)
 train = explained(training.train)
+embed = explained(embedding.embed)
 evaluate = explained(evaluation.evaluate)
 generate = explained(generation.generate)
 predict = explained(prediction.predict)
@@ -28,6 +29,7 @@ __all__ = [
     "cache",
     "demo",
     "doctor",
+    "embed",
     "evaluate",
     "export",
     "generate",

@@ -36,9 +36,13 @@ def evaluate(model: Location, *sources: Sources, **options: Any) -> dict[str, An
         if names_files and (sources or not settings.source or not (settings.target or settings.references)):
             raise InputError("Give either DATA, or --source FILE with its --target FILE.")
         corpus = None if names_files else Corpus.find(locations(sources, required=True), settings.data, reporter)
-        from lmkiln.inference import evaluator_for
+        from lmkiln.inference import base_to_compare, embedder_for, evaluator_for
 
-        evaluator = evaluator_for(place, reporter)
+        evaluator = (embedder_for if settings.corpus else evaluator_for)(place, reporter)
+        if evaluator.compares_with_base:
+            settings = settings.model_copy(update={"base": base_to_compare(place, settings.base, reporter)})
+        elif settings.base:
+            raise InputError("--base is for an embedding model. Leave it out, and evaluate the other model by itself.")
         return evaluator.evaluate(corpus, settings) if corpus else evaluator.evaluate_files(settings)
 
 

@@ -11,6 +11,7 @@ from lmkiln.api.output_lines import write_or_yield
 from lmkiln.api.output_tables import PredictsTables, table_delimiter, write_table
 from lmkiln.config.commands import PredictOptions
 from lmkiln.config.loader import build
+from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
@@ -39,12 +40,7 @@ def stream_predicted(
         inputs: Iterable[str | Sequence[str]] | Corpus = texts or []
         corpus = None
         if settings.input:
-            if settings.input != "-" and not Path(settings.input).is_fifo():
-                corpus = Corpus.find([settings.input], settings.data, reporter)
-            if corpus and not _is_plain_lines(corpus, settings):
-                inputs = corpus
-            else:
-                inputs = open_lines(settings.input, stack, reporter)
+            inputs, corpus = open_input(settings.input, settings.data, stack, reporter)
         files_read = [settings.input, *files_of_corpus(corpus), *settings.code, *files_of_model(place)]
         output = open_output(settings.output, stack, files_read)
         from lmkiln.inference import commands_for
@@ -57,6 +53,18 @@ def stream_predicted(
             yield from write_or_yield(commands.predict(inputs, settings), output)
 
 
-def _is_plain_lines(corpus: Corpus, settings: PredictOptions) -> bool:
+def open_input(
+    name: str, reading: ReadOptions, stack: ExitStack, reporter: Reporter
+) -> tuple[Iterator[str] | Corpus, Corpus | None]:
+    """Returns what to read for --input, which is its lines or else a corpus, and the files that it was found to be."""
+    corpus = None
+    if name != "-" and not Path(name).is_fifo():
+        corpus = Corpus.find([name], reading, reporter)
+    if corpus and not _is_plain_lines(corpus, reading):
+        return corpus, corpus
+    return open_lines(name, stack, reporter), corpus
+
+
+def _is_plain_lines(corpus: Corpus, reading: ReadOptions) -> bool:
     """Tells whether the input is one text file, which is read as standard input would be."""
-    return len(corpus.files) == 1 and corpus.files[0].format == "text" and not settings.data.encoding
+    return len(corpus.files) == 1 and corpus.files[0].format == "text" and not reading.encoding

@@ -49,6 +49,9 @@ COMMANDS = {
     "predict": Command(
         "MODEL", "Give labels or scores, or fill masks.", f"{_OPTIONS}:PredictOptions", 1, 1, {"text": "One input."}
     ),
+    "embed": Command(
+        "MODEL", "Give each text a vector, for search.", f"{_OPTIONS}:EmbedOptions", 1, 1, {"text": "One input."}
+    ),
     "evaluate": Command(
         "MODEL DATA...", "Score a model on data, or on a suite.", f"{_OPTIONS}:EvaluateOptions", 1, math.inf
     ),

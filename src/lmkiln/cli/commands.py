@@ -3,9 +3,11 @@
 import json
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from lmkiln import api
 from lmkiln.api.display import printable
+from lmkiln.api.embedding import stream_embedded
 from lmkiln.api.generation import stream_generated
 from lmkiln.api.inspection import record_pieces
 from lmkiln.api.output_lines import result_line
@@ -53,19 +55,34 @@ def _generate(call: Invocation) -> None:
         print(printable(shown) if sys.stdout.isatty() else shown, flush=True)
 
 
-def _predict(call: Invocation) -> None:
+def _texts_and_options(call: Invocation) -> tuple[list[str] | None, dict[str, Any]]:
+    """Returns any --text, and the other options. With neither that nor a file, the input is standard input."""
     options = dict(call.options)
     text = options.pop("text", None)
     if text is None and "input" not in options:
         if sys.stdin.isatty():
             raise InputError('Give an input: --text "A fine film", or --input FILE, or lines on standard input.')
         options["input"] = "-"
-    results = stream_predicted(call.arguments[0], None if text is None else [text], options)
+    return None if text is None else [text], options
+
+
+def _predict(call: Invocation) -> None:
+    results = stream_predicted(call.arguments[0], *_texts_and_options(call))
     if call.json:
         print(json.dumps({"predictions": list(results)}))
         return
     for line in map(result_line, results):
         print(printable(line) if sys.stdout.isatty() else line)
+
+
+def _embed(call: Invocation) -> None:
+    parts = stream_embedded(call.arguments[0], *_texts_and_options(call))
+    vectors = (vector for part in parts for vector in part.tolist())
+    if call.json:
+        print(json.dumps({"vectors": list(vectors)}))
+        return
+    for vector in vectors:
+        print(json.dumps(vector))
 
 
 def _records(call: Invocation) -> None:
@@ -90,6 +107,7 @@ def _batches(call: Invocation) -> None:
 _STREAMED: dict[str, Callable[[Invocation], None]] = {
     "generate": _generate,
     "predict": _predict,
+    "embed": _embed,
     "records": _records,
     "batches": _batches,
 }

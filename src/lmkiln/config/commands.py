@@ -117,6 +117,10 @@ class EvaluateOptions(DecodingOptions):
     target: Location | None = option(None, "Their right answers.")
     references: Locations = option([], "Further right answers.")
     metric: TextMetrics | None = option(None, "Any of bleu, chrf, rouge and sari.")
+    corpus: Locations = option([], "For an embedding model, the passages that DATA's queries search.")
+    base: Location | None = option(
+        None, "The embedding model to score beside it, or none. By default, the one that its run began from."
+    )
     suite: Literal["glue"] | None = option(None, "Instead of scoring DATA, fine-tune on each task of a suite.")
     suite_data: Location | None = option(None, "The folder that holds the suite's tasks.")
     budget: Amount | None = option(None, "The budget for each task of a suite (default: 3epochs).")
@@ -128,6 +132,15 @@ class PredictOptions(Options):
     input: Location | None = option(None, "A table, or a file with one text a line; - is standard input.")
     output: Location | None = option(None, "A file to write, with one line for each input.")
     probabilities: bool = option(False, "Write JSON Lines, with each label's or likely token's probability.")
+    code: Code = option([], "The files or modules that define its own classes, if it has any.")
+    device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
+    data: ReadOptions = Field(default_factory=ReadOptions)
+
+
+class EmbedOptions(Options):
+    input: Location | None = option(None, "A table, or a file with one text a line; - is standard input.")
+    output: Location | None = option(None, "A .npy file to write, with one row for each input.")
+    prompt_name: str | None = option(None, "Which of the model's prompts to put first, such as query or document.")
     code: Code = option([], "The files or modules that define its own classes, if it has any.")
     device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
     data: ReadOptions = Field(default_factory=ReadOptions)

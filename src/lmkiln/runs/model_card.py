@@ -34,7 +34,7 @@ def model_card(task: PreparedTask, plan: Plan, state: TrainState, metrics: dict[
     usage = _own_usage(arch) if own_code.is_own(arch) else task.recipe.usage()
     pipeline = f"pipeline_tag: {task.spec.pipeline}\n" if task.spec.pipeline else ""
     card = f"""---
-library_name: transformers
+library_name: {task.spec.library}
 {pipeline}tags: [lmkiln]
 ---
 

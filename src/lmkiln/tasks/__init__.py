@@ -7,7 +7,7 @@ from typing import Any
 
 from lmkiln.config.loader import merged_options
 from lmkiln.config.options import TrainOptions
-from lmkiln.tasks import causal, chat, classify, denoise, masked, seq2seq, simplify
+from lmkiln.tasks import causal, chat, classify, denoise, embed, masked, seq2seq, simplify
 from lmkiln.tasks.base import BaseTask, ExampleTask, Task
 from lmkiln.tasks.example_batches import OwnExampleBatches
 from lmkiln.tasks.recipe import OwnExampleRecipe, Recipe
@@ -16,7 +16,7 @@ from lmkiln.tasks.text_batches import TEXT_OPTIONS, TextBatches
 from lmkiln.util import own_code
 from lmkiln.util.errors import InputError, did_you_mean
 
-__all__ = ["DEFAULT_TASK", "TASKS", "AllOptions", "ExampleTask", "Task", "find_task", "suite_named"]
+__all__ = ["DEFAULT_TASK", "SEARCH_TASK", "TASKS", "AllOptions", "ExampleTask", "Task", "find_task", "suite_named"]
 
 # A finished model is used through the first of these that trains its kind.
 TASKS: dict[str, TaskSpec] = {
@@ -27,8 +27,10 @@ TASKS: dict[str, TaskSpec] = {
     "seq2seq": seq2seq.SPEC,
     "denoise": denoise.SPEC,
     "simplify": simplify.SPEC,
+    "embed": embed.SPEC,
 }
 DEFAULT_TASK = "causal"  # The demo trains it, and the doctor tries devices with it.
+SEARCH_TASK = "embed"  # Its commands get vectors from a model of any kind.
 
 # A command may name any task's options. Those of another task than its own are refused later, with the reason.
 AllOptions: type[TrainOptions] = merged_options([spec.options for spec in TASKS.values()])

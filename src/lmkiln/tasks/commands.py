@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lmkiln.config.commands import EvaluateOptions, GenerateOptions, PredictOptions
+from lmkiln.config.commands import EmbedOptions, EvaluateOptions, GenerateOptions, PredictOptions
 from lmkiln.config.loader import build
 from lmkiln.data.batching.batch import Batch
 from lmkiln.data.reading.corpus import Corpus
@@ -28,6 +28,8 @@ Replier = Callable[[Prompt, Callable[[str], None]], str]  # It shows a reply as 
 
 
 class ModelCommands:
+    compares_with_base = False  # Whether `evaluate` also scores the model that a run began from.
+
     def __init__(self, spec: TaskSpec, place: str, reporter: Reporter) -> None:
         self.spec = spec
         self.place = place
@@ -48,6 +50,10 @@ class ModelCommands:
         if self.spec.kind.generates:
             raise InputError(f"{self.place} writes text, and has no labels or masks. Use `lmkiln generate`.")
         raise InputError(f"lmkiln can't predict with a {self.spec.kind.noun}. Its model card shows how to use it.")
+
+    def embed(self, inputs: Iterable[str] | Corpus, options: EmbedOptions) -> Iterator[np.ndarray]:
+        """Yields a vector for each input, in order, as arrays of some rows each. Only one task is ever asked."""
+        raise NotImplementedError
 
     def evaluate(self, corpus: Corpus, options: EvaluateOptions) -> dict[str, Any]:
         """Returns the model's metrics on all of the corpus, in bounded memory."""

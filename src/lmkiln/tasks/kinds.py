@@ -43,6 +43,10 @@ CLASSIFIER = ModelKind(
     tokenizer=TokenizerNeeds("classifier", pads=True),
     has_new_head=True,
 )
+# It is a backbone with no head, which any other kind of model can give.
+EMBEDDER = replace(
+    CLASSIFIER, name="embedder", noun="embedding model", auto_class="AutoModel", table="MODEL_MAPPING_NAMES"
+)
 ENCODER_DECODER = ModelKind(
     name="seq2seq",
     noun="encoder-decoder",
@@ -53,7 +57,7 @@ ENCODER_DECODER = ModelKind(
     generates=True,
     is_encoder_decoder=True,
 )
-KINDS = {kind.name: kind for kind in (DECODER, ENCODER, CLASSIFIER, ENCODER_DECODER)}
+KINDS = {kind.name: kind for kind in (DECODER, ENCODER, CLASSIFIER, EMBEDDER, ENCODER_DECODER)}
 
 
 def kind_named(role: str) -> ModelKind:
@@ -61,7 +65,7 @@ def kind_named(role: str) -> ModelKind:
     if role in KINDS:
         return KINDS[role]
     for kind in KINDS.values():
-        if role == kind.auto_class:
+        if role == kind.auto_class and kind != EMBEDDER:  # A bare backbone may be for anything.
             return kind
     from transformers.models.auto import modeling_auto
 

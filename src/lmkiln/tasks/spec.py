@@ -38,6 +38,7 @@ class TaskSpec:
     counts_repay_vocabulary: bool = False  # A new model starts from counts, which make a larger vocabulary pay.
     scores: tuple[str, ...] = ()  # The metrics that the report shows beside the loss.
     pipeline: str | None = None  # The Hub's name for what the finished model does.
+    library: str = "transformers"  # The one that the Hub should say loads it.
     next_command: str = 'generate {} --prompt "The"'
     # These two are given by name, because their modules import torch.
     commands: str = "lmkiln.tasks.commands:ModelCommands"

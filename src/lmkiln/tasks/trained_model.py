@@ -1,5 +1,6 @@
 """Loads a finished model and its tokenizer, ready to use on a device."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,8 @@ from lmkiln.models.builder import Model, are_finite, diverged_error, load_model,
 from lmkiln.models.configs import Config, context_of, read_config
 from lmkiln.models.generation.exported import Facts
 from lmkiln.models.kind import ModelKind
-from lmkiln.tasks.kinds import KINDS, config_of_kind, kind_named, kind_of
+from lmkiln.tasks.embed.modules import has_pooling
+from lmkiln.tasks.kinds import EMBEDDER, KINDS, config_of_kind, kind_named, kind_of
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 
@@ -30,6 +32,9 @@ def kind_at(place: str) -> ModelKind:
     if facts := Facts.at(place):
         return kind_named(facts.role)
     config = config_at(place)
+    is_backbone = not any("For" in name or "Head" in name for name in config.architectures or ())
+    if is_backbone and has_pooling(Path(local_folder(place, Reporter(), weights=False))):
+        return EMBEDDER
     if kind := kind_of(config):
         return kind
     raise InputError(
@@ -58,7 +63,7 @@ def load(place: str, kind: ModelKind, device: str, reporter: Reporter) -> Loaded
         folder = local_folder(place, reporter, weights=True)
         reporter.phase("loading the model")
         model, new = load_model(folder, config, kind)
-        if new:
+        if new and kind != EMBEDDER:  # That has no use for BERT's pooler, which is all that it can lack.
             raise InputError(f"The weights in {place} lack its classifier's head. Train it: lmkiln train classify")
         model.to(name).eval()
         if kind.name in KINDS and not _gives_numbers(model, kind):  # Other kinds may need inputs of other shapes.
@@ -71,5 +76,7 @@ def _gives_numbers(model: Model, kind: ModelKind) -> bool:
     """Weights can be finite, and still so large that every output overflows."""
     ids = torch.arange(min(8, context_of(model.config)), device=model.device)[None] % model.config.vocab_size
     sides = {"decoder_input_ids": ids} if kind.is_encoder_decoder else {}
+    output = model(input_ids=ids, **sides)
+    values = output.last_hidden_state if kind == EMBEDDER else output.logits
     # A model may rule a token out with minus infinity, so only the likeliest are looked at.
-    return are_finite([model(input_ids=ids, **sides).logits.amax(-1)])
+    return are_finite([values.amax(-1)])

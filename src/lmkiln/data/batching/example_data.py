@@ -7,7 +7,7 @@ import numpy as np
 
 from lmkiln.config.options import CleanOptions
 from lmkiln.config.plan import Plan
-from lmkiln.data.batching.length_groups import GroupedExamples, Sizes
+from lmkiln.data.batching.length_groups import Arrange, GroupedExamples, Sizes
 from lmkiln.data.preparing.example_writer import Encoding, stored_examples
 from lmkiln.data.preparing.ledger import Ledger
 from lmkiln.data.preparing.preparation import Basis, Preparation, Prepared, empty_validation, nothing_left
@@ -114,7 +114,9 @@ class PreparedExamples(Prepared):
             )
         return {"truncated": cut}
 
-    def grouped(self, plan: Plan, sizes: Sizes, by_length: bool = True) -> GroupedExamples:
+    def grouped(
+        self, plan: Plan, sizes: Sizes, by_length: bool = True, arrange: Arrange | None = None
+    ) -> GroupedExamples:
         """Returns the order of training. A run has one plan, so it is made once."""
         if self._grouped is None:
             self._grouped = GroupedExamples(
@@ -126,5 +128,6 @@ class PreparedExamples(Prepared):
                 seed=self._seed,
                 sorts=by_length,
                 weighs_tokens=plan.weighs_tokens and self._has_given_weights,
+                arrange=arrange,
             )
         return self._grouped

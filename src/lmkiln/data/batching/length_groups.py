@@ -18,6 +18,8 @@ _LARGEST_WINDOW = 2**17  # It bounds the memory of a window's entries.
 _MOST_MEASURED = 2**15  # Examples of a group, to find its mean length.
 
 Sizes = Callable[[np.ndarray], np.ndarray]  # From index entries to the tokens of their rows, [examples, sides].
+# From a window's shuffled entries to the order in which they are trained on, and the ends of its batches in that.
+Arrange = Callable[[np.ndarray], tuple[np.ndarray, list[int]]]
 
 
 def by_length(sizes: np.ndarray, batch_tokens: int) -> tuple[np.ndarray, np.ndarray]:
@@ -63,11 +65,12 @@ class GroupedExamples:
         seed: int | None,
         sorts: bool = True,
         weighs_tokens: bool = False,
+        arrange: Arrange | None = None,
     ) -> None:
         """Sets up the order. With no seed, examples are neither shuffled nor sorted.
 
         Those that will be packed need no sorting. The `weights` are the groups' shares of the examples, or with
-        `weighs_tokens` of the tokens.
+        `weighs_tokens` of the tokens. A task that cares which examples share a batch gives `arrange`.
         """
         self.per_epoch = sum(map(len, groups))
         if weights and weighs_tokens:
@@ -77,6 +80,7 @@ class GroupedExamples:
             # An epoch still has as many tokens as all the groups together.
             self.per_epoch = max(1, round(float(lengths @ list(map(len, groups))) / mean_length))
         self._sorts = sorts
+        self._arrange = arrange
         self._groups = groups
         self._sizes = sizes
         self._batch_tokens = batch_tokens
@@ -112,8 +116,13 @@ class GroupedExamples:
             if len(by_group) > 1:
                 sources = [self._mixture.locate(position)[0] for position in range(first, first + count)]
                 order = np.argsort(np.argsort(sources, kind="stable"))
+            if self._arrange:
+                return _Window(entries[order], *self._arrange(entries[order]))
             return _Window(entries, order, [*range(self._per_batch, count, self._per_batch), count])
         key = self._seed, -1, first
+        if self._arrange:
+            entries = entries[shuffled(np.arange(count), count, key)]
+            return _Window(entries, *self._arrange(entries))
         if not self._sorts:
             order = shuffled(np.arange(count), count, key)
             batch_numbers = (self._sizes(entries).sum(1)[order].cumsum() - 1) // self._batch_tokens

@@ -14,6 +14,7 @@ _BUILT_IN_SCORES = list(dict.fromkeys(name for spec in TASKS.values() for name i
 # The loss has its own place, the perplexity says the same again, and the examples are only counted.
 _NOT_SCORES = ("loss", "perplexity", "examples")
 _TITLES = {
+    "ndcg_at_10": "nDCG@10",
     "bleu": "BLEU",
     "chrf": "chrF",
     "sari": "SARI",
