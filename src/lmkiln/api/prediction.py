@@ -20,9 +20,9 @@ from lmkiln.util.events import Reporter
 def predict(model: Location, texts: str | Iterable[str | Sequence[str]] | None = None, **options: Any) -> list[Any]:
     """Returns a prediction for each text or pair, or for each row of an `input` file.
 
-    That is a classifier's label, list of labels or score, or with an encoder the text with its masks filled. With
-    `probabilities`, each is a dict. With `output`, they are written there instead: a classifier's, to a name that ends
-    in .csv or .tsv, as a table with the input's own columns.
+    That is a classifier's label, list of labels or score, a tagger's entities, or with an encoder the text with its
+    masks filled. With `probabilities`, each is a dict. With `output`, they are written there instead: a classifier's,
+    to a name that ends in .csv or .tsv, as a table with the input's own columns.
     """
     return list(stream_predicted(model, [texts] if isinstance(texts, str) else texts, options))
 
@@ -43,9 +43,9 @@ def stream_predicted(
             inputs, corpus = open_input(settings.input, settings.data, stack, reporter)
         files_read = [settings.input, *files_of_corpus(corpus), *settings.code, *files_of_model(place)]
         output = open_output(settings.output, stack, files_read)
-        from lmkiln.inference import commands_for
+        from lmkiln.inference import predictor_for
 
-        commands = commands_for(place, reporter)
+        commands = predictor_for(place, reporter)
         delimiter = table_delimiter(settings.output)
         if output and delimiter and isinstance(commands, PredictsTables):
             write_table(commands.predict_table(inputs, settings), output, delimiter)

@@ -25,6 +25,12 @@ def commands_for(place: str, reporter: Reporter) -> ModelCommands:
     raise InputError(f"{place} is a {kind.noun}, which lmkiln can only evaluate. Its model card shows how to use it.")
 
 
+def predictor_for(place: str, reporter: Reporter) -> ModelCommands:
+    """A model is served by the task that trained it if that has a `predict`, and otherwise as any of its kind."""
+    has_own = not Facts.at(place) and getattr(config_at(place), "lmkiln_predicts", False)
+    return evaluator_for(place, reporter) if has_own else commands_for(place, reporter)
+
+
 def evaluator_for(place: str, reporter: Reporter) -> ModelCommands:
     """A model that a user's own task trained on records is evaluated by that task, since only it can read them."""
     own_task = None if Facts.at(place) else getattr(config_at(place), "lmkiln_task", None)

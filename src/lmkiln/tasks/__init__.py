@@ -7,7 +7,7 @@ from typing import Any
 
 from lmkiln.config.loader import merged_options
 from lmkiln.config.options import TrainOptions
-from lmkiln.tasks import causal, chat, classify, denoise, embed, masked, seq2seq, simplify
+from lmkiln.tasks import causal, chat, classify, denoise, embed, masked, seq2seq, simplify, tag
 from lmkiln.tasks.base import BaseTask, ExampleTask, Task
 from lmkiln.tasks.example_batches import OwnExampleBatches
 from lmkiln.tasks.recipe import OwnExampleRecipe, Recipe
@@ -23,6 +23,7 @@ TASKS: dict[str, TaskSpec] = {
     "causal": causal.SPEC,
     "masked": masked.SPEC,
     "classify": classify.SPEC,
+    "tag": tag.SPEC,
     "chat": chat.SPEC,
     "seq2seq": seq2seq.SPEC,
     "denoise": denoise.SPEC,

@@ -124,6 +124,7 @@ class ExampleTask(BaseTask):
     """Trains on records, which become examples of named arrays. Only `examples` has to be written."""
 
     rows_together: ClassVar[int | None] = 1  # So many rows in turn stay in one micro-batch; with None, all do.
+    can_be_padded: ClassVar[bool] = False  # Whether rows and columns without labels may be added to a batch.
     length: int  # The most tokens that a row may have.
 
     @cached_property
@@ -176,6 +177,13 @@ class ExampleTask(BaseTask):
     def score(self, model: "Model", results: Iterable[Result]) -> Metrics:
         """Returns the figures, other than the loss, of a validation or of `lmkiln evaluate`."""
         return {}
+
+    def predict(self, model: "Model", records: Sequence[Mapping[str, Any]]) -> Iterable[Any]:
+        """Yields for each record in turn what `lmkiln predict` gives for it: text, a number or a dict.
+
+        A record is a dict of a row's fields, and a line of text is {"text": ...}. They come a few dozen at a time.
+        """
+        raise NotImplementedError
 
     def configure(self, config: "Config") -> None:
         """Sets fields of the model's config that the task decides, such as `num_labels`."""

@@ -1,6 +1,7 @@
 """What `generate`, `predict` and `evaluate` do with a finished model. A task overrides those that it can serve."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,12 @@ from lmkiln.models.forward.objective import eval_step
 from lmkiln.models.forward.whole_batch import evaluated_loss
 from lmkiln.scoring.findings import dumped
 from lmkiln.tasks import AllOptions
-from lmkiln.tasks.base import BaseTask
+from lmkiln.tasks.base import BaseTask, ExampleTask
 from lmkiln.tasks.kinds import DECODER, ENCODER_DECODER
+from lmkiln.tasks.prediction import record_predictions, records_of
 from lmkiln.tasks.spec import TaskSpec
 from lmkiln.tasks.trained_model import Loaded, load, wrong_kind
+from lmkiln.tasks.wrong_task import WrongTask
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 
@@ -47,9 +50,21 @@ class ModelCommands:
 
     def predict(self, inputs: Iterable[str | Sequence[str]] | Corpus, options: PredictOptions) -> Iterator[Any]:
         """Yields one prediction for each input, in order."""
+        if issubclass(self.spec.task, ExampleTask) and self.spec.task.predict is not ExampleTask.predict:
+            return self._predict_with_the_task(inputs, options)
         if self.spec.kind.generates:
             raise InputError(f"{self.place} writes text, and has no labels or masks. Use `lmkiln generate`.")
         raise InputError(f"lmkiln can't predict with a {self.spec.kind.noun}. Its model card shows how to use it.")
+
+    def _predict_with_the_task(self, inputs: Iterable[Any] | Corpus, options: PredictOptions) -> Iterator[Any]:
+        if options.probabilities:
+            self.reporter.notice("--probabilities changes nothing here: this model's task decides what is written.")
+        loaded = self.load(options.device)
+        context = _EvaluationContext(self.spec, loaded, options, self.reporter)
+        task: Any = self.spec.task(context)
+        longest = getattr(loaded.model.config, "lmkiln_length", None) or context.batches.longest_default_row
+        task.length = min(longest, context_of(loaded.model.config))
+        return record_predictions(records_of(inputs), partial(task.predict, loaded.model))
 
     def embed(self, inputs: Iterable[str] | Corpus, options: EmbedOptions) -> Iterator[np.ndarray]:
         """Yields a vector for each input, in order, as arrays of some rows each. Only one task is ever asked."""
@@ -74,7 +89,10 @@ def evaluate_task(spec: TaskSpec, loaded: Loaded, corpus: Corpus, options: Evalu
     batches = context.batches
     trained_length = getattr(loaded.model.config, "lmkiln_length", None)  # A user's examples may depend on it.
     length = row_length(loaded.model, options, trained_length or batches.longest_default_row)
-    batches.open_for_evaluation(corpus, loaded.model.config, length)
+    wrong_task = WrongTask(spec)
+    wrong_task.watch(corpus)
+    with wrong_task.explaining():
+        batches.open_for_evaluation(corpus, loaded.model.config, length)
     corpus.reporter.phase("evaluating")
     objective = spec.recipe(task, batches).objective(loaded.model)
 
@@ -107,7 +125,9 @@ def row_length(model: Model, options: EvaluateOptions, longest_default: int) -> 
 class _EvaluationContext:
     """Constructs a task around a finished model's tokenizer, with no training data."""
 
-    def __init__(self, spec: TaskSpec, loaded: Loaded, options: EvaluateOptions, reporter: Reporter) -> None:
+    def __init__(
+        self, spec: TaskSpec, loaded: Loaded, options: EvaluateOptions | PredictOptions, reporter: Reporter
+    ) -> None:
         self.options = build(AllOptions, {"data": options.data.model_dump(exclude_unset=True)})
         self.reporter = reporter
         self._spec = spec

@@ -216,9 +216,23 @@ class OwnExampleBatches(ExampleBatches):
             batch,
             text_tokens=int(examples.first.lengths.sum()),
             rows_together=together or len(batch.labels),
-            can_be_padded=False,
+            can_be_padded=self._can_be_padded(batch),
         )
         return self._with_divisor(batch)
+
+    def _can_be_padded(self, batch: Batch) -> bool:
+        """Tells whether the task lets its batches be padded to a few shapes, and raises if this one can't be."""
+        task = self.task
+        if not task.can_be_padded:
+            return False
+        shape = batch.input_ids.shape
+        fit = all(array.ndim == 1 or array.shape[:2] == shape for array in (batch.labels, *batch.extra.values()))
+        if not fit or len(shape) != 2 or batch.labels.ndim > 2 or task.rows_together != 1 or task.has_batch_loss:
+            raise InputError(
+                f"{type(task).__name__}.can_be_padded needs rows whose losses stand alone, and arrays that have an "
+                "entry for each row or for each token."
+            )
+        return True
 
     def _with_divisor(self, batch: Batch) -> Batch:
         return replace(batch, loss_divisor=int(self.task.loss_divisor(batch)) if len(batch.labels) else 0)

@@ -43,6 +43,13 @@ CLASSIFIER = ModelKind(
     tokenizer=TokenizerNeeds("classifier", pads=True),
     has_new_head=True,
 )
+TAGGER = replace(
+    CLASSIFIER,
+    name="tagger",
+    noun="tagger",
+    auto_class="AutoModelForTokenClassification",
+    table="MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES",
+)
 # It is a backbone with no head, which any other kind of model can give.
 EMBEDDER = replace(
     CLASSIFIER, name="embedder", noun="embedding model", auto_class="AutoModel", table="MODEL_MAPPING_NAMES"
@@ -57,7 +64,7 @@ ENCODER_DECODER = ModelKind(
     generates=True,
     is_encoder_decoder=True,
 )
-KINDS = {kind.name: kind for kind in (DECODER, ENCODER, CLASSIFIER, EMBEDDER, ENCODER_DECODER)}
+KINDS = {kind.name: kind for kind in (DECODER, ENCODER, CLASSIFIER, TAGGER, EMBEDDER, ENCODER_DECODER)}
 
 
 def kind_named(role: str) -> ModelKind:
@@ -90,6 +97,8 @@ def kind_of(config: "Config") -> ModelKind | None:
         return ENCODER_DECODER if config.model_type in ENCODER_DECODER.architectures() and not is_classifier else None
     if any(name.endswith("ForSequenceClassification") for name in classes):
         return CLASSIFIER
+    if any(name.endswith("ForTokenClassification") for name in classes):
+        return TAGGER
     if config.model_type in replace(ENCODER, not_in=()).architectures():
         return DECODER if getattr(config, "is_decoder", False) else ENCODER
     return DECODER if config.model_type in DECODER.architectures() else None

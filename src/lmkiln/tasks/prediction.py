@@ -1,10 +1,12 @@
 """Gives one prediction for each input, in order, however the inputs are batched."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lmkiln.data.preparing.records import PlainRecords, Records
+import torch
+
+from lmkiln.data.preparing.records import PlainRecords, Records, TableRecords
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.tokenizers.long_texts import portions
 from lmkiln.models.builder import quiet_transformers
@@ -13,6 +15,7 @@ from lmkiln.util.errors import InputError
 Texts = tuple[str, ...]  # An input that has no text is empty, and its prediction is None.
 _SORTED_AT_ONCE = 512
 _ROWS_IN_A_BATCH = 16
+_RECORDS_AT_ONCE = 64  # Few enough for a task to put them through its model together.
 
 
 def predictions(inputs: Iterable[Texts], predict: Callable[[list[Texts]], list[Any]]) -> Iterator[Any]:
@@ -33,6 +36,46 @@ def lines_of(corpus: Corpus) -> Records:
 
 def texts_of(records: Records) -> Iterator[Texts]:
     return (() if record.dropped else record.texts for record in records)
+
+
+def records_of(inputs: Iterable[Any] | Corpus) -> Iterator[dict[str, Any]]:
+    """Yields each input as a task's `predict` gets it. One that is empty has no fields."""
+    if isinstance(inputs, Corpus):
+        if inputs.files[0].format != "text":
+            yield from (record.fields or {} for record in TableRecords(inputs))
+            return
+        inputs = _whole_lines(inputs)
+    for each in inputs:
+        if isinstance(each, str):
+            yield {"text": each} if each.strip() else {}
+        else:
+            yield dict(each) if isinstance(each, Mapping) else {"texts": list(each)}
+
+
+def _whole_lines(corpus: Corpus) -> Iterator[str]:
+    """Yields each line uncut, which `lines_of` doesn't."""
+    parts = []
+    for _, piece in lines_of(corpus).corpora[0].pieces():
+        parts.append(piece.text)
+        if piece.last:
+            yield "".join(parts)
+            parts = []
+
+
+def record_predictions(
+    records: Iterable[dict[str, Any]], predict: Callable[[list[dict[str, Any]]], Iterable[Any]]
+) -> Iterator[Any]:
+    """Calls `predict` on the records a part at a time, without the empty ones, and yields a result for each."""
+    for chunk in portions(records, _RECORDS_AT_ONCE, lambda record: len(str(record))):
+        filled = list(filter(None, chunk))
+        with quiet_transformers(), torch.no_grad():
+            results = list(predict(filled)) if filled else []
+        if len(results) != len(filled):
+            raise InputError(
+                f"A task's predict must yield once for each record, but gave {len(results)} for {len(filled)}."
+            )
+        found = iter(results)
+        yield from (next(found) if record else None for record in chunk)
 
 
 def checked(inputs: Iterable[str | Sequence[str]], counts: Sequence[int]) -> Iterator[Texts]:

@@ -71,7 +71,7 @@ class Recipe:
         if options.base:
             place = locate(options.base, "model")
             config = configs.base_config(config_of_kind(place, self.kind), place, self.kind, options.model, shape)
-            for name in ("lmkiln_task", "lmkiln_length"):  # The base may come from another task.
+            for name in ("lmkiln_task", "lmkiln_length", "lmkiln_predicts"):  # The base may come from another task.
                 config.__dict__.pop(name, None)
             if not configs.own_class_of(config):
                 config.__dict__.pop("lmkiln_role", None)
@@ -229,6 +229,8 @@ class OwnExampleRecipe(Recipe):
         config = super().config(shape)
         config.lmkiln_task = own_code.short(self.options.task)
         config.lmkiln_length = self.task.length
+        if type(self.task).predict is not ExampleTask.predict:
+            config.lmkiln_predicts = True
         if self.kind.name not in KINDS:
             config.lmkiln_role = self.kind.name
         if self.kind.has_new_head:

@@ -57,8 +57,7 @@ class Evaluator:
             self.device.end_graph()
             if real_rows:
                 losses.append(loss.cpu())
-                values = output.cpu().numpy()
-                outputs.append(values[:real_rows] if part.has_row_labels else values)
+                outputs.append(_without_padding(output.cpu().numpy(), part, real_rows, rows.input_ids.shape[1]))
             self._reporter.progress()
         total = float(torch.stack(losses).sum()) if losses else 0.0
         return total, outputs
@@ -93,3 +92,11 @@ class Evaluator:
         yield
         root.reshard()  # Or the next pass would use these weights, and miss any update.
         self._is_unsharded = False
+
+
+def _without_padding(outputs: np.ndarray, part: Batch, rows: int, length: int) -> np.ndarray:
+    """Returns outputs that are by row, or by row and token, without what was added to give `part` a fixed shape."""
+    if len(outputs) != len(part.labels):
+        return outputs
+    is_by_token = not part.has_row_labels and outputs.shape[:2] == part.input_ids.shape == part.labels.shape
+    return outputs[:rows, :length] if is_by_token else outputs[:rows]

@@ -20,7 +20,7 @@ class FixedShapes:
     def parts(self, batch: Batch) -> list[tuple[Batch, int]]:
         """Splits and pads a batch. Returns each part with the number of its rows that are real."""
         sides = [batch.input_ids, *batch.extra.values()]
-        longest = max(side.shape[1] for side in sides)
+        longest = max(side.shape[1] for side in sides if side.ndim > 1)
         length = next((each for each in self.lengths if each >= longest), 2 ** math.ceil(math.log2(longest)))
         rows = self.tokens // length
         if "decoder_input_ids" in batch.extra:
@@ -38,7 +38,9 @@ def padded_to(batch: Batch, rows: int, length: int, target_length: int, pad_id: 
     label_length = target_length if "decoder_input_ids" in batch.extra else length
 
     def grown(array: np.ndarray, columns: int, filler: int) -> np.ndarray:
-        larger = np.full((rows, columns), filler, array.dtype)
+        if array.ndim == 1:  # It has an entry for each row.
+            return np.pad(array, (0, rows - real_rows))
+        larger = np.full((rows, columns, *array.shape[2:]), filler, array.dtype)
         larger[:real_rows, : array.shape[1]] = array
         return larger
 

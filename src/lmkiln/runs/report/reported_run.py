@@ -19,6 +19,7 @@ _TITLES = {
     "chrf": "chrF",
     "sari": "SARI",
     "rouge_l": "ROUGE-L",
+    "f1": "F1",
     "micro_f1": "Micro F1",
     "macro_f1": "Macro F1",
 }
