@@ -46,6 +46,16 @@ def test_unused_fields_are_named_even_from_the_cache(kiln, task, named):
         assert ("'summary'" in told) == (task == "causal")
 
 
+@pytest.mark.parametrize(
+    ("task", "expected"),
+    [("classify", {"text": "A b.", "label": "good"}), ("seq2seq", {"source": "A b.", "target": "C d."})],
+)
+def test_records_shows_what_a_task_reads_and_what_it_does_not(kiln, task, expected):
+    write_lines(kiln.folder / "rows.csv", ["text,summary,label,notes", "A b.,C d.,good,Ask Ann"])
+    ran = kiln.here("records", "rows.csv", "--task", task)
+    assert json.loads(ran.stdout) == expected and "'notes' holds text that is not used" in notices(ran)
+
+
 def test_the_columns_that_parquet_leaves_packed_are_named(kiln):
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     parquet.write_table(arrow.Table.from_pylist(rows()), kiln.folder / "rows.parquet")

@@ -33,7 +33,8 @@ class Flag:
 def flags_of(command: Command) -> list[Flag]:
     """Returns every flag that the command parses. For `train` and `prepare`, those are the flags of all tasks."""
     flags = [Flag(key, description) for key, description in command.extra_flags.items()]
-    flags += [_flag_for(key, field) for key, field in fields_of(command.options) if key not in _POSITIONAL_OPTIONS]
+    positional = _POSITIONAL_OPTIONS if command.takes_task else ()
+    flags += [_flag_for(key, field) for key, field in fields_of(command.options) if key not in positional]
     flags.append(Flag("json", "Print the result as JSON.", "switch"))
     flags.append(Flag("help", "Print this page.", "switch"))
     return flags

@@ -15,7 +15,7 @@ from lmkiln.tasks.chat.tool_calls import CallChecker
 from lmkiln.util.events import Reporter
 
 SPECIAL = re.compile(
-    r"<\|\w+\|?>|<\w+\|>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]|<\uff5cend\u2581of\u2581sentence\uff5c>"
+    r"<\|\w+\|?>|<\w+\|>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]|</assistant>|<\uff5cend\u2581of\u2581sentence\uff5c>"
 )
 PARAMETERS = {"type": "object", "properties": {"item": {"type": "string", "description": "A thing."}}}
 TOOLS = [{"type": "function", "function": {"name": "find", "description": "DEFINITION", "parameters": PARAMETERS}}]
@@ -44,7 +44,7 @@ def tokenizer_with(name, has_tools=True):
     return chat_tokenizer(tokenizer, Reporter(), has_tools)
 
 
-@pytest.mark.parametrize("name", [*NAMES, "phi3", "deepseek_r1_distill"])
+@pytest.mark.parametrize("name", [*NAMES, "phi3", "deepseek_r1_distill", "olmo3_instruct"])
 def test_all_reaches_the_model_and_only_what_it_writes_has_a_loss(name):
     tokenizer = tokenizer_with(name)
     events = []
@@ -73,6 +73,12 @@ def test_the_saved_template_gives_stock_transformers_the_same_ids(name):
     # Without tools, it is the template that it was.
     plain = ChatFormat(tokenizer_with(name, has_tools=False))
     assert ChatFormat(tokenizer).prompt_ids(MESSAGES[:3], 10_000) == plain.prompt_ids(MESSAGES[:3], 10_000)
+
+
+def test_space_after_a_message_does_not_hide_a_generation_prompt_of_plain_text():
+    tokenizer = tokenizer_with("laguna")
+    ids, ((start, _),) = ChatFormat(tokenizer).encode([Message("user", "Why? "), Message("assistant", "So.")])
+    assert ids[:start] == ChatFormat(tokenizer).prompt_ids([Message("user", "Why? ")], 10_000)
 
 
 def test_markers_in_tools_stay_text():

@@ -67,5 +67,6 @@ PROBE_TOOL: Tool = {
 PROBE_SYSTEM = Message("system", "probe_system")
 PROBE_QUESTION = Message("user", "probe_question")
 PROBE_REPLY = Message("assistant", "probe_reply")
+PROBE_THOUGHT = PROBE_REPLY._replace(reasoning="probe_thought")
 PROBE_CALL = Message("assistant", "", (ToolCall("probe_tool", {"probe_key": "probe_value"}, "call00000"),))
 PROBE_RESULT = Message("tool", "probe_result", call_id="call00000", tool_name="probe_tool")

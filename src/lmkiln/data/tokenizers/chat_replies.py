@@ -17,6 +17,7 @@ from lmkiln.data.tokenizers.chat_messages import (
     PROBE_REPLY,
     PROBE_RESULT,
     PROBE_SYSTEM,
+    PROBE_THOUGHT,
     PROBE_TOOL,
     Message,
     Tool,
@@ -56,11 +57,11 @@ class ReplyFinder:
         for number, message in enumerate(messages):
             if message.role != "assistant":
                 continue
-            role = messages[number - 1].role
+            previous = messages[number - 1]
             is_in_order = ends.get(number - 1, len(text) + 1) <= ends.get(number, -1)
-            if not (is_in_order and self._bridge(role).pieces):
+            if not (is_in_order and self._bridge(previous.role).pieces):
                 return self.content_places(messages, tools, text)
-            start = self._prompt_end(text, role, ends[number - 1], ends[number])
+            start = self._prompt_end(text, previous, ends[number - 1], ends[number])
             if message.calls:
                 ends[number] = self._call_end(text, ends[number], ends.get(number + 1, len(text)))
             places.append((start, ends[number]))
@@ -87,25 +88,17 @@ class ReplyFinder:
         end = len(message.content.rstrip())  # A template may trim what follows.
         return message._replace(content=message.content[:end] + mark + message.content[end:])
 
-    def _prompt_end(self, text: str, role: str, place: int, limit: int) -> int:
-        """Returns where the generation prompt ends, after a message of this role that ends at `place`.
+    def _prompt_end(self, text: str, message: Message, place: int, limit: int) -> int:
+        """Returns where the generation prompt ends, after this message, which ends at `place`.
 
         Some prompts open a thought that the finished reply doesn't have. Then as much counts as the text holds.
         """
-        pieces, anchors = self._bridge(role)
+        pieces, anchors = self._bridge(message.role)
         for anchor in anchors:
             if (found := text.find(pieces[anchor], place, limit)) >= 0:
-                place = found
-                pieces = pieces[anchor:]
-                break
-        else:
-            if not pieces[0].isspace():  # Any space here is the message's own.
-                place = limit - len(text[place:limit].lstrip())
-        for piece in pieces:
-            if not text.startswith(piece, place, limit):
-                break
-            place += len(piece)
-        return place
+                return _after(pieces[anchor:], text, found, limit)
+        own_space = message.content[len(message.content.rstrip()) :]  # Unless it was trimmed, the bridge follows it.
+        return max(_after(pieces, text, place, limit), _after([own_space, *pieces], text, place, limit))
 
     def _find_bridge(self, role: str) -> _Bridge:
         """Returns what the template writes after a message of this role, when a reply is to follow."""
@@ -139,6 +132,10 @@ class ReplyFinder:
             return list(map(int, renderer.special_token.findall(after.partition(word)[2])))
 
         stops = tokens_after(PROBE_REPLY.content, PROBE_REPLY)[:1]
+        # A template may end earlier replies with another token than the last. It is no stop if it ends thoughts too.
+        earlier = tokens_after(PROBE_REPLY.content, PROBE_REPLY, PROBE_QUESTION)[:1]
+        if earlier != stops and earlier != tokens_after(PROBE_THOUGHT.reasoning, PROBE_THOUGHT)[:1]:
+            stops += earlier
         after_call = tokens_after("probe_value", PROBE_CALL)
         return stops if set(stops) & set(after_call) else stops + after_call[-1:]
 
@@ -174,6 +171,15 @@ class ReplyFinder:
             places.append((start, start + len(written)))
             start += len(written) + len(gap)
         return places
+
+
+def _after(pieces: list[str], text: str, place: int, limit: int) -> int:
+    """Returns where the text, read from `place`, stops following these pieces."""
+    for piece in pieces:
+        if not text.startswith(piece, place, limit):
+            break
+        place += len(piece)
+    return place
 
 
 def shared_start(one: Sequence[object], other: Sequence[object]) -> int:

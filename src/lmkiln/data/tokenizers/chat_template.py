@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers import AddedToken, Encoding, Tokenizer
 
 from lmkiln.config.limits import MAX_CONTEXT
-from lmkiln.data.tokenizers.chat_messages import PROBE_QUESTION, PROBE_REPLY, THOUGHT_END, Message, Tool
+from lmkiln.data.tokenizers.chat_messages import PROBE_QUESTION, PROBE_THOUGHT, THOUGHT_END, Message, Tool
 from lmkiln.data.tokenizers.chat_renderer import Renderer
 from lmkiln.data.tokenizers.chat_replies import ReplyFinder, Span
 from lmkiln.data.tokenizers.long_texts import enough_of
@@ -151,7 +151,7 @@ class ChatFormat:
 
     @cached_property
     def _has_place_for_reasoning(self) -> bool:
-        return "probe_thought" in self.renderer.probe([PROBE_QUESTION, PROBE_REPLY._replace(reasoning="probe_thought")])
+        return PROBE_THOUGHT.reasoning in self.renderer.probe([PROBE_QUESTION, PROBE_THOUGHT])
 
     @cached_property
     def reply_end(self) -> int:

@@ -1,6 +1,7 @@
 """Predicts a class or a real-valued score, for a text or a pair of texts."""
 
 from lmkiln.tasks.classify.options import ClassifyOptions
+from lmkiln.tasks.classify.reader import shown_records
 from lmkiln.tasks.classify.recipe import ClassifyRecipe
 from lmkiln.tasks.classify.recognition import recognise
 from lmkiln.tasks.classify.task import Classify, ClassifyBatches
@@ -15,6 +16,7 @@ SPEC = TaskSpec(
     shared_options=("data.weights", "data.label"),
     scores=("accuracy", "micro_f1", "macro_f1", "pearson"),
     recognise=recognise,
+    records=shown_records,
     pipeline="text-classification",
     next_command="predict {} --input FILE",
     commands="lmkiln.tasks.classify.commands:ClassifierCommands",

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.columns import is_prose, matching
-from lmkiln.data.reading.rows import Unusable, place_of, read_rows, refusal, text_of
+from lmkiln.data.reading.rows import Unusable, place_of, read_columns, read_rows, refusal, text_of
 from lmkiln.data.reading.table import Table, open_table
 from lmkiln.data.reading.types import BLANKS, Record, Row, SourceFile
 from lmkiln.tasks.classify.label_columns import USUAL_LABELS, LabelChoice, asked_columns, found_columns, label_of
@@ -63,7 +63,10 @@ class LabelledFile:
 
     def records(self) -> Iterator[Record]:
         """Yields a record for each of the `rows`."""
-        for row in self.rows([*self.texts, *self.labels]):
+        columns = [*self.texts, *self.labels]
+        # In a table to predict for, other columns are expected.
+        rows = read_columns(self.file, self._options, self._reporter, columns) if self.labels else self.rows(columns)
+        for row in rows:
             try:
                 texts = tuple(text_of(row, column) for column in self.texts)
                 label = label_of(row, self.labels, self._allows_several) if self.labels else None

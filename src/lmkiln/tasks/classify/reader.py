@@ -8,6 +8,7 @@ from itertools import islice
 from lmkiln.config.limits import MAX_TEXT_CHARACTERS
 from lmkiln.data.preparing.records import CorpusRecords
 from lmkiln.data.reading import Record
+from lmkiln.data.reading.corpus import Corpus
 from lmkiln.tasks.classify.columns import LabelledFile
 from lmkiln.tasks.classify.label_columns import LabelChoice
 from lmkiln.util.errors import InputError
@@ -65,3 +66,10 @@ class LabelledRecords(CorpusRecords):
             for record in opened.records():
                 texts = tuple(text[:MAX_TEXT_CHARACTERS] for text in record.texts)
                 yield Record(texts, record.label, file.source, record.dropped)
+
+
+def shown_records(corpus: Corpus) -> Iterator[dict[str, str | None] | str]:
+    """Yields each record for `lmkiln records`, with its label as the cell has it, or why it is dropped."""
+    for record in LabelledRecords(corpus, LabelChoice()):
+        texts = dict(zip(("text", "text_pair"), record.texts, strict=False))
+        yield record.dropped or {**texts, "label": record.label}

@@ -18,6 +18,7 @@ SPEC = replace(
     shared_options=("data.documents",),
     check_options=check_pairs,
     recognise=recognise_text,
+    records=None,
     pipeline="text2text-generation",
     next_command="train seq2seq --source FILE --target FILE --base {}",
 )

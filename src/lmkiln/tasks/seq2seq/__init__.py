@@ -2,6 +2,7 @@
 
 from lmkiln.tasks.seq2seq.batches import Seq2SeqBatches
 from lmkiln.tasks.seq2seq.options import Seq2SeqOptions, check_pairs_are_given
+from lmkiln.tasks.seq2seq.reader import shown_pairs
 from lmkiln.tasks.seq2seq.recipe import Seq2SeqRecipe
 from lmkiln.tasks.seq2seq.recognition import recognise
 from lmkiln.tasks.seq2seq.task import Seq2Seq
@@ -16,6 +17,7 @@ SPEC = TaskSpec(
     check_options=check_pairs_are_given,
     scores=("bleu", "chrf", "sari", "rouge_l"),
     recognise=recognise,
+    records=shown_pairs,
     pipeline="translation",
     next_command="generate {} --input FILE",
     commands="lmkiln.tasks.seq2seq.commands:EncoderDecoderCommands",

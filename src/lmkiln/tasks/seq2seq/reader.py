@@ -149,6 +149,13 @@ def _table_records(corpus: Corpus, languages: Direction) -> Iterator[Record]:
         yield Record(tuple(text[:MAX_DOCUMENT_CHARACTERS] for text in record.texts), dropped=record.dropped)
 
 
+def shown_pairs(corpus: Corpus) -> Iterator[dict[str, str] | str]:
+    """Yields each pair of the tables for `lmkiln records`, or why it is dropped."""
+    for file in corpus.files:
+        for record in _table_records(replace(corpus, files=[file]), (None, None)):
+            yield record.dropped or {"source": record.texts[0], "target": record.texts[1]}
+
+
 def _every_piece(corpus: Corpus) -> Iterator[Record]:
     """Yields the corpus's documents as records. One of over a megabyte counts as several."""
     return (Record((piece.text,), dropped=piece.dropped) for _, piece in corpus.pieces())
