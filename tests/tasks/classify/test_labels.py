@@ -147,6 +147,12 @@ def test_columns_of_0_and_1_beside_a_column_of_classes_need_a_word_from_the_user
     assert of_file(file, "big,new")[0].classes == ("big", "new")
 
 
+def test_a_stray_value_in_a_labels_column_is_refused_with_its_line(tmp_path):
+    rows = [f"text {n},{n % 2},{'#REF!' if n == 3 else n // 2 % 2},1" for n in range(12)]
+    with pytest.raises(lmkiln.InputError, match="line 5: 'big' holds #ref!"):
+        of_file(write_lines(tmp_path / "a.csv", ["text,new,big,seen", *rows]), kind="multi")
+
+
 @pytest.mark.parametrize("others", [["0", "1", "2"], ["pos", "neg"], ["0.5", "2.5"], ["a", "b", "a,b"]])
 @pytest.mark.parametrize("none", ["NA", "N/A", "n/a", "#N/A", "nan", "NaN", "NULL", "None", "<NA>", "\\N", "-", "?"])
 def test_each_usual_way_of_writing_no_label_is_dropped(others, none):

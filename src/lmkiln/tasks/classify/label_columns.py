@@ -14,6 +14,7 @@ from lmkiln.util.events import Reporter
 
 _SURE_LABELS = ("label", "labels", "gold_label")  # One of these wins over any other usual name.
 USUAL_LABELS = (*_SURE_LABELS, "class", "is_duplicate", "quality", "score", "sentiment", "target")
+_NUMBERING = ("id", "idx", "index")
 _TICKS = dict.fromkeys(("1", "true", "yes", "y", "x"), True) | dict.fromkeys(("0", "false", "no", "n"), False)
 
 
@@ -50,7 +51,7 @@ def found_columns(table: Table, texts: Sequence[str], choice: LabelChoice, repor
     several = " If each column of 0 and 1 is a label, pass --data.label-kind multi." if len(ticked) > 1 else ""
     if len(usual) == 1 and not several:
         return (usual[0],)
-    if len(candidates) != 1 or matching(candidates[0], ("id", "idx", "index")):
+    if len(candidates) != 1 or matching(candidates[0], _NUMBERING):
         raise table.unclear("no one column plainly holds the label.", f"Name it with --data.label.{several}")
     reporter.notice(f"The label is read from the column {candidates[0]!r}. --data.label chooses another.{several}")
     return (candidates[0],)
@@ -64,11 +65,13 @@ def _has_classes(table: Table, name: str) -> bool:
 
 def _ticked_columns(table: Table, names: Sequence[str]) -> list[str]:
     """Returns the columns of 0 and 1, or of ticks and blanks."""
-    marks = {name: {_mark(row.fields.get(name)) for row in table.sample} for name in names}
-    marks = {name: {mark for mark in found if mark and not may_mean_no_label(mark)} for name, found in marks.items()}
-    ticked = [name for name in names if marks[name] <= _TICKS.keys() and not matching(name, ("id", "idx", "index"))]
+    marks = {name: [_mark(row.fields.get(name)) for row in table.sample] for name in names}
+    marks = {name: [mark for mark in found if mark and not may_mean_no_label(mark)] for name, found in marks.items()}
+    # A stray value must be refused with its line, and not take its column out.
+    ticked = [name for name in names if 10 * sum(mark not in _TICKS for mark in marks[name]) <= len(marks[name])]
+    ticked = [name for name in ticked if not matching(name, _NUMBERING)]
     # Where a blank stands for 0, the column of a rare label may be blank in all of the first rows.
-    has_zeros = any(not _TICKS[mark] for name in ticked for mark in marks[name])
+    has_zeros = any(_TICKS.get(mark) is False for name in ticked for mark in marks[name])
     filled = [name for name in ticked if marks[name]]
     return filled if has_zeros or len(filled) < 2 else [name for name in ticked if marks[name] or not name.isdecimal()]
 

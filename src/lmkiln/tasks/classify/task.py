@@ -175,7 +175,9 @@ class ClassifyBatches(ExampleBatches):
         if self.task.labels.are_of_base:
             self.reporter.notice("The base model joins the texts of a pair with no separator, and goes on doing so.")
             return tokenizer
-        self.reporter.notice("The tokenizer has no separator for a pair of texts, so its end token is put between them.")
+        self.reporter.notice(
+            "The tokenizer has no separator for a pair of texts, so its end token is put between them."
+        )
         return pair_tokenizer(tokenizer, self.reporter)
 
     def records_to_evaluate(self, corpus: Corpus, config: "Config") -> Records:
