@@ -29,9 +29,9 @@ class Review:
     now: Callable[[], float]
 
     def timer(self, allowance: Allowance) -> Callable[[], bool]:
-        """Starts the allowance, and returns a function that tells whether any of it is left."""
-        seconds = allowance.seconds(self.budget_seconds) if self.budget_seconds else math.inf
-        end = self.now() + seconds
+        """Starts the allowance, and returns a function that tells whether both it and the budget have time left."""
+        budget = self.budget_seconds
+        end = min(self.now() + allowance.seconds(budget), budget) if budget else math.inf
         return lambda: self.now() < end
 
     def prompt_tokens(self, allowance: Allowance) -> float:

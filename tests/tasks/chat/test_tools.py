@@ -1,5 +1,6 @@
 """Training on tool calls, and what a run reports of its replies."""
 
+import itertools
 import json
 import shutil
 
@@ -9,6 +10,7 @@ from transformers import AutoTokenizer
 
 import lmkiln
 from lmkiln.data.preparing import identity
+from lmkiln.tasks.review import Review
 
 TOOLS = [{"name": "feed"}, {"name": "walk"}]
 
@@ -43,6 +45,19 @@ def test_the_share_of_right_calls_is_reported(tmp_path, caller):
     found = lmkiln.evaluate(caller, write_lines(tmp_path / "other.jsonl", list(rows(("feed", "walk")))[:20]))
     assert (found["tool_calls_checked"], found["tool_calls_parsed"]) == (20, 1)
     assert found["tool_calls_right"] == 0.5
+
+
+def test_replies_stop_when_their_share_of_a_time_budget_is_spent(tmp_path, caller, monkeypatch):
+    ticks = itertools.count()
+    init = Review.__init__
+    # On this clock a token takes a second, and the replies get 2% of 150 s.
+    monkeypatch.setattr(Review, "__init__", lambda self, before, *_: init(self, before, 150, 1e6, lambda: next(ticks)))
+    run = train_here("chat", caller.parent / "calls.jsonl", base=caller, budget="1steps", out=tmp_path / "run")
+    summary = read_json(run / "summary.json")
+    (section,) = summary["sections"]
+    for _, before, after, wanted in section["rows"]:
+        assert all(x.endswith(" …") and wanted.startswith(x[:-2]) and len(x) < 20 for x in (before, after))
+    assert "valid_tool_calls_right" not in summary and "time to check 0 of" in (run / "notices.jsonl").read_text()
 
 
 def test_generate_takes_the_definitions(tmp_path, caller):

@@ -102,21 +102,20 @@ class CallChecker:
         """Checks the calls in batches of at most `room` tokens of prompts, until the time is up."""
         scores = CallScores()
         for batch in _batches(calls, min(room, _MOST_PROMPT_TOKENS)):
+            if not has_time():
+                break
             if len(batch[0].prompt) > 2 * room:  # Reading this prompt alone would take too long.
                 continue
             count = 2 * max(len(exchange.reply) for exchange in batch) + _SPARE_TOKENS
             prompts = [exchange.prompt for exchange in batch]
             replies = greedy_replies(model, self._tokenizer, self._stops, prompts, count, has_time)
-            is_over = not has_time()
-            if is_over and not all(reply.has_ended for reply in replies):
+            if not (has_time() or all(reply.has_ended for reply in replies)):
                 break  # To count only those that ended in time would favour the model.
             for exchange, reply in zip(batch, replies, strict=True):
                 names = self.names(reply.ids)
                 scores.checked += 1
                 scores.parsed += bool(names)
                 scores.right += sorted(names) == sorted(self.names(exchange.reply))
-            if is_over:
-                break
         return scores
 
 
