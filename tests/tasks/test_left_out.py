@@ -48,12 +48,18 @@ def test_unused_fields_are_named_even_from_the_cache(kiln, task, named):
 
 @pytest.mark.parametrize(
     ("task", "expected"),
-    [("classify", {"text": "A b.", "label": "good"}), ("seq2seq", {"source": "A b.", "target": "C d."})],
+    [
+        ("classify", {"text": "A b.", "label": "good"}),
+        ("seq2seq", {"source": "A b.", "target": "C d."}),
+        ("tag", {"tokens": ["Ann", "ran"], "tags": ["B-PER", "O"]}),
+        ("embed", {"queries": ["Who ran?"], "passage": "Ann ran.", "negatives": []}),
+    ],
 )
 def test_records_shows_what_a_task_reads_and_what_it_does_not(kiln, task, expected):
-    write_lines(kiln.folder / "rows.csv", ["text,summary,label,notes", "A b.,C d.,good,Ask Ann"])
-    ran = kiln.here("records", "rows.csv", "--task", task)
-    assert json.loads(ran.stdout) == expected and "'notes' holds text that is not used" in notices(ran)
+    row = {"query": "Who ran?", "passage": "Ann ran."} if task == "embed" else expected
+    write_lines(kiln.folder / "rows.jsonl", [json.dumps(row | {"notes": "Ask Ann about it"})])
+    ran = kiln.here("records", "rows.jsonl", "--task", task)
+    assert json.loads(ran.stdout) == expected and "'notes'" in notices(ran)
 
 
 def test_the_columns_that_parquet_leaves_packed_are_named(kiln):

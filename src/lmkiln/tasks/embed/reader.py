@@ -12,11 +12,12 @@ from lmkiln.config.options import ReadOptions
 from lmkiln.data.preparing.records import CorpusRecords
 from lmkiln.data.reading import Piece, Record, SourceFile, read_pieces
 from lmkiln.data.reading.columns import matching
+from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.reading.rows import Unusable, read_rows, refusal, text_of
 from lmkiln.data.reading.table import open_table
 from lmkiln.data.reading.types import Row
 from lmkiln.tasks.embed.columns import Columns, choose_columns, no_plain_columns, number_in, unread_columns
-from lmkiln.tasks.embed.plain_text import passages_in, queries_for
+from lmkiln.tasks.embed.plain_text import passage_words, passages_in, queries_for
 from lmkiln.tasks.embed.recognition import is_plainly_anothers
 from lmkiln.tasks.recognition import FileSample
 from lmkiln.util.errors import InputError
@@ -24,6 +25,7 @@ from lmkiln.util.files import name_for
 
 _MOST_NEGATIVES = 8  # Of a query. Some data sets list hundreds, which would leave a batch no room for other queries.
 _LARGEST_SCORE = 1e30  # A batch holds scores in fp32.
+_SHOWN_ROW_LENGTH = 256  # Plain text is cut into passages that suit the model, and `lmkiln records` knows of none.
 
 
 class TextPair(NamedTuple):
@@ -135,6 +137,17 @@ class PairRecords(CorpusRecords):
         else:
             for passage in passages:
                 yield TextPair((query,), passage, tuple(negatives[:_MOST_NEGATIVES]), score).record()
+
+
+def shown_records(corpus: Corpus) -> Iterator[dict[str, Any] | str]:
+    """Yields each pair for `lmkiln records`, or why it is dropped."""
+    for record in PairRecords(corpus, None, passage_words(_SHOWN_ROW_LENGTH)):
+        if record.dropped:
+            yield record.dropped
+            continue
+        queries, passage, negatives, score = TextPair.of(record)
+        shown = {"queries": list(queries), "passage": passage, "negatives": list(negatives)}
+        yield shown if math.isnan(score) else {**shown, "score": score}
 
 
 def scores_in_only_one(first: SourceFile, second: SourceFile) -> InputError:

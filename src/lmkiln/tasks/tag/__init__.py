@@ -3,6 +3,7 @@
 from lmkiln.tasks.spec import TaskSpec
 from lmkiln.tasks.tag.batches import TagBatches
 from lmkiln.tasks.tag.options import TagOptions
+from lmkiln.tasks.tag.reader import shown_records
 from lmkiln.tasks.tag.recipe import TagRecipe
 from lmkiln.tasks.tag.recognition import recognise
 from lmkiln.tasks.tag.task import Tag
@@ -16,6 +17,7 @@ SPEC = TaskSpec(
     shared_options=("data.weights", "data.label"),
     recognise=recognise,
     scores=("f1", "accuracy"),
+    records=shown_records,
     pipeline="token-classification",
     next_command='predict {} --text "Ada Lovelace lived in London."',
 )

@@ -15,6 +15,7 @@ from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.reading.rows import Unusable, place_of, read_rows, refusal, text_of
 from lmkiln.data.reading.table import Table, open_table
 from lmkiln.data.reading.types import BLANKS, Record, Row, SourceFile
+from lmkiln.data.reading.unused_fields import UnusedFields
 from lmkiln.tasks.recognition import first_lines
 from lmkiln.tasks.tag.columns import TAGS, TEXTS, WORDS, Form, as_list, find_layout
 from lmkiln.tasks.tag.conll import CONLLU_COLUMNS, Columns
@@ -42,6 +43,16 @@ class TaggedRecords(CorpusRecords):
     def __iter__(self) -> Iterator[Record]:
         files = (_FileReader(file, self).records() for file in self.corpus.files)
         return islice(chain.from_iterable(files), self.corpus.options.limit)
+
+
+def shown_records(corpus: Corpus) -> Iterator[dict[str, list[str]] | str]:
+    """Yields each record's words and tags for `lmkiln records`, or why it is dropped."""
+    for record in TaggedRecords(corpus):
+        if not record.fields:
+            yield str(record.dropped)
+            continue
+        text, offsets = record.fields["words"]
+        yield {"tokens": [text[start:end] for start, end in offsets], "tags": list(record.fields["tags"])}
 
 
 def has_a_header(lines: Sequence[str]) -> bool:
@@ -115,7 +126,11 @@ class _FileReader:
 
     def records(self) -> Iterator[Record]:
         groups = self._sentences() if self._layout.form == Form.WORD else ([row] for row in self._rows)
+        _, words, tags, sentence = self._layout
+        # Many files have the same text both whole and as words.
+        unused = UnusedFields([words, tags, sentence or "", *WORDS, *TEXTS], self._reporter)
         for rows in groups:
+            unused.see(rows[0].fields)
             damaged = next((row for row in rows if row.damage), None)
             try:
                 if damaged:
