@@ -76,14 +76,14 @@ def _present(wanted: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
 class RowReader:
     """Reads rows as conversations. Each row is searched for the optional fields, since only a few may have them."""
 
-    def __init__(self, columns: Columns, reporter: Reporter) -> None:
+    def __init__(self, columns: Columns, reporter: Reporter, advice: str = _ADVICE) -> None:
         self._columns = columns
         self._reporter = reporter
         self._main = [columns.messages] if columns.messages else [*columns.prompt, columns.reply]
         self._contexts = () if columns.are_given else _CONTEXTS
         self._reasonings = () if columns.are_given or columns.messages else _REASONINGS
         used = [*self._main, *_SYSTEMS, *_TOOLS, *_HISTORIES, *self._contexts, *self._reasonings]
-        self._unused = UnusedFields(used, reporter, _ADVICE)
+        self._unused = UnusedFields(used, reporter, advice)
         self._unused_in_messages = UnusedFields(MESSAGE_FIELDS, reporter, "It is a field of a message.")
 
     def read(self, row: Row) -> Conversation:

@@ -1,6 +1,6 @@
 """The conversations of a corpus, as records."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -13,8 +13,8 @@ from lmkiln.data.preparing.records import CorpusRecords
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.reading.rows import Unusable, read_rows, refusal
 from lmkiln.data.reading.table import open_table
-from lmkiln.data.reading.types import BLANKS, Record, SourceFile
-from lmkiln.data.tokenizers.chat_messages import Message
+from lmkiln.data.reading.types import BLANKS, Record, Row, SourceFile
+from lmkiln.data.tokenizers.chat_messages import Message, Tool
 from lmkiln.tasks.chat.columns import Columns, Conversation, RowReader, version_1_conversation
 from lmkiln.tasks.chat.messages import Unsupported, as_json
 from lmkiln.util.errors import InputError
@@ -106,22 +106,30 @@ def read_conversations(
     table, reading = open_table(file, options, reporter)
     columns = Columns.of(table, options.column)
     read = partial(version_1_conversation, table, columns) if is_version_1 else RowReader(columns, reporter).read
-    for row in read_rows(file, reading, reporter):
-        if file.format == "parquet" and not is_version_1:
+    yield from records_of_rows(
+        file, reading, reporter, lambda row: _record(read(row), file.source, reporter), keeps_nulls=is_version_1
+    )
+
+
+def records_of_rows(
+    file: SourceFile, options: ReadOptions, reporter: Reporter, read: Callable[[Row], Record], keeps_nulls: bool = False
+) -> Iterator[Record]:
+    """Yields what `read` makes of each row that has messages. It may raise Unusable."""
+    for row in read_rows(file, options, reporter):
+        if file.format == "parquet" and not keeps_nulls:
             row = row._replace(fields={name: _without_nulls(value) for name, value in row.fields.items()})
         try:
             if row.damage:
                 raise Unusable(row.damage)
-            conversation = read(row) if row.fields else Conversation([], [])
+            record = read(row) if row.fields else Record((), dropped="empty")
         except Unsupported as error:
             reporter.left_out(f"Conversations whose messages have {error} are unsupported, and are dropped.")
-            yield Record((), dropped="unsupported")
+            record = Record((), dropped="unsupported")
         except Unusable as error:
             if not options.skip_damaged:
                 raise refusal(file, row, str(error)) from None
-            yield Record((), dropped="damaged")
-        else:
-            yield _record(conversation, file.source, reporter)
+            record = Record((), dropped="damaged")
+        yield record
 
 
 def _without_nulls(value: Any) -> Any:
@@ -132,7 +140,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _record(conversation: Conversation, source: int, reporter: Reporter) -> Record:
-    """Returns the conversation up to its last reply that gets a loss. The texts are for surveying and cleaning."""
+    """Returns the conversation up to its last reply that gets a loss."""
     messages, tools = conversation
     filled = [n for n, each in enumerate(messages) if each.content.strip(BLANKS) or each.calls or each.reasoning]
     replies = [number for number in filled if messages[number].is_target]
@@ -141,12 +149,17 @@ def _record(conversation: Conversation, source: int, reporter: Reporter) -> Reco
     if filled[-1] > replies[-1]:
         reporter.left_out("Messages after a conversation's last reply teach nothing, and are left out.")
     messages = messages[: replies[-1] + 1]
+    roles = " ".join(message.role for message in messages)
+    return Record(texts_of(messages, tools), roles, source, fields={"messages": messages, "tools": tools})
+
+
+def texts_of(messages: list[Message], tools: list[Tool]) -> tuple[str, ...]:
+    """Returns the texts by which a conversation is surveyed, cleaned and held out."""
     texts = [message.content for message in messages]
     texts += [message.reasoning for message in messages if message.reasoning]
     texts += [as_json({"name": x.name, "arguments": x.arguments}) for message in messages for x in message.calls]
     texts += [as_json(tool["function"]) for tool in tools]
-    roles = " ".join(message.role for message in messages)
-    return Record(tuple(texts), roles, source, fields={"messages": messages, "tools": tools})
+    return tuple(texts)
 
 
 def holds_conversations(file: SourceFile, options: ReadOptions, reporter: Reporter) -> bool:

@@ -1,17 +1,15 @@
-"""How a model learns a new template, and what the report shows of a chat model."""
+"""How a chat model is planned, and how the report checks its tool calls."""
 
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
-from lmkiln.config.plan import Plan, Shape, Traits
-from lmkiln.data.tokenizers.chat_template import REPLY_END, ROLE_TOKENS, ChatFormat, template_of
-from lmkiln.data.tokenizers.factory import named_tokenizer
+from lmkiln.config.plan import Traits
 from lmkiln.scoring.findings import Cell, Section
-from lmkiln.tasks.chat.samples import Exchange, RepliesRecipe
+from lmkiln.tasks.chat.replies_recipe import RepliesRecipe
+from lmkiln.tasks.chat.samples import Exchange
 from lmkiln.tasks.chat.task import Chat, ChatBatches
 from lmkiln.tasks.chat.tool_calls import CallChecker, CallScores
-from lmkiln.tasks.recipe import with_pipeline
 from lmkiln.tasks.review import Allowance, Review
 
 if TYPE_CHECKING:
@@ -29,32 +27,10 @@ class ChatRecipe(RepliesRecipe):
     chats = True
     _call_scores = CallScores()
 
-    @property
-    def format(self) -> ChatFormat:
-        return self.task.format
-
     def traits(self) -> Traits:
         """The batch's scale is an estimate, whose result benchmarks/chat.py measures."""
         lengths = self.batches.data.row_lengths(-1)
         return Traits(contexts=(self.task.length,) * 4, batch_scale=0.5, row_lengths=lengths, packs_examples=True)
-
-    def model(self, shape: Shape) -> "Model":
-        model = super().model(shape)
-        model.generation_config.eos_token_id = list(dict.fromkeys([*self.format.stops, self.task.end_id]))
-        return model
-
-    def initialise_from_data(self, model: "Model", plan: Plan) -> None:
-        """A trained model already knows how to end a text and how to start a line, so new tokens start like those."""
-        from lmkiln.models.token_starts import start_like
-
-        task = self.task
-        base = self.options.named_tokenizer
-        if not (self.options.base and base):
-            return
-        if not template_of(named_tokenizer(base, task.reporter).folder):
-            start_like(model, task.token_id(REPLY_END), [task.end_id])
-            for role, token in ROLE_TOKENS.items():
-                start_like(model, task.token_id(token), task.encode(f"\n{role.title()}:"))
 
     def exchanges(self, count: int) -> Iterator[Exchange]:
         return (exchanges[0] for exchanges in self.batches.exchanges(count))
@@ -64,8 +40,6 @@ class ChatRecipe(RepliesRecipe):
 
     def sections(self, model: "Model", review: Review) -> list[Section]:
         (replies,) = super().sections(model, review)
-        prompt, *_, reply, _ = replies.rows[0]
-        self.task.final_sample = f"{' '.join(str(prompt).split())[-200:]}\n  > {reply}"
         return [replies, self._check_calls(model, review)] if self.batches.has_tools else [replies]
 
     def _check_calls(self, model: "Model", review: Review) -> Section:
@@ -92,10 +66,3 @@ class ChatRecipe(RepliesRecipe):
 
     def results(self) -> dict[str, Any]:
         return {f"valid_{name}": value for name, value in self._call_scores.metrics().items()}
-
-    def usage(self) -> str:
-        return with_pipeline(
-            "text-generation",
-            'messages = [{"role": "user", "content": "A dog runs in the park."}]\n'
-            'print(model(messages, max_new_tokens=60, do_sample=False)[0]["generated_text"][-1]["content"])',
-        )

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lmkiln.config.commands import GenerateOptions
 from lmkiln.config.plan import Plan
 from lmkiln.data.batching.batch import Batch, share_of
 from lmkiln.data.batching.blocks import random_batch
@@ -23,10 +22,11 @@ from lmkiln.data.reading.rows import Unusable
 from lmkiln.data.tokenizers.chat_template import ChatFormat
 from lmkiln.data.tokenizers.factory import chat_tokenizer
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
-from lmkiln.tasks.base import Example, ExampleTask, Key, Metrics, Result
+from lmkiln.tasks.base import Example, Key, Metrics, Result
 from lmkiln.tasks.batch_source import EvalStep, perplexity
 from lmkiln.tasks.chat.packing import filled, members_of, rows_for
 from lmkiln.tasks.chat.reader import Conversations, conversation_of
+from lmkiln.tasks.chat.replies_task import RepliesTask
 from lmkiln.tasks.chat.samples import Exchange
 from lmkiln.tasks.chat.tool_calls import CallChecker
 from lmkiln.tasks.example_batches import ExampleBatches
@@ -36,23 +36,17 @@ if TYPE_CHECKING:
     from lmkiln.models.builder import Model
 
 _SHORTEST_EVALUATION_ROW = 256
-_MOST_REFUSALS_QUOTED = 3
 _CONVERSATIONS_AT_ONCE = 256
 
 
-class Chat(ExampleTask):
+class Chat(RepliesTask):
     """Makes an example of each conversation: its ids, and where among them each reply starts and ends."""
 
     is_version_1 = False  # A run of that format goes on reading its data as it began.
-    final_sample = ""  # The report's replies leave one, so that the finished model needn't write another.
 
     @cached_property
     def format(self) -> ChatFormat:
         return ChatFormat(self.tokenizer, self.reporter, self.is_version_1)
-
-    @cached_property
-    def _refusals(self) -> set[str]:
-        return set()
 
     def examples(self, records: Sequence[Record]) -> Iterator[list[Example] | str]:
         """One id more than a row uses is kept, which marks a conversation as truncated."""
@@ -62,10 +56,7 @@ class Chat(ExampleTask):
             try:
                 ids, spans = self.format.encode(messages, self.length + 2, tools)
             except Unusable as error:
-                self._refusals.add(str(error))
-                if len(self._refusals) <= _MOST_REFUSALS_QUOTED:
-                    self.reporter.left_out(f"A conversation is dropped if {error}.")
-                yield "refused_by_template"
+                yield self.refused("conversation", error)
                 continue
             bounds = [min(bound, limit) for span in spans if span[0] <= self.length for bound in span]
             yield [{"input_ids": ids[: min(spans[-1][1], limit)], "replies": bounds}] if bounds else "too_long"
@@ -86,18 +77,6 @@ class Chat(ExampleTask):
             loss += result.loss
             targets += result.batch.targets
         return {"perplexity": perplexity(loss / max(1, targets))}
-
-    def sample(self, model: "Model") -> str:
-        from lmkiln.models.generation.decoder import StockDecoder, continue_ids
-
-        if self.final_sample:
-            return self.final_sample
-        valid = self.data.valid
-        ids, spans = next(valid.texts(valid.entries(np.array([len(valid) // 2]))))
-        prompt = ids[: spans[0]]
-        options = GenerateOptions(greedy=True, max_new_tokens=48)
-        (reply,) = continue_ids(StockDecoder(model, self.tokenizer), [prompt], options)
-        return f"{' '.join(self.decode(prompt).split())[-200:]}\n  > {self.decode(reply).strip()}"
 
 
 class ChatBatches(ExampleBatches):
