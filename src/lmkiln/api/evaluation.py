@@ -39,10 +39,12 @@ def evaluate(model: Location, *sources: Sources, **options: Any) -> dict[str, An
         from lmkiln.inference import base_to_compare, embedder_for, evaluator_for
 
         evaluator = (embedder_for if settings.corpus else evaluator_for)(place, reporter)
-        if evaluator.compares_with_base:
+        if evaluator.compares_with_base(corpus):
             settings = settings.model_copy(update={"base": base_to_compare(place, settings.base, reporter)})
         elif settings.base:
-            raise InputError("--base is for an embedding model. Leave it out, and evaluate the other model by itself.")
+            raise InputError(
+                "--base is for embeddings or preferences. Leave it out, and evaluate the other model by itself."
+            )
         return evaluator.evaluate(corpus, settings) if corpus else evaluator.evaluate_files(settings)
 
 

@@ -31,8 +31,6 @@ Replier = Callable[[Prompt, Callable[[str], None]], str]  # It shows a reply as 
 
 
 class ModelCommands:
-    compares_with_base = False  # Whether `evaluate` also scores the model that a run began from.
-
     def __init__(self, spec: TaskSpec, place: str, reporter: Reporter) -> None:
         self.spec = spec
         self.place = place
@@ -70,6 +68,10 @@ class ModelCommands:
         """Yields a vector for each input, in order, as arrays of some rows each. Only one task is ever asked."""
         raise NotImplementedError
 
+    def compares_with_base(self, corpus: Corpus | None) -> bool:
+        """Tells whether evaluating on this data also needs the model that a run began from."""
+        return False
+
     def evaluate(self, corpus: Corpus, options: EvaluateOptions) -> dict[str, Any]:
         """Returns the model's metrics on all of the corpus, in bounded memory."""
         return evaluate_task(self.spec, self.load(options.device), corpus, options)
@@ -84,24 +86,35 @@ class ModelCommands:
 
 def evaluate_task(spec: TaskSpec, loaded: Loaded, corpus: Corpus, options: EvaluateOptions) -> dict[str, Any]:
     """Runs a task's validation on a finished model, and on all of the corpus."""
-    context = _EvaluationContext(spec, loaded, options, corpus.reporter)
-    task = spec.task(context)
-    batches = context.batches
-    trained_length = getattr(loaded.model.config, "lmkiln_length", None)  # A user's examples may depend on it.
-    length = row_length(loaded.model, options, trained_length or batches.longest_default_row)
-    wrong_task = WrongTask(spec)
-    wrong_task.watch(corpus)
-    with wrong_task.explaining():
-        batches.open_for_evaluation(corpus, loaded.model.config, length)
-    corpus.reporter.phase("evaluating")
-    objective = spec.recipe(task, batches).objective(loaded.model)
+    return TaskEvaluation(spec, loaded, corpus, options).scores(loaded.model)
 
-    def evaluated(batch: Batch) -> tuple[float, np.ndarray]:
-        loss, outputs = eval_step(objective, corpus.reporter, batch)
-        return evaluated_loss(objective, batch, loss, outputs), outputs
 
-    metrics, counts = batches.evaluate(loaded.model, evaluated, length)
-    return metrics | counts | dumped(batches.findings().sections)
+class TaskEvaluation:
+    """Holds a corpus as a task's validation data, read with a finished model's tokenizer and settings."""
+
+    def __init__(self, spec: TaskSpec, loaded: Loaded, corpus: Corpus, options: EvaluateOptions) -> None:
+        context = _EvaluationContext(spec, loaded, options, corpus.reporter)
+        task = spec.task(context)
+        self.batches = context.batches
+        self._reporter = corpus.reporter
+        trained_length = getattr(loaded.model.config, "lmkiln_length", None)  # A user's examples may depend on it.
+        self._length = row_length(loaded.model, options, trained_length or self.batches.longest_default_row)
+        wrong_task = WrongTask(spec)
+        wrong_task.watch(corpus)
+        with wrong_task.explaining():
+            self.batches.open_for_evaluation(corpus, loaded.model.config, self._length)
+        self._recipe = spec.recipe(task, self.batches)
+
+    def scores(self, model: Model) -> dict[str, Any]:
+        self._reporter.phase("evaluating")
+        objective = self._recipe.objective(model)
+
+        def evaluated(batch: Batch) -> tuple[float, np.ndarray]:
+            loss, outputs = eval_step(objective, self._reporter, batch)
+            return evaluated_loss(objective, batch, loss, outputs), outputs
+
+        metrics, counts = self.batches.evaluate(model, evaluated, self._length)
+        return metrics | counts | dumped(self.batches.findings().sections)
 
 
 def plain_text(prompt: Prompt | None) -> str | None:

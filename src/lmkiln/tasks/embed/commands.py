@@ -22,7 +22,8 @@ from lmkiln.util.errors import InputError
 
 
 class EmbedCommands(ModelCommands):
-    compares_with_base = True
+    def compares_with_base(self, corpus: Corpus | None) -> bool:
+        return True
 
     def embed(self, inputs: Iterable[str] | Corpus, options: EmbedOptions) -> Iterator[np.ndarray]:
         embedder = Embedder(self.place, options.device, self.reporter)
