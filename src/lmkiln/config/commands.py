@@ -119,7 +119,7 @@ class EvaluateOptions(DecodingOptions):
     metric: TextMetrics | None = option(None, "Any of bleu, chrf, rouge and sari.")
     corpus: Locations = option([], "For an embedding model, the passages that DATA's queries search.")
     base: Location | None = option(
-        None, "The embedding model to score beside it, or none. By default, the one that its run began from."
+        None, "For embeddings or preferences, the model to compare with, or none. By default, its run's base."
     )
     suite: Literal["glue"] | None = option(None, "Instead of scoring DATA, fine-tune on each task of a suite.")
     suite_data: Location | None = option(None, "The folder that holds the suite's tasks.")

@@ -53,6 +53,13 @@ def whole(tensor: Any) -> Tensor:
     return full.cpu()
 
 
+def rows_like(sharded: Any, tensor: Tensor) -> Tensor:
+    """Returns the rows of a whole tensor that this rank holds of a sharded one."""
+    mesh = sharded.device_mesh
+    each = math.ceil(len(tensor) / mesh.size())
+    return tensor[mesh.get_local_rank() * each :][:each]
+
+
 def own_rows(rows: int, group: Group) -> slice:
     """Returns which of a sharded tensor's rows this rank holds."""
     each = math.ceil(rows / group.size)

@@ -1,7 +1,8 @@
 """Low-rank adapters, through peft. A saved model has them merged in, so it needs no peft."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -39,6 +40,20 @@ def with_adapters(output: Tensor, hidden: Tensor, linears: Sequence[Any]) -> Ten
     else:
         narrow = hidden @ down.to(hidden.dtype).T
     return torch.addmm(output, narrow, torch.block_diag(*ups).to(hidden.dtype).T)
+
+
+@contextmanager
+def without_adapters(model: Model) -> Iterator[None]:
+    """Scales the adapters to nothing inside the block. peft's own switch would be missed by lmkiln's passes."""
+    scalings = [module.scaling for module in model.modules() if hasattr(module, "lora_A")]
+    scales = [scaling["default"] for scaling in scalings]
+    for scaling in scalings:
+        scaling["default"] = 0.0
+    try:
+        yield
+    finally:
+        for scaling, scale in zip(scalings, scales, strict=True):
+            scaling["default"] = scale
 
 
 def add_adapters(model: Model, options: LoraOptions, also_trained: list[nn.Parameter]) -> None:

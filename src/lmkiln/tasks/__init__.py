@@ -7,7 +7,7 @@ from typing import Any
 
 from lmkiln.config.loader import merged_options
 from lmkiln.config.options import TrainOptions
-from lmkiln.tasks import causal, chat, classify, denoise, embed, masked, seq2seq, simplify, tag
+from lmkiln.tasks import causal, chat, classify, denoise, embed, masked, prefer, seq2seq, simplify, tag
 from lmkiln.tasks.base import BaseTask, ExampleTask, Task
 from lmkiln.tasks.example_batches import OwnExampleBatches
 from lmkiln.tasks.recipe import OwnExampleRecipe, Recipe
@@ -25,6 +25,7 @@ TASKS: dict[str, TaskSpec] = {
     "classify": classify.SPEC,
     "tag": tag.SPEC,
     "chat": chat.SPEC,
+    "prefer": prefer.SPEC,
     "seq2seq": seq2seq.SPEC,
     "denoise": denoise.SPEC,
     "simplify": simplify.SPEC,

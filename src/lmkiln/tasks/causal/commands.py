@@ -18,6 +18,8 @@ from lmkiln.tasks.causal.task import CausalBatches
 from lmkiln.tasks.chat.reader import holds_conversations
 from lmkiln.tasks.chat.replies import ChatReplier
 from lmkiln.tasks.commands import ModelCommands, Prompt, Replier, evaluate_task, plain_text, row_length, seed_of
+from lmkiln.tasks.prefer.evaluation import evaluate_pairs
+from lmkiln.tasks.prefer.recognition import holds_pairs
 from lmkiln.util.errors import InputError
 
 _FOR_ENCODER_DECODERS = ("source_language", "target_language", "prefix", "n_best", "score")
@@ -73,8 +75,13 @@ class DecoderCommands(ModelCommands):
             )
         return decoder, ChatReplier(decoder, options, self.reporter) if chats else None
 
+    def compares_with_base(self, corpus: Corpus | None) -> bool:
+        return corpus is not None and holds_pairs(corpus)
+
     def evaluate(self, corpus: Corpus, options: EvaluateOptions) -> dict[str, Any]:
-        """The data decides what is scored: a choice among endings, the replies in conversations, or all of a text."""
+        """The data decides what is scored: preferences, a choice among endings, replies, or all of a text."""
+        if holds_pairs(corpus):
+            return evaluate_pairs(self, corpus, options)
         loaded = self.load(options.device)
         if is_multiple_choice(corpus):
             length = row_length(loaded.model, options, CausalBatches.longest_default_row)
