@@ -115,6 +115,8 @@ def _check_shape(options: TrainOptions) -> str | None:
     shape = [name for name in ("arch", "size", "layers", "width", "heads") if getattr(model, name)]
     if options.base and shape:
         return f"--model.{shape[0]} can't change the shape of --base {options.base}. Leave out one of them."
+    if options.freeze and not options.base:
+        return "--freeze keeps layers of a trained model as they are. Name one with --base, or leave out --freeze."
     if model.size and model.layers and model.width:
         return "--model.size has nothing to choose once --model.layers and --model.width are given. Drop it."
     if model.width and model.width % (2 * (model.heads or 1)):

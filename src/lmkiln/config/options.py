@@ -147,6 +147,9 @@ class TrainOptions(Options):
     base: Location | None = option(
         None, "Start from this run folder, model folder or Hub model (NAME[@REVISION]).", "model"
     )
+    freeze: Annotated[int, Field(ge=0)] | None = option(
+        None, "Leave this many of the lowest layers of --base, and its embeddings, as they are."
+    )
     tokenizer: Location | None = option(None, "bpe, wordpiece, unigram, bytes, or a tokenizer's name or path.", "model")
     lowercase: bool = option(False, "Make a new tokenizer that lower-cases its input.")
     vocab_size: Count | None = option(None, "The size of a new tokenizer's vocabulary.")

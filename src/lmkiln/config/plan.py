@@ -69,6 +69,7 @@ class Shape(BaseModel):
     vocab_size: int
     parameters: int
     trained_parameters: int | None = None  # If only some are.
+    frozen_layers: int = 0  # The lowest ones, which are not trained. If there are any, nor are the embeddings.
     output_share: float = 1.0  # The share of positions that go through the vocabulary's output layer.
     dropout: float = 0.0
     has_stock_pass: bool = False  # Training calls the stock model, so the dropout has to be in its config.
@@ -123,6 +124,15 @@ class Validation(BaseModel):
     tuning_tokens: int = 0  # Of validation data, in each of its trials.
 
 
+class FineTuning(BaseModel):
+    """Says how a trained model with a head makes the most of its budget."""
+
+    head_examples: int = 0  # The head is solved on at most so many, before the first step.
+    head_seconds: float | None = None  # By when the pass over those must end.
+    kept_examples: int = 0  # The frozen layers' states are kept for so many, where that can be done.
+    has_dropout: bool = True
+
+
 class PassLimit(BaseModel):
     """Where a run ends if a time budget would take it further."""
 
@@ -158,6 +168,8 @@ class Traits:
     starts_from_counts: bool = False
     counted_rate_scale: float = 1.0  # For the embedding and output layer, after such a start.
     keeps_best: bool = False
+    freezes: bool = False  # Whether a trained model's lower layers are frozen when a time budget is short.
+    solved_outputs: int = 0  # Of a new head that can be solved for, on a trained model's frozen features.
     row_lengths: dict[int, int] | None = None  # Where a block is an example, how many there are of each length.
     packs_examples: bool = False
     longest_side: int | None = None  # Where such a length is a source's and a target's together.
@@ -172,6 +184,7 @@ class Plan(BaseModel):
     pass_limit: PassLimit | None = None
     model: Shape
     bigram_tokens: int = 0  # How much text is counted to start the embedding and output layer.
+    fine_tuning: FineTuning | None = None
     block_length: int  # Where a block is an example, the longest.
     tokens_per_block: float
     weighs_tokens: bool = False  # Without it, --data.weights shares out blocks, which may be examples of any length.
@@ -187,6 +200,11 @@ class Plan(BaseModel):
     def batch_tokens(self) -> int:
         """The tokens in the largest step."""
         return max(stage.tokens for stage in self.stages)
+
+    @property
+    def head_examples(self) -> int:
+        """The most examples that the head is solved on. It is 0 if the head is only trained by steps."""
+        return self.fine_tuning.head_examples if self.fine_tuning and not self.setup.is_sharded else 0
 
     def describe(self) -> str:
         """Returns the plan as a table of values and reasons, for the user."""
@@ -215,6 +233,7 @@ class Plan(BaseModel):
         setup = self.setup
         layers = f"{model.layers} + {model.decoder_layers}" if model.decoder_layers else model.layers
         smoothing = f", smoothing {self.label_smoothing:.2g}" if self.label_smoothing else ""
+        dropout = 0 if self.fine_tuning and not self.fine_tuning.has_dropout else model.dropout
         keep_best = ", keep best" if self.validation.keep_best else ""
         recomputed = ", recomputed" if setup.recompute_activations else ""
 
@@ -227,6 +246,8 @@ class Plan(BaseModel):
             "model": f"{model.arch} {layers} x {model.width}, {format_count(model.parameters)}",
             "labels": model.labels,
             "start": f"counts of {format_count(self.bigram_tokens)} tokens" if self.bigram_tokens else None,
+            "head": f"solved on up to {self.head_examples:,} examples" if self.head_examples else None,
+            "frozen": f"{model.frozen_layers} layers" if model.frozen_layers else None,
             "context": f"{model.context:,}",
             "rows": ramp([stage.length for stage in self.stages]),
             "batch": ramp([stage.tokens for stage in self.stages]) + " tokens",
@@ -234,7 +255,7 @@ class Plan(BaseModel):
             "optimizer": rates.name,
             "rates": "/".join(f"{lr:.2g}" for lr in (rates.matrix_lr, rates.embedding_lr, rates.output_lr)),
             "schedule": self.schedule.name,
-            "regularise": f"dropout {model.dropout:.2g}, decay {rates.weight_decay:.2g}{smoothing}",
+            "regularise": f"dropout {dropout:.2g}, decay {rates.weight_decay:.2g}{smoothing}",
             "validation": f"{format_count(self.validation.tokens)} tokens{keep_best}",
             "device": setup.device + setup.describe_threads(),
             "processes": f"{setup.processes}, {setup.parallel}" if setup.processes > 1 else None,

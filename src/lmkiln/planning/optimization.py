@@ -52,15 +52,18 @@ class OptimizationRules:
             return 0.0
         return round(min(0.1, max(0, 0.1 * (self.passes - 1))), 2)
 
-    def rates(self, shape: Shape, batch: int, steps: float, is_counted: bool) -> Rates:
-        """Returns the optimizer's settings. `is_counted` says that the model starts from counts."""
+    def rates(self, shape: Shape, batch: int, steps: float, is_counted: bool, scale: float = 1.0) -> Rates:
+        """Returns the optimizer's settings, with rates that weren't given times `scale`.
+
+        `is_counted` says that the model starts from counts.
+        """
         given = self.options.optimizer
         is_tuned = shape.initialisation == "tuned"
         name = self._optimizer_name(shape)
         self.reasons["rates"] = "matrix/embedding/output, " + ("given" if given.lr else "scaled to width and batch")
 
         matrix, embedding, output, vector = self._unscaled_rates(shape, name)
-        scale = (ANCHOR_WIDTH / shape.width) ** 0.5 * (batch / ANCHOR_BATCH) ** 0.15
+        scale *= (ANCHOR_WIDTH / shape.width) ** 0.5 * (batch / ANCHOR_BATCH) ** 0.15
         counted_scale = self.traits.counted_rate_scale if is_counted else 1
         matrix_lr = given.matrix_lr or given.lr or matrix * scale
         betas = given.betas or (0.8 if is_tuned else 0.9, 0.95)

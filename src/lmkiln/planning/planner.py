@@ -12,6 +12,7 @@ from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import PassLimit, Plan, Setup, Shape, Traits
 from lmkiln.config.units import Duration, format_count, parse_duration
 from lmkiln.planning.batches import BatchRules
+from lmkiln.planning.fine_tuning import FineTuningRules
 from lmkiln.planning.optimization import OptimizationRules
 from lmkiln.planning.repeats import most_passes
 from lmkiln.planning.scaling import ANCHOR_TOKENS, LARGEST_COUNTED_VOCABULARY, MANY_PASSES
@@ -50,6 +51,9 @@ class Planner:
     def plan(self, setup: Setup, flops: float | None) -> Plan:
         """Returns the plan. `flops` is all that a time budget buys, and other budgets don't use it."""
         shape = self._shape(flops)
+        tuning = FineTuningRules(self.options, self.traits, self.data_tokens, self.reasons)
+        frozen_layers = tuning.frozen_layers(shape, self._bought_tokens(shape, flops)) if self.base else 0
+        shape.frozen_layers = frozen_layers
         tokens = self._trained_tokens(shape, flops)
         bought = self._bought_tokens(shape, flops)
         is_limited = tokens < bought
@@ -63,12 +67,15 @@ class Planner:
             shape.context = self.options.model.context or max(longest, self._batches.default_length(tokens))
         shape.dropout = optimization.dropout()
         shape = self.resolve_shape(shape)
+        shape.frozen_layers = frozen_layers
+        fine_tuning = tuning.plan(shape, tokens) if self.base and self.traits.freezes else None
         if longest > shape.context:
             raise InputError(f"Rows of {longest} tokens are longer than the model's context of {shape.context}.")
 
         self.reasons["tokens"] = f"{_rounded(passes)} passes over {format_count(self.data_tokens)} tokens"
         counted = self._counted_tokens(shape, tokens, length)
-        rates = optimization.rates(shape, batch, tokens / batch, is_counted=counted > 0)
+        rate_scale = tuning.rate_scale(shape, tokens) if fine_tuning else 1.0
+        rates = optimization.rates(shape, batch, tokens / batch, is_counted=counted > 0, scale=rate_scale)
         stages = self._batches.stages(shape, batch, length, passes)
         schedule = optimization.schedule(shape, rates, is_counted=counted > 0)
         validation, self.reasons["validation"] = plan_validation(
@@ -87,6 +94,7 @@ class Planner:
             pass_limit=self._pass_limit(is_expected=is_limited),
             model=shape,
             bigram_tokens=counted,
+            fine_tuning=fine_tuning,
             block_length=length,
             tokens_per_block=self._batches.tokens_per_block(length),
             weighs_tokens=True,

@@ -9,6 +9,7 @@ from lmkiln.util.own_code import short
 
 _WIDTH_PER_LAYER = 64  # As in nanochat. benchmarks/sweep.py tries other depths.
 _MLP_RATIO = 2.5  # A gated MLP's three matrices then hold about as much as a plain one's two at 4 times the width.
+_SAVED_BYTES_PER_SECOND = 5e8  # An estimate for a local disk, with the checksum.
 
 
 def new_shape(options: TrainOptions, traits: Traits, vocab_size: int, width: int, layers: int | None) -> Shape:
@@ -56,7 +57,16 @@ def matrix_parameters(shape: Shape) -> int:
 
 def flops_per_token(shape: Shape, length: float) -> float:
     """Returns the cost of training on a token in rows of this length, as Kaplan et al. (2020) count it."""
-    return 6 * matrix_parameters(shape) + 6 * shape.layers * shape.width * length
+    attention = shape.layers * shape.width * length
+    # Frozen layers need no backward pass, which is two thirds of the cost.
+    frozen_share = shape.frozen_layers / (shape.layers + shape.decoder_layers)
+    in_layers = _layer_parameters(shape) // (2 if shape.decoder_layers else 1) + attention
+    return 6 * (matrix_parameters(shape) + attention) - 4 * frozen_share * in_layers
+
+
+def model_save_seconds(shape: Shape) -> float:
+    """Returns about how long it takes to write the finished model."""
+    return 4 * shape.parameters / _SAVED_BYTES_PER_SECOND
 
 
 def _layer_parameters(shape: Shape) -> int:

@@ -33,6 +33,8 @@ def plan_validation(
         times = min(16, max(fewest, int(0.05 * tokens / cost)))
     else:
         times = min(4, max(1, int(0.013 * tokens / cost)))
+    if shape.frozen_layers and options.freeze is None and not repeats_often:
+        times = 1  # The budget is short, and the last model is all but sure to be the best.
 
     patience = options.patience
     if patience is None:
@@ -67,5 +69,5 @@ def _sample_tokens(options: TrainOptions, traits: Traits, tokens: float, has_bas
         return round(min(1e5, max(least, tokens / 75 / traits.validation_cost)))
     least = max(4096, tokens)
     if is_timed:
-        least = max(1024, tokens / (10 if has_base else 4))
+        least = max(512, tokens / 20) if has_base else max(1024, tokens / 4)
     return round(min(4e6, max(tokens / 100, min(32768, least))))

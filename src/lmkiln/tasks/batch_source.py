@@ -82,6 +82,14 @@ class BatchSource(ABC):
     def batch(self, plan: Plan, position: int, blocks: int, length: int) -> Batch:
         return self.batch_for_rank(plan, position, blocks, length, 0, 1)
 
+    def first_batches(self, plan: Plan, blocks: int) -> Iterator[Batch]:
+        """Yields the batches of the run's first steps, until they hold so many blocks."""
+        position = 0
+        while position < blocks:
+            count = self.blocks_in_step(plan, position, plan.batch_tokens)
+            yield self.batch(plan, position, count, plan.block_length)
+            position += count
+
     @abstractmethod
     def batch_for_rank(self, plan: Plan, position: int, blocks: int, length: int, rank: int, ranks: int) -> Batch:
         """Returns one rank's rows of the batch, perhaps with less padding. There may be none."""

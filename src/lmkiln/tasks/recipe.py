@@ -9,7 +9,7 @@ from lmkiln.config.plan import Plan, Setup, Shape, Traits
 from lmkiln.hub.names import locate
 from lmkiln.scoring.findings import Section
 from lmkiln.tasks.base import BaseTask, ExampleTask, Metrics
-from lmkiln.tasks.batch_source import BatchSource
+from lmkiln.tasks.batch_source import BatchSource, EvalStep
 from lmkiln.tasks.example_batches import ExampleBatches
 from lmkiln.tasks.kinds import DECODER, ENCODER, KINDS, config_of_kind
 from lmkiln.tasks.review import Review
@@ -139,6 +139,16 @@ class Recipe:
             lora.add_adapters(model, options.lora, new)
         return model
 
+    def freeze(self, model: "Model", plan: Plan) -> None:
+        """Freezes the layers that the plan names, and turns off dropout where it has none."""
+        from lmkiln.models.freezing import freeze_layers, switch_off_dropout
+
+        count = plan.model.frozen_layers
+        has_new_tokens = bool(count) and self.task.tokenizer.size > self.config(None).vocab_size
+        freeze_layers(model, count, with_embeddings=not has_new_tokens)
+        if plan.fine_tuning and not plan.fine_tuning.has_dropout:
+            switch_off_dropout([model])
+
     def objective(self, model: "Model", plan: Plan | None = None) -> "Objective":
         """Returns the module that computes the loss. With no plan, it is for evaluating in fp32."""
         from lmkiln.models.forward.decoder import decoder_loss
@@ -159,6 +169,12 @@ class Recipe:
     def initialise_from_data(self, model: "Model", plan: Plan) -> None:
         """Sets the weights that can be learnt without steps. It is called once, before the first checkpoint."""
 
+    def solve_head(self, objective: Any, plan: Plan, eval_step: EvalStep, has_time: Callable[[], bool]) -> None:
+        """Fits a new head to `plan.head_examples`, or as many as there is time for. Every rank calls it, once."""
+
+    def before_first_step(self, model: "Model", plan: Plan) -> None:
+        """Changes a new run's weights once they have been validated, and kept as the best so far."""
+
     def untrained_metrics(self, plan: Plan) -> Metrics | None:
         """Returns what a new model would score in validation, if that is known without one."""
         return None
@@ -166,6 +182,10 @@ class Recipe:
     def selection_metric(self, metrics: Metrics) -> tuple[float, ...]:
         """Returns the figures by which the best step is chosen. Lower is better, and later ones break ties."""
         return (metrics["loss"],)
+
+    def selection_margin(self, metrics: Metrics) -> float:
+        """Returns by how much of the first of those an earlier step must lead, to be kept in place of the last."""
+        return 0.0
 
     def tune(self, model: "Model", plan: Plan, has_time: Callable[[int], bool]) -> bool:
         """Chooses settings for the finished model, asking first if there is time for n trials. Tells if it chose."""

@@ -28,7 +28,7 @@ class Budget:
             self._most_passes = plan.pass_limit.passes
         self._counts_epochs = _counts_epochs(task, plan)
         self._reserved_seconds = 0.0
-        self._step_seconds = 0.0
+        self.step_seconds = 0.0
 
     def has_changed(self) -> bool:
         """Tells whether the run has been resumed with another budget."""
@@ -59,7 +59,7 @@ class Budget:
 
     def time_step(self, seconds: float) -> None:
         """Takes a step's duration into the moving average that predicts the next one's."""
-        self._step_seconds = 0.7 * self._step_seconds + 0.3 * seconds if self._step_seconds else seconds
+        self.step_seconds = 0.7 * self.step_seconds + 0.3 * seconds if self.step_seconds else seconds
 
     def progress(self) -> float:
         """Returns how far the current leg has come, from 0 to 1."""
@@ -84,14 +84,14 @@ class Budget:
             return True
         if self.total.is_time:
             end = self.total.amount - self._reserved_seconds
-            return state.step > 0 and state.seconds + self._step_seconds >= end
+            return state.step > 0 and state.seconds + self.step_seconds >= end
         return state.used(self.total.unit) >= self.total.amount
 
     def closing_notices(self) -> list[str]:
         """Returns what to tell the user of a budget that proved too short, or too long for the data."""
         state = self._state
         notices = []
-        if self.total.is_time and state.step < _FEW_STEPS and self.is_spent():
+        if self.total.is_time and state.step < _FEW_STEPS and self.is_spent() and not self._plan.head_examples:
             notices.append(
                 f"The budget of {self._as_written} left time for fewer than {_FEW_STEPS} steps, so the model has "
                 "learnt little. Resume the run with a larger --budget."
@@ -161,7 +161,7 @@ class Budget:
             return blocks * self._plan.tokens_per_block
         if measure.unit == "steps":
             return 1
-        return max(self._step_seconds, 1e-3)
+        return max(self.step_seconds, 1e-3)
 
 
 def _counts_epochs(task: PreparedTask, plan: Plan) -> bool:

@@ -18,6 +18,8 @@ from lmkiln.util.errors import LmkilnError
 
 _MOST_TIMED_PASSES = 6
 _MOST_SECONDS_OF_TIMING = 0.6
+_MOST_SHARE_OF_TOKENS = 0.005  # Of all that a time budget buys, in one dry step.
+_FEWEST_TOKENS = 128
 
 
 def measure_speed(task: PreparedTask, plan: Plan, stepper: Stepper) -> float:
@@ -36,7 +38,7 @@ def measure_speed(task: PreparedTask, plan: Plan, stepper: Stepper) -> float:
         has_enough = len(times) >= 2 and sum(times) >= min(_MOST_SECONDS_OF_TIMING, budget_seconds / 100)
         if len(times) >= fewest and (is_too_slow_to_repeat or has_enough):
             break
-    flops = stepper.group.size * batch.size * flops_per_token(plan.model, length)
+    flops = stepper.group.size * batch.size * flops_per_token(plan.model, min(length, batch.row_size))
     return flops / min(times)
 
 
@@ -67,8 +69,16 @@ def take_dry_steps(task: PreparedTask, plan: Plan, stepper: Stepper, evaluator: 
 
 
 def _micro_batch(task: PreparedTask, plan: Plan, stepper: Stepper, length: int) -> Batch:
-    """Returns a stand-in for this rank's largest micro-batch with rows of this length."""
+    """Returns a stand-in for this rank's largest micro-batch with rows of this length.
+
+    A trained model on a CPU may take seconds for that, so under a short time budget it gets a smaller one. Little is
+    lost: the micro-batch is fitted to a CPU's memory by measuring, since running out there can't be caught.
+    """
     tokens = min(plan.batch_tokens / stepper.group.size, plan.setup.micro_batch_tokens)
+    if task.options.base and stepper.device.is_cpu and parse_duration(task.options.budget).is_time:
+        most = max(_FEWEST_TOKENS, round(_MOST_SHARE_OF_TOKENS * plan.expected_tokens))
+        if tokens > most:
+            return task.batches.dry_batch(max(1, most // length), min(length, most))
     return task.batches.dry_batch(math.ceil(tokens / length), length)
 
 

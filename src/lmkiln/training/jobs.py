@@ -25,7 +25,7 @@ from lmkiln.util.errors import InputError, LmkilnError, Stopped
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import cache_folder, write_json
 
-_KERNELS_AHEAD_FROM_SECONDS = 30  # A time budget this long is likely to use the fused kernels.
+_KERNELS_AHEAD_FROM_SECONDS = 15  # A time budget this long is likely to use the fused kernels.
 
 
 def run(job: dict[str, Any], reporter: Reporter, should_stop: Callable[[], bool]) -> Any:

@@ -65,6 +65,8 @@ class Trainer:
                 self.final_model.keep_initial_outputs()
         if not state.step:  # It may take long, so it comes before the schedule starts and is in the first checkpoint.
             self._before_step()
+        if not self.is_resumed:
+            self.task.recipe.before_first_step(self.stepper.model, self.plan)
         self.clock.read()
         self.budget.count_epochs()
         if self.budget.has_changed():
@@ -175,7 +177,8 @@ class Trainer:
         """Saves, then validates, then puts the best model in place. Returns the summary's results."""
         state = self.state
         self._checkpoint()
-        is_saved = self.final_model.save_unless_one_exists()  # In case validation fails.
+        # In case validation fails. A head is calibrated afterwards, and its model is too large to write twice.
+        is_saved = not self.plan.fine_tuning and self.final_model.save_unless_one_exists()
         self.reporter.phase("final validation")
         started = self.clock.read()
         metrics = self.validator.measure(self.plan.block_length)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 from lmkiln.config.plan import Plan
 from lmkiln.config.units import format_bytes, parse_duration
@@ -13,6 +14,7 @@ from lmkiln.planning import memory
 from lmkiln.planning.new_run import NewRunPlanner
 from lmkiln.planning.resumed_setup import has_moved, restore_setup
 from lmkiln.planning.setup import SetupDraft, agree_across_ranks, start_setup
+from lmkiln.planning.shapes import model_save_seconds
 from lmkiln.runs.folder import RunFolder
 from lmkiln.runs.state import Leg, TrainState
 from lmkiln.tasks.prepared_task import PreparedTask
@@ -58,6 +60,7 @@ class Startup:
 
         self.reporter.phase("rehearsing", opaque=True, trying=draft.riskiest_choice())
         validation_seconds = take_dry_steps(self.task, plan, stepper, evaluator, self.stopwatch)
+        self._keep_frozen_states(plan, stepper)
         self._record_plan(plan)
         if not recorded:
             self.reporter.say(plan.describe())
@@ -101,7 +104,7 @@ class Startup:
         guess = planner.guessed_plan()
         stepper = self._fitted_stepper(guess, draft.device, is_guess=True)
         plan = planner.measured_plan(measure_speed(self.task, guess, stepper))
-        model = stepper.model if plan.model == guess.model and not plan.setup.is_sharded else None
+        model = stepper.model if _is_same_model(plan, guess) and not plan.setup.is_sharded else None
         del stepper  # Its memory is needed for the next.
         return plan, self._fitted_stepper(plan, draft.device, model)
 
@@ -125,6 +128,7 @@ class Startup:
         memory.refuse_if_too_large(plan, device)
         try:
             model = model or task.recipe.model(plan.model)
+            task.recipe.freeze(model, plan)
             if plan.setup.is_sharded:  # It reaches the device a layer at a time, as it is split.
                 task.recipe.initialise_from_data(model, plan)
             else:
@@ -140,6 +144,16 @@ class Startup:
                 f"less than that free, of {format_bytes(device.memory())}.\n"
                 "Close other programs, or choose a smaller --model.size."
             ) from error
+
+    def _keep_frozen_states(self, plan: Plan, stepper: Stepper) -> None:
+        """Names the rows that will come again. With several ranks, a row comes to another rank the next time."""
+        if not (plan.fine_tuning and plan.model.frozen_layers) or self.group.size > 1:
+            return
+        batches = self.task.batches
+        length = batches.validation_length(plan, plan.block_length)
+        validation = (batch for _, batch in batches.evaluation_batches(length, plan.validation.tokens))
+        whole = chain(batches.first_batches(plan, plan.fine_tuning.kept_examples), validation)
+        stepper.objective.keep_states_of(part for batch in whole for part in batch.split(plan.setup.micro_batch_tokens))
 
     def _record_plan(self, plan: Plan) -> None:
         if self.group.is_leader:
@@ -167,12 +181,21 @@ class Startup:
         if saved:
             save_seconds = 2 * (self.group.broadcast(self.stopwatch.now()) - started)
             self.stopwatch.set(self.stopwatch.now() + saved.seconds)
-        state = saved or self._initial_state(plan, stepper)
+        state = saved or self._initial_state(plan, stepper, evaluator)
         state.loss_scale = stepper.load_loss_scale(state.loss_scale)
 
         clock = RunClock(state, self.stopwatch, self.group, self.should_stop)
         budget = Budget(state, plan, task)
-        timetable = Timetable(task.options, plan.validation, state, budget, clock, validation_seconds, save_seconds)
+        timetable = Timetable(
+            task.options,
+            plan.validation,
+            state,
+            budget,
+            clock,
+            validation_seconds,
+            save_seconds,
+            model_save_seconds(plan.model),
+        )
         writer = RunWriter(self.run, state, budget, stepper.device, reporter, self.group.is_leader)
         return Trainer(
             task=task,
@@ -194,10 +217,30 @@ class Startup:
             reporter=reporter,
         )
 
-    def _initial_state(self, plan: Plan, stepper: Stepper) -> TrainState:
+    def _initial_state(self, plan: Plan, stepper: Stepper, evaluator: Evaluator) -> TrainState:
         """Initialises a new run's model from its data, and returns the state before the first step."""
         if not plan.setup.is_sharded:  # A sharded model was initialised while it was whole.
             self.task.recipe.initialise_from_data(stepper.model, plan)
+            if plan.head_examples and not self.task.options.dry_run:
+                self._solve_head(plan, stepper, evaluator)
             self.group.broadcast_tensors(list(stepper.optimizer.parameters.values()))
             stepper.device.end_graph()
         return TrainState(leg=Leg(budget=self.task.options.budget), frozen=stepper.frozen)
+
+    def _solve_head(self, plan: Plan, stepper: Stepper, evaluator: Evaluator) -> None:
+        assert plan.fine_tuning
+        deadline = plan.fine_tuning.head_seconds
+
+        def has_time() -> bool:
+            return deadline is None or self.group.broadcast(self.stopwatch.now()) < deadline
+
+        self.reporter.phase("solving for the head", opaque=True)
+        self.task.recipe.solve_head(stepper.objective, plan, evaluator.eval_step, has_time)
+        self.reporter.phase("starting", opaque=True)
+
+
+def _is_same_model(plan: Plan, guess: Plan) -> bool:
+    """Tells whether the model that was built for the guess serves the plan. Its layers can be frozen anew."""
+    if plan.fine_tuning and guess.fine_tuning and plan.fine_tuning.has_dropout > guess.fine_tuning.has_dropout:
+        return False
+    return plan.model == guess.model.model_copy(update={"frozen_layers": plan.model.frozen_layers})

@@ -32,6 +32,7 @@ class Timetable:
         clock: RunClock,
         validation_seconds: float,
         save_seconds: float,
+        model_save_seconds: float,
     ) -> None:
         self._options = options
         self._validation = validation
@@ -41,6 +42,7 @@ class Timetable:
         self._validation_seconds = validation_seconds
         self._has_validated = False
         self.save_seconds = save_seconds
+        self._model_save_seconds = model_save_seconds
         self._saved_at = state.seconds
         self._sample_seconds = 0.0
 
@@ -100,6 +102,10 @@ class Timetable:
         state = self._state
         if state.guard.bad_in_a_row or self._sample_seconds > _SAMPLE_SHARE * state.seconds:
             return False
+        total = self._budget.total
+        # A sample takes about as long as a few steps, which for a large model is much of a short budget.
+        if total.is_time and self._budget.step_seconds > _SAMPLE_SHARE * total.amount:
+            return False
         if has_validated:
             return True
         return state.seconds > 3 and any(state.progress < mark <= self._budget.progress() for mark in _SAMPLE_MARKS)
@@ -115,7 +121,8 @@ class Timetable:
 
     def _ending_seconds(self, validations: int) -> float:
         """Returns how long this many validations and the last saves may take."""
-        return validations * _VALIDATION_MARGIN * self._validation_seconds + 2 * self.save_seconds + 0.2
+        model_save = max(self.save_seconds, self._model_save_seconds)  # A checkpoint has no frozen weights.
+        return validations * _VALIDATION_MARGIN * self._validation_seconds + self.save_seconds + model_save + 0.2
 
 
 def _crossed(interval: Duration, before: TrainState, after: TrainState) -> bool:

@@ -92,6 +92,8 @@ class Validator:
         if not self.best:
             return metrics, state.step
         state = state.model_copy()
+        if self._is_level_with_best(metrics, state):
+            return metrics, state.step
         self.track(metrics, state)
         if may_average and state.averaged > 1:
             self._load(self.average)
@@ -103,6 +105,14 @@ class Validator:
         self._load(self.best)
         self.findings = state.best_findings
         return state.best_metrics, state.best_step
+
+    def _is_level_with_best(self, metrics: Metrics, state: TrainState) -> bool:
+        """Tells whether the last weights trail the best by no more than chance would have them, on so few examples."""
+        recipe = self._task.recipe
+        margin = recipe.selection_margin(metrics) if self._plan.fine_tuning else 0.0
+        if not (margin and state.best_metrics and math.isfinite(metrics["loss"])):
+            return False
+        return recipe.selection_metric(metrics)[0] < recipe.selection_metric(state.best_metrics)[0] + margin
 
     def _load(self, weights: dict[str, Tensor]) -> None:
         for name, weight in self._weights.items():

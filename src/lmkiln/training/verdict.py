@@ -34,7 +34,9 @@ class Judge:
         self._plan = plan
         self._state = state
         self._last = last
-        self._start = state.initial_metrics or task.recipe.untrained_metrics(plan)
+        # A solved head is the run's own work, so such a run began with an untrained one.
+        validated_start = None if plan.head_examples else state.initial_metrics
+        self._start = validated_start or task.recipe.untrained_metrics(plan)
         self._chance_loss = math.log(plan.model.vocab_size)
         if self._start:
             self._start_loss = self._start["loss"]
@@ -68,13 +70,15 @@ class Judge:
 
     def verdict(self, kept: Metrics, kept_step: int | None) -> Verdict:
         """Judges the weights that become the run's model, by their metrics. An average of weights has no step."""
-        is_worse = kept_step == 0 or self._is_worse(kept)
+        is_worse = (kept_step == 0 and not self._plan.head_examples) or self._is_worse(kept)
         if not (self._diverged or is_worse):
             return Verdict()
         start = f"{self._start_loss:.4g}" if self._start else f"about {self._start_loss:.4g}"
         change = f"the validation loss went from {start} to {self._last['loss']:.4g}"
         if kept_step == self._state.step:
             model = "The saved model is worse than the one that the run began with."
+        elif kept_step == 0 and self._plan.head_examples:
+            model = "The saved model is the base with its solved head, from before the first step."
         elif kept_step == 0:
             model = "No step improved on the model that the run began with, so that is the one saved."
         else:

@@ -106,7 +106,7 @@ class Batch:
             start = end
         return parts
 
-    def rows(self, part: slice) -> "Batch":
+    def rows(self, part: slice | np.ndarray) -> "Batch":
         """Returns a batch of some of the rows."""
         extra = {name: array[part] for name, array in self.extra.items()}
         return Batch(

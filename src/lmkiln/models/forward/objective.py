@@ -1,6 +1,6 @@
 """A task's loss as one module around the stock model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -53,6 +53,9 @@ class Objective(nn.Module):
     def eval_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Returns the loss, and whatever else the task's metrics need: a value or a row for each target."""
         return self(batch), torch.empty(0)
+
+    def keep_states_of(self, batches: Iterable[Batch]) -> None:
+        """Is told of batches whose rows will come again. A pass with frozen layers may keep their states."""
 
     def arrays(self, batch: Batch, rounded: bool = False) -> Arrays:
         """Returns the arrays that `loss` needs for this batch."""

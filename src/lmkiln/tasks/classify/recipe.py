@@ -1,6 +1,7 @@
 """Builds a classifier, and starts its output layer."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from lmkiln.config.plan import Plan, Setup, Shape, Traits
 from lmkiln.data.batching.batch import Batch
 from lmkiln.hub.names import locate
 from lmkiln.tasks.base import Metrics
-from lmkiln.tasks.batch_source import Results
+from lmkiln.tasks.batch_source import EvalStep, Results
 from lmkiln.tasks.classify.labels import Labels
 from lmkiln.tasks.classify.task import Classify, ClassifyBatches
 from lmkiln.tasks.kinds import kind_of
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from lmkiln.models.builder import Model
     from lmkiln.models.configs import Config
     from lmkiln.models.forward.objective import Objective
+    from lmkiln.tasks.classify.head import Softening
 
 _MOST_OFFSET_WITHOUT_BIAS = 30  # In deviations of the scores. GPT-2 still learnt, slowly, at 24.
 _MOST_OFFSET_IN_FP32 = 2**20  # There fp32's steps are up to an eighth of a deviation.
@@ -30,6 +32,7 @@ class ClassifyRecipe(Recipe):
     task: Classify
     batches: ClassifyBatches
     keeps_head = False  # Whether `model` left the base model's own output layer in place.
+    _softening: "Softening | None" = None
     _untrained_output = 0.0  # What a new output layer gives. It depends on the model, which may have no bias.
 
     def traits(self) -> Traits:
@@ -40,7 +43,24 @@ class ClassifyRecipe(Recipe):
             output_rate_scale=NEW_HEAD_RATE_SCALE if self.options.base and not has_raised_rate else 1,
             contexts=(self.batches.longest_default_row,) * 4,
             row_lengths=self.batches.data.row_lengths(self.task.template.size),
+            freezes=True,
+            solved_outputs=0 if self._has_base_labels() else len(self.task.labels.classes) or 1,
         )
+
+    def _has_base_labels(self) -> bool:
+        """Tells whether --base is a classifier of these very labels."""
+        from lmkiln.models.configs import read_config
+
+        if not self.options.base:
+            return False
+        base = read_config(locate(self.options.base, "model"))
+        has_same_names = kind_of(base) == self.kind and base.id2label == self.config(None).id2label
+        return has_same_names or self.task.labels.are_of_base
+
+    def has_fused_kernels(self, shape: Shape) -> bool:
+        from lmkiln.models.forward.bert import is_bert_like
+
+        return bool(self.options.base) and is_bert_like(self.config(shape))
 
     def _scores(self, shape: Shape | None) -> Labels:
         """Runs of format version 1 took the scores' mean and deviation from the survey, and go on with those."""
@@ -66,8 +86,7 @@ class ClassifyRecipe(Recipe):
         output = output_layer(model).requires_grad_()
         base = read_config(locate(self.options.base, "model")) if self.options.base else None
         scores = self._scores(shape)
-        has_same_names = base is not None and kind_of(base) == self.kind and base.id2label == model.config.id2label
-        self.keeps_head = has_same_names or self.task.labels.are_of_base
+        self.keeps_head = self._has_base_labels()
         if self.keeps_head and shape.has_standard_scores:
             self.keeps_head = _has_like_units(base, output.bias, scores)
         if not self.keeps_head:
@@ -98,9 +117,32 @@ class ClassifyRecipe(Recipe):
         return (mean, deviation) if has_bias else (0.0, math.hypot(mean, deviation))
 
     def objective(self, model: "Model", plan: Plan | None = None) -> "Objective":
-        from lmkiln.tasks.classify.loss import ClassifierLoss
+        from lmkiln.models.forward.bert import fast_encoder
+        from lmkiln.models.freezing import head_modules, switch_off_dropout
+        from lmkiln.tasks.classify.loss import ClassifierLoss, FastClassifierLoss
 
-        return ClassifierLoss(model, plan.setup if plan else Setup())
+        if not (plan and plan.fine_tuning):
+            return ClassifierLoss(model, plan.setup if plan else Setup())
+        if plan.head_examples and self.options.model.dropout is None:
+            switch_off_dropout(head_modules(model))  # Its noise would swamp the small differences that the head reads.
+        if encoder := fast_encoder(model, plan.setup):
+            return FastClassifierLoss(model, plan.setup, encoder, plan.model.frozen_layers)
+        return ClassifierLoss(model, plan.setup)
+
+    def solve_head(self, objective: Any, plan: Plan, eval_step: EvalStep, has_time: Callable[[], bool]) -> None:
+        from lmkiln.models.builder import output_layer
+        from lmkiln.tasks.classify.head import solve_head
+
+        has_bias = output_layer(objective.model).bias is not None
+        units = self._units(plan.model, has_bias) if plan.model.has_standard_scores else None
+        batches = self.batches.first_batches(plan, plan.head_examples)
+        self._softening = solve_head(objective, eval_step, batches, has_time, units)
+
+    def before_first_step(self, model: "Model", plan: Plan) -> None:
+        from lmkiln.models.builder import output_layer
+
+        if self._softening and plan.model.frozen_layers < plan.model.layers:
+            self._softening.apply(output_layer(model))
 
     def untrained_metrics(self, plan: Plan) -> Metrics:
         """A new output layer gives every class the same chance, or every text the same score."""
@@ -127,6 +169,10 @@ class ClassifyRecipe(Recipe):
         if labels.is_multi:  # A few rare labels sway the macro mean, and the micro mean overlooks them.
             return (-metrics["macro_f1"] - metrics["micro_f1"], metrics["loss"])
         return (-metrics["matthews"], metrics["loss"])
+
+    def selection_margin(self, metrics: Metrics) -> float:
+        """Two models of a run disagree on about a tenth of the examples, and this is the standard error of that."""
+        return math.sqrt(0.1 / metrics["examples"]) if self.task.labels.classes else 0.0
 
     def calibrate(self, model: "Model", calibration: dict[str, Any]) -> Metrics:
         from lmkiln.tasks.classify.calibrated_layer import calibrate_output_layer
