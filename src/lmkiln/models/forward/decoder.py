@@ -32,7 +32,8 @@ class Qwen3Loss(FastObjective):
         super().__init__(model, setup, dropout)
         self._heads = model.config.num_attention_heads
         self._eps = model.config.rms_norm_eps
-        self._uses_flash = flash.can_attend(torch.device(setup.device), self.dtype, model.config.head_dim)
+        head_size = model.model.layers[0].self_attn.head_dim
+        self._uses_flash = flash.can_attend(torch.device(setup.device), self.dtype, head_size)
 
     def loss(self, inputs: Inputs) -> Tensor:
         backbone = self.model.model

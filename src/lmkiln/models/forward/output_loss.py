@@ -9,9 +9,11 @@ from torch import Tensor
 
 from lmkiln.data.batching.batch import NO_TARGET
 from lmkiln.models.activation_checkpoints import recomputed
+from lmkiln.models.forward.projections import FrozenMatrix
 from lmkiln.models.kernels.reference import TorchKernels, apply
 
 _ALIGNMENT = 64
+_FROZEN_CHUNK = 128  # A matrix that is converted once loses nothing by small chunks, whose memory is reused.
 
 
 def chunk_size(vocabulary: int, device: torch.device) -> int:
@@ -103,6 +105,30 @@ def linear_loss(
         for part, wanted in zip(hidden.split(chunk), targets.split(chunk), strict=True)
     ]
     return torch.cat(losses).sum()
+
+
+def frozen_loss(hidden: Tensor, matrix: FrozenMatrix, targets: Tensor, kernels: TorchKernels) -> Tensor:
+    """Returns the summed cross-entropy through an output layer that is frozen, on a CPU."""
+    loss: Tensor = apply(_FrozenLoss, hidden, matrix.keeping_copies(), targets, kernels)
+    return loss
+
+
+class _FrozenLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, matrix: FrozenMatrix, targets: Tensor, kernels: TorchKernels) -> Tensor:
+        losses = []
+        d_parts = []
+        for part, wanted in zip(hidden.split(_FROZEN_CHUNK), targets.split(_FROZEN_CHUNK), strict=True):
+            loss, d_logits = kernels.cross_entropy(matrix.forward(part), wanted)
+            losses.append(loss)
+            if ctx.needs_input_grad[0]:
+                d_parts.append(matrix.backward(d_logits))
+        ctx.save_for_backward(torch.cat(d_parts) if d_parts else None)
+        return torch.cat(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.saved_tensors[0] * scale, None, None, None
 
 
 def head_loss(hidden: Tensor, head: Callable[[Tensor], Tensor], targets: Tensor, chunk: int) -> Tensor:

@@ -102,9 +102,10 @@ class Projector:
         return self._kept[key][1]
 
     def _without_adapters(self, hidden: Tensor, bases: list[Any]) -> Tensor:
-        if not all(type(base.weight) is nn.Parameter for base in bases):  # Quantised layers multiply in their own way.
-            return torch.cat([base(hidden).to(self._dtype) for base in bases], 1)
-        weights = [base.weight for base in bases]
+        weights = [base._parameters["weight"] for base in bases]  # As stored: the attribute may be a widened copy.
+        if not all(weight.is_floating_point() for weight in weights):  # Quantised layers multiply in their own way.
+            with torch.autocast(hidden.device.type, self._dtype, enabled=self._dtype != torch.float32):
+                return torch.cat([base(hidden).to(self._dtype) for base in bases], 1)
         biases = [base.bias for base in bases if base.bias is not None]
         bias = _joined(biases, self._dtype) if biases else None
         if torch.compiler.is_compiling():
