@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,9 +21,8 @@ from lmkiln.data.preparing.preparation import Preparation
 from lmkiln.data.preparing.records import Records, RecordSurvey
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.tokenizers.chat_template import template_of
-from lmkiln.data.tokenizers.factory import chat_tokenizer, named_tokenizer
+from lmkiln.data.tokenizers.factory import chat_tokenizer
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
-from lmkiln.hub.names import locate
 from lmkiln.tasks.base import Key, Metrics, Result
 from lmkiln.tasks.batch_source import EvalStep, Results
 from lmkiln.tasks.example_batches import ExampleBatches
@@ -32,8 +30,8 @@ from lmkiln.tasks.prefer.options import USUAL_BETA
 from lmkiln.tasks.prefer.reader import WITH_TOOLS, Pairs
 from lmkiln.tasks.prefer.reference import ReferenceTable, UntrainedModel, all_entries
 from lmkiln.tasks.prefer.task import Prefer, pair_batch
+from lmkiln.tasks.prefer.template_use import explain, template_use
 from lmkiln.util.errors import InputError
-from lmkiln.util.files import read_json
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -68,38 +66,13 @@ class PreferBatches(ExampleBatches):
                 "Check the columns, or name them with --data.column PROMPT,CHOSEN,REJECTED."
             )
         forms = {label.removesuffix(WITH_TOOLS) for label in surveyed.labels}
-        self.task.chats = self.options.chat
-        if self.options.chat is None:
-            self.task.chats = "messages" in forms or self._base_chats() or not self.options.base
-        self.uses_template = "messages" in forms or ("text" in forms and self.task.chats)
+        use = template_use(self.task.options, forms, self.reporter)
+        self.task.chats = use.for_text
+        self.uses_template = use.at_all
         self._has_tools = any(label.endswith(WITH_TOOLS) for label in surveyed.labels)
         if not preparation.known:
-            self._explain(forms)
+            explain(use, self.task.options, forms, self.reporter)
         super().store(preparation, records, valid, surveyed)
-
-    def _base_chats(self) -> bool:
-        """Tells whether `lmkiln generate` would use a chat template for the base model."""
-        if not self.options.base:
-            return False
-        config = Path(locate(self.options.base, "model")) / "config.json"
-        tokenizer = named_tokenizer(self.options.named_tokenizer or self.options.base, self.reporter)
-        return bool(
-            template_of(tokenizer.folder) and (not config.exists() or read_json(config).get("lmkiln_chats", True))
-        )
-
-    def _explain(self, forms: set[str]) -> None:
-        """Tells the user how text is read, and of a model that is not ready for preferences."""
-        if "text" in forms and self.options.chat is None:
-            how = "go through the chat template. --no-chat has them continued"
-            if not self.task.chats:
-                how = "are continued as they are. --chat puts them through a chat template"
-            self.reporter.say(f"Prompts that are plain text {how}.")
-        if not self.options.base or (self.uses_template and not self._base_chats()):
-            model = "--base has not been trained to chat" if self.options.base else "With no --base, the model is new"
-            self.reporter.notice(
-                f"{model}. It will learn which of two replies is better, but hardly how to write one.\n"
-                "Give a chat model as --base. `lmkiln train chat` makes one."
-            )
 
     def extend_tokenizer(self, tokenizer: TextTokenizer) -> TextTokenizer:
         return chat_tokenizer(tokenizer, self.reporter, self._has_tools) if self.uses_template else tokenizer

@@ -53,10 +53,10 @@ class PreferRecipe(RepliesRecipe):
     def objective(self, model: "Model", plan: Plan | None = None) -> "Objective":
         from lmkiln.tasks.prefer.loss import PreferenceLoss
 
-        if plan:
-            self.batches.untrained = UntrainedModel(partial(self._untrained_model, plan), model)
         task = self.task
         decoder = super().objective(model, plan)
+        if plan:
+            self.batches.untrained = UntrainedModel(partial(self._untrained_model, plan), model)
         has_dropout = bool(self.options.model.dropout)
         return PreferenceLoss(decoder, self.batches.references.values, task.options.beta, task.pair_losses, has_dropout)
 

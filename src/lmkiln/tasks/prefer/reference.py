@@ -60,9 +60,13 @@ class UntrainedModel:
     def __init__(self, build: Callable[[], "Model"], model: "Model") -> None:
         """`build` makes the untrained model again, and `model` is one that no step has changed yet."""
         self._build = build
-        self.fingerprint = _fingerprint(model)  # A resumed run gets that of its first start from its checkpoint.
-        # Then the reference costs nothing to get.
-        self.is_at_hand = all(".lora_" in name for name, each in model.named_parameters() if each.requires_grad)
+        self._trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+        self.is_at_hand = all(".lora_" in name for name in self._trained)  # Then it costs nothing to get.
+        # A resumed run gets that of its first start from its checkpoint.
+        self.fingerprint = _fingerprint(self._trained_weights(model))
+
+    def _trained_weights(self, model: "Model") -> "dict[str, Tensor]":
+        return {name: model.get_parameter(name).detach() for name in self._trained}
 
     @contextmanager
     def in_place_of(self, model: "Model") -> Iterator[None]:
@@ -81,20 +85,19 @@ class UntrainedModel:
 
     def _untrained_weights(self) -> "dict[str, Tensor]":
         """Returns the first values of the trained weights, in the computer's main memory."""
-        model = self._build()
-        if not _fingerprint(model).allclose(self.fingerprint, atol=1e-6):
+        weights = self._trained_weights(self._build())
+        if not _fingerprint(weights).allclose(self.fingerprint, atol=1e-6):
             raise InputError(
                 "The weights of --base have changed since this run started, and it needs them as its reference.\n"
                 "Put that model back to resume, or give another --out for a new run."
             )
-        return {name: each.detach() for name, each in model.named_parameters() if each.requires_grad}
+        return weights
 
 
-def _fingerprint(model: "Model") -> "Tensor":
+def _fingerprint(weights: "dict[str, Tensor]") -> "Tensor":
     import torch
 
-    weights = (each.detach().flatten() for each in model.parameters() if each.requires_grad)
-    return torch.cat([each[:_SAMPLED_WEIGHTS].float().cpu() for each in weights])
+    return torch.cat([weight.flatten()[:_SAMPLED_WEIGHTS].float().cpu() for weight in weights.values()])
 
 
 def _swap(model: "Model", other: "dict[str, Any]") -> None:
