@@ -65,6 +65,7 @@ def test_a_score_that_is_no_number_is_placed(tmp_path):
     with pytest.raises(lmkiln.InputError, match="line 3: 'score' holds high"):
         read(data)
     assert read(data, skip_damaged=True)[0] == [(Q, P, 1.0), "damaged"]
+    assert read(data, "none")[0] == [(Q, P), (Q, N)]
 
 
 @pytest.mark.parametrize(

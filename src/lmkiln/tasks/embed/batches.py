@@ -64,7 +64,7 @@ class EmbedBatches(ExampleBatches):
         if self._has_scores and not np.ptp(np.concatenate([sampled_entries(x)["label"] for x in self.data.groups])):
             raise InputError(
                 f"All the pairs in {records.corpus.about} have the same score, so there is no order to learn.\n"
-                "If they all match, remove the scores' column."
+                "If they all match, give --data.label none."
             )
 
     def encoding(self, records: Records, for_validation: bool) -> Encoding:

@@ -39,6 +39,8 @@ class Columns(NamedTuple):
 def choose_columns(table: Table, asked: str | None, label: str | None) -> Columns:
     """Returns the columns that were asked for, or else those with usual names, or else the only ones with prose."""
     columns = _asked_columns(table, asked) if asked else _usual_columns(table) or _guessed_columns(table)
+    if label == "none":
+        return columns
     takes_a_score = columns.query is not None and not columns.negatives
     if label and not takes_a_score:
         raise table.unclear("only a pair can have a score.", "Leave out --data.label, or name two with --data.column.")
@@ -113,7 +115,7 @@ def _score_column(table: Table, columns: Columns, is_asked: bool) -> str | None:
     if labels and not is_asked:
         raise table.unclear(
             f"the column {labels[0]!r} seems to hold classes, and not how alike each pair is.",
-            "If it is a score, name it with --data.label. If every pair matches, name the texts with --data.column.",
+            "If it is a score, name it with --data.label. If every pair matches, give --data.label none.",
         )
     return None
 

@@ -33,7 +33,7 @@ class TextEncoder:
     """Queries are short and passages long, so it runs the model on groups of like length."""
 
     def __init__(self, model: Model, modules: Modules, setup: Setup) -> None:
-        self._model = model
+        self.model = model
         self._modules = modules
         self._dense = nn.Sequential(*map(_dense_layer, modules.dense)).requires_grad_(False)
         self._least_fill = _LEAST_FILL_ON_A_CPU if model.device.type == "cpu" else _LEAST_FILL
@@ -61,13 +61,13 @@ class TextEncoder:
     def vectors(self, texts: Sequence[Ids], unpooled: int | np.ndarray, pad_id: int) -> np.ndarray:
         """Returns the vectors of a few texts, with no dropout and no gradients."""
         batch = batch_of_texts(texts, unpooled, pad_id)
-        with in_eval_mode(self._model), quiet_transformers():
-            return self(with_tensors(Inputs.of(batch, arrays_of(batch), self._model.device))).cpu().numpy()
+        with in_eval_mode(self.model), quiet_transformers():
+            return self(with_tensors(Inputs.of(batch, arrays_of(batch), self.model.device))).cpu().numpy()
 
     def _states(self, ids: Tensor, is_real: Tensor) -> Tensor:
         """Returns the last layer's states in fp32, as [rows, length, width]."""
         if not self._fast:
-            states: Tensor = self._model(input_ids=ids, attention_mask=is_real).last_hidden_state
+            states: Tensor = self.model(input_ids=ids, attention_mask=is_real).last_hidden_state
             return states.float()
         with torch.autocast("cpu", enabled=False):  # It chooses its own precisions.
             packing = self._fast.pack(ids, is_real)

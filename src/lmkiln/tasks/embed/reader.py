@@ -97,7 +97,7 @@ class PairRecords(CorpusRecords):
             )
         if columns.score and not self.label:
             reporter.notice(
-                f"Each pair's score is read from the column {columns.score!r}. --data.label chooses another."
+                f"Each pair's score is read from the column {columns.score!r}. --data.label chooses another, or none."
             )
         if unread := unread_columns(table, columns):
             reporter.notice(f"These columns are not read: {', '.join(map(repr, unread[:8]))}. See --data.column.")

@@ -110,7 +110,9 @@ class Embed(ExampleTask):
         texts = [first.queries[0], first.passage, *(pair.passage for pair in others)]
         prompts = [self.modules.query_prompt, *[self.modules.document_prompt] * (len(texts) - 1)]
         unpooled = np.array(list(map(self.reader.unpooled, prompts)))
-        vectors = unit_length(TextEncoder(model, self.modules, Setup()).vectors(texts, unpooled, self.tokenizer.pad_id))
+        # On XLA, the model that is given here is a copy on the CPU.
+        encoder = self.encoder if model is self.encoder.model else TextEncoder(model, self.modules, Setup())
+        vectors = unit_length(encoder.vectors(texts, unpooled, self.tokenizer.pad_id))
         query, *passages = (" ".join(self.decode(ids.tolist()).split())[:_SHOWN_CHARACTERS] for ids in texts)
         found = sorted(zip(vectors[1:] @ vectors[0], passages, strict=True), reverse=True)
         return "\n".join([query, *(f"  {cosine:.2f}  {passage}" for cosine, passage in found)])
