@@ -1,5 +1,6 @@
 """A decoder's summed loss on packed rows, as one module around the stock model."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from lmkiln.models.builder import Model
 from lmkiln.models.configs import has_fast_forward, own_class_of
 from lmkiln.models.forward.inputs import Inputs
 from lmkiln.models.forward.objective import FastObjective, Objective
-from lmkiln.models.forward.output_loss import linear_loss
+from lmkiln.models.forward.output_loss import chunk_size, head_losses, linear_loss
 from lmkiln.models.forward.stock_decoder import OwnModelLoss, StockLoss
 from lmkiln.models.kernels import flash
 from lmkiln.models.kernels.reference import Layout
@@ -36,6 +37,20 @@ class Qwen3Loss(FastObjective):
         self._uses_flash = flash.can_attend(torch.device(setup.device), self.dtype, head_size)
 
     def loss(self, inputs: Inputs) -> Tensor:
+        hidden, targets = self._with_targets(self._flat_hidden(inputs), inputs)
+        return linear_loss(hidden, self.model.lm_head.weight, targets, self.kernels)
+
+    def target_losses(self, inputs: Inputs) -> Tensor:
+        """Returns the cross-entropy at each of the places that `inputs["positions"]` lists."""
+        return self._losses_at(self._flat_hidden(inputs).index_select(0, inputs["positions"]), inputs["targets"])
+
+    def _losses_at(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        weight = self.model.lm_head.weight.to(hidden.dtype)
+        head = partial(self.kernels.matmuls.linear, weight=weight)
+        return head_losses(hidden, head, targets, chunk_size(len(weight), hidden.device))
+
+    def _flat_hidden(self, inputs: Inputs) -> Tensor:
+        """Returns each token's last hidden state, as [tokens, features]."""
         backbone = self.model.model
         layout = Layout(inputs, backbone.rotary_emb.inv_freq, causal=True)
         stream = self._drop(backbone.embed_tokens(inputs["input_ids"].flatten()).float())
@@ -45,9 +60,7 @@ class Qwen3Loss(FastObjective):
             update = torch.zeros_like(stream, dtype=self.dtype, requires_grad=True)
         for layer in backbone.layers:
             stream, update = self._run(layer, (layout,), stream, update)
-        _, hidden = self.kernels.add_norm(stream, update, backbone.norm.weight, self._eps)
-        hidden, targets = self._with_targets(hidden, inputs)
-        return linear_loss(hidden, self.model.lm_head.weight, targets, self.kernels)
+        return self.kernels.add_norm(stream, update, backbone.norm.weight, self._eps)[1]
 
     def _layer(self, layer: Any, layout: Layout, stream: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
         stream, qkv = self._before_attention(layer, stream, update)

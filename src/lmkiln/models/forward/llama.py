@@ -13,7 +13,7 @@ from lmkiln.models.builder import Model
 from lmkiln.models.configs import Config, own_class_of
 from lmkiln.models.forward.decoder import Qwen3Loss
 from lmkiln.models.forward.inputs import Arrays, Inputs
-from lmkiln.models.forward.output_loss import frozen_loss, linear_loss
+from lmkiln.models.forward.output_loss import frozen_losses, linear_loss
 from lmkiln.models.forward.projections import Projector
 from lmkiln.models.forward.shared_tokens import shared_tokens
 from lmkiln.models.kernels.reference import Layout
@@ -60,8 +60,14 @@ class LlamaLoss(Qwen3Loss):
         hidden, targets = self.final_states(inputs)
         weight = self.model.lm_head.weight
         if self._is_on_cpu and (matrix := self._projector.frozen(weight)):
-            return frozen_loss(hidden, matrix, targets, self.kernels)
+            return frozen_losses(hidden, matrix, targets, self.kernels).sum()
         return linear_loss(hidden, weight, targets, self.kernels)
+
+    def target_losses(self, inputs: Inputs) -> Tensor:
+        hidden, targets = self.final_states(inputs)
+        if self._is_on_cpu and (matrix := self._projector.frozen(self.model.lm_head.weight)):
+            return frozen_losses(hidden, matrix, targets, self.kernels)
+        return self._losses_at(hidden, targets)
 
     def final_states(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Returns the output layer's input at the places that `inputs["positions"]` lists, and the targets there."""

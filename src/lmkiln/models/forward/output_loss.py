@@ -107,13 +107,13 @@ def linear_loss(
     return torch.cat(losses).sum()
 
 
-def frozen_loss(hidden: Tensor, matrix: FrozenMatrix, targets: Tensor, kernels: TorchKernels) -> Tensor:
-    """Returns the summed cross-entropy through an output layer that is frozen, on a CPU."""
-    loss: Tensor = apply(_FrozenLoss, hidden, matrix.keeping_copies(), targets, kernels)
-    return loss
+def frozen_losses(hidden: Tensor, matrix: FrozenMatrix, targets: Tensor, kernels: TorchKernels) -> Tensor:
+    """Returns each target's cross-entropy through an output layer that is frozen, on a CPU."""
+    losses: Tensor = apply(_FrozenLosses, hidden, matrix.keeping_copies(), targets, kernels)
+    return losses
 
 
-class _FrozenLoss(torch.autograd.Function):
+class _FrozenLosses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, matrix: FrozenMatrix, targets: Tensor, kernels: TorchKernels) -> Tensor:
         losses = []
@@ -124,21 +124,24 @@ class _FrozenLoss(torch.autograd.Function):
             if ctx.needs_input_grad[0]:
                 d_parts.append(matrix.backward(d_logits))
         ctx.save_for_backward(torch.cat(d_parts) if d_parts else None)
-        return torch.cat(losses).sum()
+        return torch.cat(losses)
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return ctx.saved_tensors[0] * scale, None, None, None
+    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
+        states = ctx.saved_tensors[0]
+        return (states * scales[:, None]).to(states.dtype), None, None, None
 
 
 def head_loss(hidden: Tensor, head: Callable[[Tensor], Tensor], targets: Tensor, chunk: int) -> Tensor:
-    """Returns the summed cross-entropy through any output layer, such as one with a bias or a cap.
+    """Returns the summed cross-entropy through any output layer, such as one with a bias or a cap."""
+    return head_losses(hidden, head, targets, chunk).sum()
 
-    The backward pass recomputes each chunk's logits.
-    """
 
-    def part_loss(part: Tensor, wanted: Tensor) -> Tensor:
-        return F.cross_entropy(head(part).float(), wanted, ignore_index=NO_TARGET, reduction="sum")
+def head_losses(hidden: Tensor, head: Callable[[Tensor], Tensor], targets: Tensor, chunk: int) -> Tensor:
+    """Returns each target's cross-entropy. The backward pass recomputes each chunk's logits."""
+
+    def part_losses(part: Tensor, wanted: Tensor) -> Tensor:
+        return F.cross_entropy(head(part).float(), wanted, ignore_index=NO_TARGET, reduction="none")
 
     parts = zip(hidden.split(chunk), targets.split(chunk), strict=True)
-    return torch.stack([recomputed(part_loss, *part) for part in parts]).sum()
+    return torch.cat([recomputed(part_losses, *part) for part in parts])

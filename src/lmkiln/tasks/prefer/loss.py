@@ -67,6 +67,8 @@ class PreferenceLoss(Objective):
         return self._pair_losses(chosen - rejected).sum(), torch.stack([own.detach(), reference], 1)
 
     def _target_losses(self, inputs: Inputs) -> Tensor:
+        if hasattr(self.decoder, "target_losses"):
+            return self.decoder.target_losses(inputs)
         with self._stock_pass():
             logits = self.model(input_ids=inputs["input_ids"], use_cache=False).logits.flatten(0, 1)
         return torch.nn.functional.cross_entropy(
