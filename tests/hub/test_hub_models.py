@@ -148,7 +148,9 @@ def test_a_run_keeps_its_commit_and_asks_nothing_once_it_is_cached(kiln, hub, te
     kiln.here("train", "causal", text, *LORA, "--budget", "2steps", "--out", "run")
     assert lmkiln.generate("ann/tiny", "The", max_new_tokens=1).startswith("The")
     assert not hub.requests
-    saved = {path.name: path.read_bytes() for path in (kiln.folder / "run/model").iterdir()}
+    saved = {path.name: path.read_bytes() for path in (kiln.folder / "run/model").glob("*.*")}
+    adapter = read_json(kiln.folder / "run/model/adapter/adapter_config.json")
+    assert (adapter["base_model_name_or_path"], adapter["revision"]) == ("ann/tiny", FIRST)
     assert f"--base ann/tiny@{FIRST}".encode() in saved["README.md"]
     assert not any(b"snapshots" in content for content in saved.values())
 

@@ -36,6 +36,8 @@ def _describe_run(result: Result) -> str:
     if "job" in result:
         follow = f"To follow it: lmkiln status {quoted(result['run'])}"
         return f"Job {result['job']} is {result['job_state']}. Its log: {result['log']}\n{follow}"
+    if "plan" in result and "loss" not in result:
+        return "Dry run: the plan rests on estimates, and no step was taken. No run was written."
     if "plan" in result:
         loss = _number(result["loss"])
         return f"Dry run: one step on {result['tokens']:,} tokens gave a loss of {loss}. No run was written."

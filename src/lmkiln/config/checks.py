@@ -31,6 +31,8 @@ def check_train_options(options: TrainOptions) -> None:
             raise InputError(problem)
     if options.lora.rank:
         require_extra("peft", "lora", "--lora.rank")
+    if options.lora.bits == 4 and not options.plan_for:
+        require_extra("bitsandbytes", "qlora", "--lora.bits 4")
     for tracker in options.track:
         require_extra(tracker, tracker, f"--track {tracker}")
     if options.launcher == "slurm":
@@ -47,6 +49,8 @@ def _check_out(options: TrainOptions) -> str | None:
 
 
 def _check_launcher(options: TrainOptions) -> str | None:
+    if options.plan_for and (not options.dry_run or options.launcher == "slurm" or options.processes):
+        return "--plan-for only prints a plan. Give it with --dry-run, and without --processes or --launcher slurm."
     if options.slurm.model_dump(exclude_defaults=True) and options.launcher != "slurm":
         return "The --slurm options need --launcher slurm."
     is_several = (options.processes or 1) > 1 or options.slurm.nodes > 1

@@ -1,4 +1,4 @@
-"""Kinds of device, as coarsely as a vocabulary needs them. Nothing here is measured."""
+"""Kinds of device, as coarsely as a vocabulary needs them, and cards to plan for. Nothing here is measured."""
 
 import math
 import re
@@ -19,6 +19,52 @@ _LARGE_CARD = re.compile(r"(?<![a-z])(g?[bh][1-9]00|h20|a[18]00|l40|mi[2-9]\d\d|
 _SMALL_CARD = re.compile(
     r"(?<![a-z])((t4|l4|[vp]100|p40|k80|a10|a30|a40|a\d{4})(?!\d)|[rg]tx|titan|quadro|radeon)", re.IGNORECASE
 )
+
+
+# For each card: its memory in GB as it is sold, its half precision, and its maker's TFLOP/s in that without sparsity.
+_CARDS: dict[str, tuple[int, Literal["bf16", "fp16"], float]] = {
+    "t4": (16, "fp16", 65),
+    "v100": (16, "fp16", 125),
+    "l4": (24, "bf16", 121),
+    "a10": (24, "bf16", 125),
+    "rtx3090": (24, "bf16", 71),
+    "rtx4090": (24, "bf16", 165),
+    "a100": (40, "bf16", 312),
+    "l40s": (48, "bf16", 362),
+    "h100": (80, "bf16", 989),
+    "h200": (141, "bf16", 989),
+}
+_UNNAMED_CARD = "l4"  # What a card is taken to be when only its memory is given.
+
+
+@dataclass(frozen=True)
+class Cards:
+    """GPUs that are not here, to plan for."""
+
+    name: str
+    count: int
+    gigabytes: int
+    precision: Literal["bf16", "fp16"]
+    flops: float
+
+    @property
+    def hardware(self) -> "Hardware":
+        return Hardware("large" if self.flops > _FLOPS["large"] else "small", self.count)
+
+
+def parse_cards(text: str) -> Cards:
+    """Parses a card's name, its memory or both, perhaps after a count: T4, 24GB or 8xA100-80GB."""
+    squeezed = re.sub(r"[\s_-]", "", text.lower())
+    found = re.fullmatch(rf"(?:([1-9]\d{{0,3}})x)?({'|'.join(_CARDS)})?(?:([1-9]\d{{0,3}})gb)?", squeezed)
+    if not found or not (found[2] or found[3]):
+        raise ValueError(
+            f"{text!r} is not a card that lmkiln knows. Give its memory, such as 24GB, or one of "
+            f"{', '.join(_CARDS).upper()}. For several, or another size: 8xA100-80GB."
+        )
+    usual_size, precision, teraflops = _CARDS[found[2] or _UNNAMED_CARD]
+    size = int(found[3] or usual_size)
+    name = f"{size} GB {found[2].upper() if found[2] else 'card'}"
+    return Cards(name, int(found[1] or 1), size, precision, teraflops * 1e12)
 
 
 @dataclass(frozen=True)

@@ -92,13 +92,17 @@ class ModelOptions(Options):
 
 class LoraOptions(Options):
     rank: Annotated[Count, at_most(limits.MAX_LORA_RANK)] | None = option(
-        None, "Train low-rank adapters of this rank on --base, and save them merged."
+        None, "Train low-rank adapters of this rank on --base, and save them in peft's format."
     )
     alpha: Positive | None = option(None, "The adapters' scale is alpha / rank (default: 2).")
     dropout: Share = option(0.0, "Dropout on the adapters' input.")
     targets: Annotated[list[str], BeforeValidator(values.listed)] | None = option(
         None, "The names of the layers to adapt, such as q_proj. By default, every linear layer in the blocks."
     )
+    bits: Annotated[int, AfterValidator(values.bits)] | None = option(
+        None, "4 rounds the frozen layers to 4 bits (QLoRA), and 16 never does. By default, 4 if nothing else fits."
+    )
+    merge: bool = option(True, "Also save the base with the adapters merged in.")
 
 
 class OptimizerOptions(Options):
@@ -183,6 +187,9 @@ class TrainOptions(Options):
     keep_checkpoints: Count = option(2, "How many checkpoints to keep.")
     evaluate_every: Amount | None = option(None, "Interval between validations, in any budget unit.")
     dry_run: bool = option(False, "Print the plan, take one real step, and write no run.")
+    plan_for: Annotated[str, AfterValidator(values.cards)] | None = option(
+        None, "With --dry-run, plan for GPUs such as T4, 24GB or 8xH100. No weights are loaded, and no step is taken."
+    )
     data: DataOptions = Field(default_factory=DataOptions)
     clean: CleanOptions = Field(default_factory=CleanOptions)
     model: ModelOptions = Field(default_factory=ModelOptions)

@@ -5,11 +5,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from lmkiln.config.units import format_count
+from lmkiln.config.units import format_bytes, format_count
 
 FORMAT_VERSION = 2
 
 Precision = Literal["fp32", "bf16", "fp16", "int16"]
+FilePrecision = Literal["fp32", "bf16", "fp16"]
+Storage = Literal[FilePrecision, "nf4"]
 Compiler = Literal["eager", "kernels", "torch.compile"]
 
 
@@ -32,6 +34,8 @@ class Setup(BaseModel):
     recompute_activations: bool = False
     processes: int = 1
     parallel: Literal["ddp", "fsdp"] = "ddp"
+    frozen: Storage = "fp32"  # How the matrices under adapters are held.
+    memory: int = 0  # The bytes that a rank is expected to need at its peak.
     workload: Workload | None = None
     provisional: list[str] = []  # Automatic choices that the machine limited. Resuming makes them again.
 
@@ -70,6 +74,8 @@ class Shape(BaseModel):
     parameters: int
     trained_parameters: int | None = None  # If only some are.
     frozen_layers: int = 0  # The lowest ones, which are not trained. If there are any, nor are the embeddings.
+    table_parameters: int = 0  # Those in embeddings and in the vocabulary's output layer.
+    base_precision: FilePrecision | None = None  # Of a base under adapters. Older runs took every base for fp32.
     output_share: float = 1.0  # The share of positions that go through the vocabulary's output layer.
     dropout: float = 0.0
     has_stock_pass: bool = False  # Training calls the stock model, so the dropout has to be in its config.
@@ -252,6 +258,7 @@ class Plan(BaseModel):
             "rows": ramp([stage.length for stage in self.stages]),
             "batch": ramp([stage.tokens for stage in self.stages]) + " tokens",
             "trained": f"about {format_count(model.trained_parameters)}" if model.trained_parameters else None,
+            "weights": f"frozen in {setup.frozen}" if model.base_precision else None,
             "optimizer": rates.name,
             "rates": "/".join(f"{lr:.2g}" for lr in (rates.matrix_lr, rates.embedding_lr, rates.output_lr)),
             "schedule": self.schedule.name,
@@ -262,5 +269,6 @@ class Plan(BaseModel):
             "precision": setup.precision,
             "compiler": setup.compiler,
             "micro-batch": f"{setup.micro_batch_tokens:,} tokens{recomputed}",
+            "memory": f"about {format_bytes(setup.memory)}" if setup.memory else None,
         }
         return {name: value for name, value in rows.items() if value is not None}

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from lmkiln.config.hardware import parse_hardware
+from lmkiln.config.hardware import parse_cards, parse_hardware
 from lmkiln.config.limits import MAX_NUMBER, at_most
 from lmkiln.config.units import parse_count, parse_duration
 from lmkiln.util.own_code import name_of
@@ -53,6 +53,18 @@ def hardware(text: str) -> str:
     """Checks the name of a device, and returns it as it was given."""
     parse_hardware(text)
     return text
+
+
+def cards(text: str) -> str:
+    """Checks the name of GPUs to plan for, and returns it as it was given."""
+    parse_cards(text)
+    return text
+
+
+def bits(count: int) -> int:
+    if count not in (4, 16):
+        raise ValueError("give 4, or 16 for the base model's own precision.")
+    return count
 
 
 def timeout(value: Any) -> str:

@@ -7,7 +7,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from lmkiln.config.hardware import Hardware, Kind, kind_of_card, parse_hardware
+from lmkiln.config.hardware import Hardware, Kind, kind_of_card, parse_cards, parse_hardware
 from lmkiln.config.options import TrainOptions
 from lmkiln.devices.nvidia_smi import query_cards
 from lmkiln.distributed.ranks import launched_rank_info
@@ -17,6 +17,8 @@ def expected_hardware(options: TrainOptions) -> Hardware:
     """Returns the kind and number of devices that the run is likely to get."""
     if options.vocab_for:
         return parse_hardware(options.vocab_for)
+    if options.plan_for:
+        return parse_cards(options.plan_for).hardware
     named: dict[str, Kind] = {"cpu": "cpu", "mps": "mps", "xla": "tpu"}
     if options.device in named:
         return Hardware(named[options.device])

@@ -31,7 +31,7 @@ def export(place: str, out: Path, options: ExportOptions, reporter: Reporter) ->
         raise InputError(
             f"--to {options.to} has no --quantize {weight_type}. It has: {', '.join(writer.WEIGHT_TYPES)}."
         )
-    model, tokenizer = load(place, model_kind, "cpu", reporter)
+    model, tokenizer = load(place, model_kind, "cpu", reporter, may_narrow=False)
     _refuse_unsupported(options.to, model.config, tokenizer, model_kind)
     probe = Probe.of(model, tokenizer, model_kind)
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,9 @@ from lmkiln.util.errors import InputError, did_you_mean, first_line
 from lmkiln.util.files import finish_publishing
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w.+-]*(/\w[\w.+-]*)*)?")  # OWNER/NAME@REVISION
+ADAPTER_FOLDER = "adapter"  # Inside a run's model folder.
+ADAPTER_SETTINGS = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def locate(name: str, what: str) -> str:
@@ -17,6 +20,9 @@ def locate(name: str, what: str) -> str:
     for folder in (path, path / "model"):
         with suppress(OSError):  # In a read-only folder, the files stay as the kill left them.
             finish_publishing(folder)
+    model = path / "model" if (path / "run.toml").exists() else path
+    if not (model / "config.json").exists() and (model / ADAPTER_FOLDER / ADAPTER_SETTINGS).exists():
+        return str(model / ADAPTER_FOLDER)  # It was not merged.
     if (path / "run.toml").exists():
         if not (path / "model" / "config.json").exists():
             raise InputError(

@@ -19,9 +19,12 @@ from lmkiln.util.files import cache_folder, folder_size, read_json, write_json
 _SECONDS_TO_ANSWER = 10  # The Hub client's own default for such a request, HF_HUB_ETAG_TIMEOUT.
 # sentence-transformers keeps parts of a model in folders such as 1_Pooling. Other folders hold other formats.
 _USED_FOLDER = re.compile(r"|\d+_\w+|additional_chat_templates")
-_SETTINGS = (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes", ".tokenizer")
+SETTINGS_ENDINGS = (".json", ".txt", ".model", ".spm", ".jinja", ".tiktoken", ".codes", ".tokenizer")
 # In the order in which transformers looks for them.
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_WEIGHTS = (
+    *("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"),
+    *("adapter_model.safetensors", "adapter_model.bin"),
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Snapshot:
     @property
     def settings(self) -> list[str]:
         """Lists the small files: the config and the tokenizer."""
-        return [file for file in self.files if file.endswith(_SETTINGS)]
+        return [file for file in self.files if file.endswith(SETTINGS_ENDINGS)]
 
     def fetch_settings(self, reporter: Reporter) -> str:
         """Downloads the small files, and returns the local folder, which may still lack the weights."""

@@ -1,5 +1,6 @@
 """Makes a stock transformers model: new with our initialisation or its own, or loaded from a folder or the Hub."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,10 +10,23 @@ import transformers
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 
+from lmkiln.config.plan import FilePrecision
+from lmkiln.devices.device import DTYPES
 from lmkiln.hub.names import explain_loading
-from lmkiln.models.configs import Config, from_config, model_class, own_class_of
+from lmkiln.models.adapter_files import Adapter
+from lmkiln.models.configs import (
+    WIDENED_AS_LOADED,
+    Config,
+    from_config,
+    model_class,
+    own_class_of,
+    quantization_of,
+    read_config,
+)
+from lmkiln.models.frozen import widen_all_but_frozen_matrices
 from lmkiln.models.initialisation import initialise_mbart, initialise_untied
 from lmkiln.models.kind import ModelKind
+from lmkiln.models.text_part import TEXT_NAMES, holds_more_than
 from lmkiln.util.errors import InputError
 
 Model = Any  # transformers' annotations don't describe what its Auto classes return.
@@ -37,6 +51,11 @@ def quiet_transformers() -> Iterator[None]:
 def output_layer(model: Model) -> Any:
     """Returns the layer that gives the logits: the vocabulary's, or a classifier's last linear layer."""
     return model.get_output_embeddings() or [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+
+
+def backbone_of(model: Model) -> Any:
+    """Returns the model without its head. Llama 4's `base_model` is the whole of it."""
+    return getattr(model, "model", model) if model.base_model is model else model.base_model
 
 
 @torch.no_grad()
@@ -77,19 +96,62 @@ def new_model(config: Config, tuned: bool, seed: int, kind: ModelKind) -> Model:
 
 
 def load_model(
-    place: str, config: Config, kind: ModelKind, vocab_size: int = 0, seed: int = 0
+    place: str,
+    config: Config,
+    kind: ModelKind,
+    vocab_size: int = 0,
+    seed: int = 0,
+    frozen_in: FilePrecision | None = None,
 ) -> tuple[Model, list[Any]]:
     """Returns a trained model in fp32, and those of its parameters that are new, wholly or in part.
 
     The vocabulary grows to `vocab_size`, for a tokenizer that has gained tokens. Only a classifier's head may be
-    missing from the files.
+    missing from the files. If `place` stands for an adapter, that is merged into its base.
+
+    `frozen_in` is for a model that will get adapters. Its matrices are then in that precision, for `frozen.hold`.
+    An earlier adapter is not merged, and the weights that it holds whole count as new.
     """
     torch.manual_seed(seed)
+    config = copy.deepcopy(config)
+    source = vars(config).pop("lmkiln_adapter", None)
+    if source:
+        place = source["base_folder"]
+        vocab_size = max(vocab_size, config.vocab_size)
+        of_base = read_config(place)
+        config.vocab_size = of_base.vocab_size
+        if quantization_of(of_base):
+            config.quantization_config = quantization_of(of_base)
+    if quantization_of(config).get("quant_method") in WIDENED_AS_LOADED:
+        config.quantization_config["dequantize"] = True
+    model, new_names = _from_files(place, config, kind, DTYPES[frozen_in or "fp32"])
+    new = [parameter for name, parameter in model.named_parameters() if name in new_names]
+    head = list(output_layer(model).parameters()) if kind.has_new_head else []
+    if not are_finite(_size_of(weight, is_head=any(weight is each for each in head)) for weight in model.parameters()):
+        raise diverged_error(place, "has weights that are NaN, infinite or absurdly large")
+    if vocab_size > model.get_input_embeddings().num_embeddings:
+        _grow_vocabulary(model, vocab_size)
+        new += vocabulary_parameters(model)
+    widen_all_but_frozen_matrices(model, also=[*new, *head])
+    if source:
+        whole = Adapter.read(source["folder"]).apply_to(model, merges=not frozen_in, may_drop_head=kind.has_new_head)
+        new = list({*new, *whole} if frozen_in else set(new) - set(whole))
+    return _with_fused_gelu(model), new
+
+
+def vocabulary_parameters(model: Model) -> list[Any]:
+    """Returns the parameters of the embedding and the output layer."""
+    return [*model.get_input_embeddings().parameters(), *output_layer(model).parameters()]
+
+
+def _from_files(place: str, config: Config, kind: ModelKind, dtype: torch.dtype) -> tuple[Model, set[str]]:
+    """Returns the model, and the names of the weights that its files lack."""
     with explain_loading(place, "model"):
+        is_text_part = holds_more_than(place, config)
         model, report = model_class(config, kind).from_pretrained(
             place,
             config=config,
-            dtype=torch.float32,
+            dtype=dtype,
+            key_mapping=TEXT_NAMES if is_text_part else None,
             trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=kind.has_new_head,
@@ -101,15 +163,22 @@ def load_model(
             lacking = {name for name in new_names if name.startswith(backbone) and "pooler" not in name}
         if lacking:
             raise ValueError(f"its weights lack {min(lacking)}")
-    # A norm overflows from weights of about 1e19. Only a score's output layer, in the user's units, may be so large.
-    head = set(output_layer(model).parameters()) if kind.has_new_head else set()
-    if not are_finite(weight if weight in head else weight.norm() for weight in model.parameters()):
-        raise diverged_error(place, "has weights that are NaN, infinite or absurdly large")
-    new_parameters = [parameter for name, parameter in model.named_parameters() if name in new_names]
-    if vocab_size > model.get_input_embeddings().num_embeddings:
-        _grow_vocabulary(model, vocab_size)
-        new_parameters += [*model.get_input_embeddings().parameters(), *output_layer(model).parameters()]
-    return _with_fused_gelu(model), new_parameters
+    if is_text_part:
+        model._weight_conversions = None  # Or saving would give the weights their names in the whole model.
+        if output := model.get_output_embeddings():  # The two configs may disagree, and the files decide.
+            model.config.tie_word_embeddings = output.weight is model.get_input_embeddings().weight
+    return model, new_names
+
+
+def _size_of(weight: Tensor, is_head: bool) -> Tensor:
+    """Returns a number that is finite unless the weights are ruined.
+
+    A norm overflows from weights of about 1e19. Only a score's output layer, in the user's units, may be so large.
+    """
+    if is_head or weight.dtype == torch.float16:  # In fp16, the norm of sound weights can overflow.
+        return weight.amax().float() if weight.numel() else weight.sum().float()
+    size: Tensor = weight.norm().float()
+    return size
 
 
 @torch.no_grad()

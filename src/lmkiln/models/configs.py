@@ -1,5 +1,6 @@
 """Stock transformers configs: new from a shape, or read from a folder or the Hub, and checked either way."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,12 +12,15 @@ from lmkiln.config.options import ModelOptions
 from lmkiln.config.plan import Shape
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.hub.names import explain_loading
+from lmkiln.models.frozen import is_table
 from lmkiln.models.kind import ModelKind
+from lmkiln.models.text_part import text_config_of
 from lmkiln.util import own_code
 from lmkiln.util.errors import InputError, did_you_mean
 
 Config = Any  # transformers' annotations don't describe what its Auto classes return.
 
+WIDENED_AS_LOADED = ("fp8", "mxfp4")  # Some models are published only so, and transformers can undo it.
 # These number their positions from one past the padding token's id.
 _OFFSET_POSITIONS = ("roberta", "camembert", "data2vec-text", "longformer", "mpnet", "ibert", "xmod", "luke")
 # A user's own config gets these fields even if it declares none of them.
@@ -31,6 +35,16 @@ _DROPOUT_FIELDS = (
 def own_class_of(config: Config) -> str | None:
     """Returns the name of the user's own model class, or None if the config is for a stock one."""
     return getattr(config, "lmkiln_class", None)
+
+
+def field_of(config: Config, name: str) -> Any:
+    """Returns a field, or None if there is none. Where it varies by layer, as in Gemma 4, reading it would raise."""
+    return vars(config)[name] if name in vars(config) else getattr(config, name, None)
+
+
+def quantization_of(config: Config) -> dict[str, Any]:
+    """Returns how a model's files are quantized, or nothing if they are not."""
+    return getattr(config, "quantization_config", None) or {}
 
 
 def _own_class(name: str) -> Any:
@@ -61,7 +75,7 @@ def new_config(shape: Shape, tokenizer: TextTokenizer | None, overrides: Mapping
     if not own and shape.arch not in kind.architectures():
         hint = did_you_mean(shape.arch, kind.architectures())
         raise InputError(f"--model.arch {shape.arch} is not in transformers as {kind.wanted}.{hint}")
-    defaults = own.config_class() if own else AutoConfig.for_model(shape.arch)
+    defaults = own.config_class() if own else text_config_of(AutoConfig.for_model(shape.arch))
     pad_id = None  # A decoder needs no padding index, which would freeze that row of the embedding.
     if kind.tokenizer.pads:
         pad_id = tokenizer.pad_id if tokenizer else 1
@@ -119,11 +133,11 @@ def _tuned_fields(shape: Shape) -> dict[str, Any]:
 
 
 def read_config(place: str) -> Config:
-    """Reads the config of a model folder or of a name on the Hub."""
+    """Reads the config of a model folder or of a name on the Hub. Of a multimodal decoder, it is the text part's."""
     with explain_loading(place, "model"):
         if name := PreTrainedConfig.get_config_dict(place)[0].get("lmkiln_class"):
             return _own_class(name).config_class.from_pretrained(place)
-        return AutoConfig.from_pretrained(place, trust_remote_code=False)
+        return text_config_of(AutoConfig.from_pretrained(place, trust_remote_code=False))
 
 
 def base_config(
@@ -136,6 +150,11 @@ def base_config(
         raise InputError(
             f"--model.context {options.context} is longer than the {context_of(config)} positions of {place}. "
             "Leave it out."
+        )
+    if (method := quantization_of(config).get("quant_method")) and method not in WIDENED_AS_LOADED:
+        raise InputError(
+            f"{place} is quantized with {method}, which lmkiln can't train.\n"
+            "Give the model that it was made from. To save memory, add --lora.rank 16 --lora.bits 4."
         )
     dropout = options.dropout
     if dropout is None and least_dropout > _dropout_of(config):
@@ -168,10 +187,14 @@ def _configured(
         if dropout is not None and (has_stock_pass or kind.has_new_head or not has_fast_forward(config)):
             names = ("dropout", "dropout_rate") if kind.is_encoder_decoder else _DROPOUT_FIELDS
             config.update({key: dropout for key in names if key in known and key not in overrides})
-        heads = config.num_attention_heads
-        if heads % (getattr(config, "num_key_value_heads", None) or heads):
+        if not hasattr(config, "hidden_size"):
+            raise InputError(f"A {like.model_type} model has no text part that lmkiln can train. Choose another.")
+        heads = _heads_of(config)
+        if heads % (field_of(config, "num_key_value_heads") or heads):
             raise ValueError(f"num_key_value_heads must divide the {heads} attention heads")
-        _count_parameters(config, kind)
+        _without_weights(config, kind)
+    except InputError:
+        raise
     except Exception as error:  # Each config and model checks its fields in its own way.
         cause = " ".join(str(error).split())[:300]
         raise InputError(f"These --model options don't make a {like.model_type} model: {cause}") from error
@@ -203,17 +226,19 @@ def has_fast_forward(config: Config) -> bool:
 
 def shape_of(config: Config, kind: ModelKind) -> Shape:
     """Returns the shape of the model that the config makes, with its parameters counted."""
-    mlp = next((getattr(config, name) for name in _MLP_FIELDS if getattr(config, name, None)), None)
+    mlp = next(filter(None, (field_of(config, name) for name in _MLP_FIELDS)), None)
+    model = _without_weights(config, kind)
     return Shape(
         arch=own_class_of(config) or config.model_type,
         layers=config.num_hidden_layers,
         decoder_layers=getattr(config, "decoder_layers", 0) or getattr(config, "num_decoder_layers", 0),
         width=config.hidden_size,
-        heads=config.num_attention_heads,
-        mlp=mlp or 4 * config.hidden_size,
+        heads=_heads_of(config),
+        mlp=max(mlp) if isinstance(mlp, list) else mlp or 4 * config.hidden_size,
         context=context_of(config),
         vocab_size=config.vocab_size,
-        parameters=_count_parameters(config, kind),
+        parameters=model.num_parameters(),
+        table_parameters=sum(x.numel() for x in {each.weight for each in model.modules() if is_table(model, each)}),
         dropout=_dropout_of(config),
         began_tuned=getattr(config, "lmkiln_initialisation", None) == "tuned",
     )
@@ -226,9 +251,14 @@ def _dropout_of(config: Config) -> float:
     return float(max(getattr(config, name, None) or 0 for name in _DROPOUT_FIELDS))
 
 
-def _count_parameters(config: Config, kind: ModelKind) -> int:
+def _heads_of(config: Config) -> int:
+    """Returns the number of attention heads, or 1 for a model that has no attention, such as Mamba."""
+    return int(field_of(config, "num_attention_heads") or 1)
+
+
+def _without_weights(config: Config, kind: ModelKind) -> Any:
     with torch.device("meta"):
-        return int(from_config(config, kind).num_parameters())
+        return from_config(copy.deepcopy(config), kind)  # Building sets the config's dtype.
 
 
 def _position_offset(arch: str, pad_id: int | None) -> int:

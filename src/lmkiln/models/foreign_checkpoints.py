@@ -11,6 +11,8 @@ from safetensors.numpy import save_file
 from lmkiln.data.cache.entries import cached
 from lmkiln.data.cache.manifest import Manifest
 from lmkiln.data.tokenizers.factory import named_tokenizer
+from lmkiln.hub.names import locate
+from lmkiln.models.adapter_folders import with_its_base
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import checksum, staged, write_json
@@ -24,10 +26,10 @@ _PADDED_GPT2_TOKENS = 50304  # nanoGPT rounds the vocabulary up to a multiple of
 
 
 def imported(name: str, tokenizer_name: str | None, reporter: Reporter) -> str:
-    """Returns a folder for the model at `name`. That is `name` itself, unless it is a file, which is converted."""
+    """Returns a folder for the model at `name`. That is `name` itself, unless it is a file or an adapter."""
     file = Path(name).expanduser()
     if not file.is_file():
-        return name
+        return with_its_base(locate(name, "model"), reporter) or name
     with file.open("rb") as opened:
         header = np.frombuffer(opened.read(_LLMC_HEADER_BYTES).ljust(_LLMC_HEADER_BYTES), "<i4")
     is_llmc = header[0] == _LLMC_MAGIC

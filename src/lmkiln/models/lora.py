@@ -1,4 +1,4 @@
-"""Low-rank adapters, through peft. A saved model has them merged in, so it needs no peft."""
+"""Low-rank adapters, through peft. adapter_files.py saves and merges them."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lmkiln.config.options import LoraOptions
-from lmkiln.models.builder import Model
+from lmkiln.models.builder import Model, backbone_of
 from lmkiln.util.errors import InputError, did_you_mean, import_extra
 
 
@@ -74,11 +74,13 @@ def add_adapters(model: Model, options: LoraOptions, also_trained: list[nn.Param
 
 def _targets(model: Model, wanted: list[str] | None) -> list[str]:
     """Returns the names of the backbone's linear layers that end in one of `wanted`, or of them all."""
-    inside = set(model.base_model.modules())
+    inside = set(backbone_of(model).modules()) - {model.get_output_embeddings()}
+    # A router's class may return more than a product. Mamba's kernels read some layers' weights, and skip the layers.
+    unsuited = ("pooler", "router", "dt_proj", "mixer.out_proj", "mamba.out_proj")
     layers = [
         name
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module in inside and "pooler" not in name
+        if isinstance(module, nn.Linear | Conv1D) and module in inside and not any(part in name for part in unsuited)
     ]
     known = sorted({name.rpartition(".")[2] for name in layers})
     for ending in wanted or []:
@@ -88,23 +90,3 @@ def _targets(model: Model, wanted: list[str] | None) -> list[str]:
                 f"Its layers are: {', '.join(known)}."
             )
     return [name for name in layers if not wanted or name.endswith(tuple("." + ending for ending in wanted))]
-
-
-@torch.no_grad()
-def merged_weights(model: Model, gathered: dict[str, Tensor] | None = None) -> dict[str, Tensor]:
-    """Returns the weights with the adapters merged in, under the stock names. The model is left as it is.
-
-    peft merges only in place, and undoing that leaves rounding errors in a model that is still being trained. It also
-    reads the live parameters, of which a rank has only a shard under FSDP. `gathered` then has them whole.
-    """
-    state = gathered or model.state_dict()
-    weights = {name.replace(".base_layer", ""): x for name, x in state.items() if ".lora_" not in name}
-    for name, module in model.named_modules():
-        if hasattr(module, "lora_A"):
-            down = state[f"{name}.lora_A.default.weight"]
-            up = state[f"{name}.lora_B.default.weight"]
-            change = up @ down * module.scaling["default"]
-            if module.fan_in_fan_out:
-                change = change.T
-            weights[f"{name}.weight"] = (weights[f"{name}.weight"] + change).cpu()
-    return weights

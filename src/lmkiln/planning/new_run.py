@@ -62,6 +62,10 @@ class NewRunPlanner:
         peak = self._device.matmul_rate(precision) * self._group.size * self._device.cores
         return self._plan_at(peak * _GUESSED_EFFICIENCY[precision])
 
+    def untried_plan(self) -> Plan:
+        """Plans with the setup as it stands, and tries nothing on the device."""
+        return self.guessed_plan() if self._budget.is_time else self._planner.plan(self._draft.setup, None)
+
     def measured_plan(self, speed: float) -> Plan:
         """Plans at the FLOP/s that real passes reached."""
         plan = self._plan_at(speed)

@@ -21,6 +21,8 @@ def restore_setup(draft: SetupDraft, recorded: Setup) -> None:
     setup.workload = work
     setup.micro_batch_tokens = recorded.micro_batch_tokens
     setup.recompute_activations = recorded.recompute_activations
+    setup.frozen = recorded.frozen
+    setup.memory = recorded.memory
     budget = parse_duration(options.budget)
     seconds = budget.amount if budget.is_time else work.flops / draft.device.nominal_flops
     is_moved = has_moved(recorded, setup)

@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
-_SAMPLED_WEIGHTS = 64  # From each frozen tensor. Hashing all of a large base model would slow every start.
 Groups = Mapping[str, Mapping[str, "Tensor"]]  # A file's name, then its tensors by name.
 
 
@@ -118,8 +117,9 @@ def step_of(checkpoint: Path) -> int:
 
 def frozen_hash(model: "Module") -> str | None:
     """Returns a hash of the weights that aren't trained, or None if all are."""
-    frozen = [parameter for parameter in model.parameters() if not parameter.requires_grad]
-    samples = [each.flatten()[:: each.numel() // _SAMPLED_WEIGHTS + 1].tolist() for each in frozen]
+    from lmkiln.models.frozen import samples_of
+
+    samples = [samples_of(parameter) for parameter in model.parameters() if not parameter.requires_grad]
     return name_for(samples) if samples else None
 
 

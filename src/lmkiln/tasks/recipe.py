@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lmkiln.config.plan import Plan, Setup, Shape, Traits
+from lmkiln.data.tokenizers.factory import named_tokenizer
 from lmkiln.hub.names import locate
 from lmkiln.scoring.findings import Section
 from lmkiln.tasks.base import BaseTask, ExampleTask, Metrics
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
     from lmkiln.models.configs import Config
     from lmkiln.models.forward.objective import Objective
     from lmkiln.models.forward.trial_model import TrialModel
+    from lmkiln.models.frozen_base import FrozenBase
 
 ENCODER_TRAITS = Traits(arch="modernbert", head_size=32, contexts=(128, 128, 512, 512), short_rows=None)
 # For a model that gives a few numbers for each row or token. These are estimates, whose result
@@ -110,9 +113,12 @@ class Recipe:
                 f"--model.dropout can't be applied: the {config.model_type} config has no field for it that lmkiln "
                 "knows, or --model.set has turned them off.\nLeave it out, and name any field with --model.set."
             )
+        has_new_tokens = self.task.tokenizer.size > real.vocab_size
         real.vocab_size = max(real.vocab_size, self.task.tokenizer.size)
         if rank := self.options.lora.rank:  # This is an estimate: it depends on the layers that are adapted.
             real.trained_parameters = rank * real.layers * (11 * real.width + 3 * real.mlp)
+            real.trained_parameters += real.table_parameters if has_new_tokens or self._fills_spare_rows else 0
+            real.base_precision = self._frozen_base(config).precision()
         return real
 
     def _needs_stock_pass(self) -> bool:
@@ -133,6 +139,8 @@ class Recipe:
         options = self.options
         if not options.base:
             return builder.new_model(config, shape.initialisation == "tuned", options.seed, self.kind)
+        if shape.base_precision:
+            return self._frozen_base(config).with_adapters(shape.base_precision, options.lora, self._fills_spare_rows)
         place = locate(options.base, "model")
         model, new = builder.load_model(place, config, self.kind, self.task.tokenizer.size, options.seed)
         if options.lora.rank:
@@ -148,6 +156,22 @@ class Recipe:
         freeze_layers(model, count, with_embeddings=not has_new_tokens)
         if plan.fine_tuning and not plan.fine_tuning.has_dropout:
             switch_off_dropout([model])
+
+    def frozen_base(self, shape: Shape) -> "FrozenBase":
+        """Returns the base of a run with adapters."""
+        return self._frozen_base(self.config(shape))
+
+    def _frozen_base(self, config: "Config") -> "FrozenBase":
+        from lmkiln.models.frozen_base import FrozenBase
+
+        place = locate(str(self.options.base), "model")
+        return FrozenBase(place, config, self.kind, self.task.tokenizer.size, self.options.seed)
+
+    @cached_property
+    def _fills_spare_rows(self) -> bool:
+        """Tells whether the task has added tokens to the base's tokenizer, which may fit its embedding as it is."""
+        name = str(self.options.named_tokenizer)
+        return self.task.tokenizer.size > named_tokenizer(name, self.task.reporter, self.kind.tokenizer).size
 
     def objective(self, model: "Model", plan: Plan | None = None) -> "Objective":
         """Returns the module that computes the loss. With no plan, it is for evaluating in fp32."""

@@ -7,10 +7,12 @@ import torch
 
 from lmkiln.data.tokenizers.factory import named_tokenizer
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
+from lmkiln.devices.device import Device
 from lmkiln.devices.selection import choose_device
 from lmkiln.hub.snapshots import local_folder
 from lmkiln.models.builder import Model, are_finite, diverged_error, load_model, quiet_transformers
 from lmkiln.models.configs import Config, context_of, read_config
+from lmkiln.models.frozen_base import load_to_fit
 from lmkiln.models.generation.exported import Facts
 from lmkiln.models.kind import ModelKind
 from lmkiln.tasks.embed.modules import has_pooling
@@ -47,7 +49,8 @@ def wrong_kind(place: str, wanted: ModelKind) -> InputError:
     return InputError(f"{place} is {family} {kind_at(place).noun}, but this needs {wanted.wanted}.")
 
 
-def load(place: str, kind: ModelKind, device: str, reporter: Reporter) -> Loaded:
+def load(place: str, kind: ModelKind, device: str, reporter: Reporter, may_narrow: bool = True) -> Loaded:
+    """With `may_narrow`, a model that is too large for the device in fp32 is held in less."""
     if Facts.at(place):
         raise InputError(f"{place} is an export, which can generate. For this, use the model that it was made from.")
     name, _ = choose_device(device)
@@ -62,7 +65,10 @@ def load(place: str, kind: ModelKind, device: str, reporter: Reporter) -> Loaded
             )
         folder = local_folder(place, reporter, weights=True)
         reporter.phase("loading the model")
-        model, new = load_model(folder, config, kind)
+        if may_narrow:
+            model, new = load_to_fit(folder, config, kind, Device(name), reporter)
+        else:
+            model, new = load_model(folder, config, kind)
         if new and kind != EMBEDDER:  # That has no use for BERT's pooler, which is all that it can lack.
             raise InputError(f"The weights in {place} lack its classifier's head. Train it: lmkiln train classify")
         model.to(name).eval()

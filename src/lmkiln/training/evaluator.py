@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -65,7 +65,10 @@ class Evaluator:
     @contextmanager
     def plain_model(self) -> Iterator[Model]:
         """Gives the model in a form that can be called like any other."""
-        with self._not_training():
+        dtype = self._objective.dtype
+        # Otherwise compact weights would be widened to fp32, and for every token that is decoded.
+        is_narrow = self._objective.setup.frozen != "fp32" and dtype != torch.float32 and not self.device.traces
+        with self._not_training(), torch.autocast(self.device.torch.type, dtype) if is_narrow else nullcontext():
             yield self._copy_on_the_cpu() if self.device.traces else self.model
 
     def _copy_on_the_cpu(self) -> Model:

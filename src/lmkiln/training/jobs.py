@@ -12,6 +12,7 @@ from lmkiln.config.options import TrainOptions
 from lmkiln.config.units import parse_duration
 from lmkiln.data.preparing.preparation import Preparation
 from lmkiln.distributed.ranks import RankInfo
+from lmkiln.hub.names import ADAPTER_SETTINGS
 from lmkiln.models.foreign_checkpoints import imported
 from lmkiln.models.kernels.build import build_in_background
 from lmkiln.planning.vocabulary import vocabulary_size
@@ -63,6 +64,8 @@ def _work(job: dict[str, Any], folder: RunFolder, reporter: Reporter, should_sto
     from lmkiln.models.builder import quiet_transformers
     from lmkiln.training.train_job import train
 
+    if options.plan_for:
+        return _plan_for(options.plan_for, task, reporter)
     if job.get("counts_gpus") and options.device in ("auto", "cuda") and gpu_count() > 1:
         return {"gpus": gpu_count()}  # The supervisor then starts a rank for each.
     with quiet_transformers():
@@ -82,6 +85,8 @@ def open_data(folder: RunFolder, options: TrainOptions, reporter: Reporter, *, r
     options = asked
     if options.base:
         folders = {option: each.fetch_settings(reporter) for option, each in snapshots.items()}
+        if "base" in snapshots and ADAPTER_SETTINGS in snapshots["base"].files:
+            snapshots["base"].fetch_weights(reporter)  # They are small, and may tell the vocabulary's size.
         options = options.model_copy(update=folders)
         options = options.model_copy(update={"base": imported(str(options.base), options.tokenizer, reporter)})
     if own_code.is_own(options.task) and not known:  # A run that has begun can always go on.
@@ -153,6 +158,18 @@ def _finish_preparing(folder: RunFolder, task: PreparedTask, reporter: Reporter)
             reporter.phase("checking the base model", opaque=True)
             task.recipe.model(task.recipe.base_shape())
     return {"vocab_size": data.tokenizer.size, "tokens": data.tokens, "ledger": data.account()}
+
+
+def _plan_for(cards: str, task: PreparedTask, reporter: Reporter) -> dict[str, Any]:
+    """Prints the plan for GPUs that need not be here, and returns the result of such a dry run."""
+    from lmkiln.models.builder import quiet_transformers
+    from lmkiln.planning.absent_card import plan_for
+
+    reporter.phase("planning", opaque=True)
+    with quiet_transformers():
+        plan = plan_for(cards, task, reporter)
+    reporter.say(plan.describe())
+    return {"plan": plan.model_dump(), "ledger": task.batches.ledger(plan)}
 
 
 def _load_libraries(task: PreparedTask, in_callers_process: bool) -> None:

@@ -9,12 +9,17 @@ from lmkiln.config.plan import Plan
 from lmkiln.config.units import format_bytes, parse_duration
 from lmkiln.devices.device import Device, is_out_of_memory, moved
 from lmkiln.distributed.group import Group
+from lmkiln.hub.names import locate
+from lmkiln.models import frozen
 from lmkiln.models.builder import Model
+from lmkiln.models.text_part import is_multimodal
 from lmkiln.planning import memory
+from lmkiln.planning.memory_estimate import fixed_bytes
 from lmkiln.planning.new_run import NewRunPlanner
 from lmkiln.planning.resumed_setup import has_moved, restore_setup
 from lmkiln.planning.setup import SetupDraft, agree_across_ranks, start_setup
 from lmkiln.planning.shapes import model_save_seconds
+from lmkiln.planning.storage import fit_weights
 from lmkiln.runs.folder import RunFolder
 from lmkiln.runs.state import Leg, TrainState
 from lmkiln.tasks.prepared_task import PreparedTask
@@ -64,6 +69,8 @@ class Startup:
         self._record_plan(plan)
         if not recorded:
             self.reporter.say(plan.describe())
+            if self.task.options.base and is_multimodal(locate(self.task.options.base, "model")):
+                self.reporter.notice("The base is multimodal, and only its text part is trained and saved.")
             self.task.batches.ledger(plan)  # Tells of any truncation now, and not only at the end.
 
         self.reporter.phase("starting", opaque=True)
@@ -122,13 +129,14 @@ class Startup:
     def _stepper(self, plan: Plan, device: Device, model: Model | None = None, is_guess: bool = False) -> Stepper:
         """Builds the model, unless one is given, and its stepper. A guessed plan is only timed, and never recorded."""
         task = self.task
-        if self.group.size > 1:
-            reason = memory.choose_parallelism(plan, device, task.options.parallel)
-            plan.setup.parallel, plan.reasons["processes"] = self.group.broadcast((plan.setup.parallel, reason))
-        memory.refuse_if_too_large(plan, device)
+        fit_weights(plan, device, task.options, self.reporter, is_new=not self.run.plan())
+        setup = plan.setup
+        setup.parallel, setup.frozen = self.group.broadcast((setup.parallel, setup.frozen))
         try:
             model = model or task.recipe.model(plan.model)
             task.recipe.freeze(model, plan)
+            if plan.model.base_precision:
+                frozen.hold(model, setup.frozen, device.torch)
             if plan.setup.is_sharded:  # It reaches the device a layer at a time, as it is split.
                 task.recipe.initialise_from_data(model, plan)
             else:
@@ -140,9 +148,9 @@ class Startup:
             if not is_out_of_memory(error):
                 raise
             raise InputError(
-                f"The model needs about {format_bytes(memory.fixed_bytes(plan))} of memory, and {device.name} has "
+                f"The model needs about {format_bytes(fixed_bytes(plan))} of memory, and {device.name} has "
                 f"less than that free, of {format_bytes(device.memory())}.\n"
-                "Close other programs, or choose a smaller --model.size."
+                f"Close other programs. {memory.advice(plan)}"
             ) from error
 
     def _keep_frozen_states(self, plan: Plan, stepper: Stepper) -> None:

@@ -30,7 +30,8 @@ ShardChecksums = Callable[[Manifest], Checksums]  # Reads the checksums that an 
 def checksums_of(folder: Path, manifest: Manifest, shard_checksums: ShardChecksums, reporter: Reporter) -> Manifest:
     """Returns the checksums of a new entry's other files, and of the values in its manifest."""
     covered = {*BOOKKEEPING, *(name for names in shard_checksums(manifest) for name in names)}
-    files = {path.name: crc_of([path], reporter) for path in folder.glob("[!.]*") if path.name not in covered}
+    paths = (path for path in folder.glob("[!.]*") if path.is_file() and path.name not in covered)
+    files = {path.name: crc_of([path], reporter) for path in paths}
     facts = {name: name_for(value) for name, value in manifest.items()}
     return {"files": files, "facts": facts}
 

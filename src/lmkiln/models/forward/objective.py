@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lmkiln.config.plan import Setup
 from lmkiln.data.batching.batch import Batch
 from lmkiln.devices.device import DTYPES
-from lmkiln.models import lora
+from lmkiln.models import frozen, lora
 from lmkiln.models.activation_checkpoints import recomputed
 from lmkiln.models.builder import Model
 from lmkiln.models.compilation import compiled, layers_of
@@ -166,6 +166,9 @@ class FastObjective(Objective):
             return (torch.cat([*tensors]) if len(tensors) > 1 else tensors[0]).to(self.dtype)
 
         bases = [getattr(linear, "base_layer", linear) for linear in linears]
+        if frozen.is_compact(bases[0]):
+            output = torch.cat([frozen.linear(base, hidden, self.kernels.matmuls) for base in bases], 1)
+            return lora.with_adapters(output, hidden, linears)
         biases = [base.bias for base in bases if base.bias is not None]
         weight = joined([base.weight for base in bases])
         output = self.kernels.matmuls.linear(hidden, weight, joined(biases) if biases else None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Literal
 
 import numpy as np
 import torch
@@ -9,49 +10,72 @@ from torch import Tensor
 
 from lmkiln.config.plan import Setup
 from lmkiln.data.batching.batch import Batch
-from lmkiln.models.builder import Model
+from lmkiln.models.builder import Model, backbone_of
+from lmkiln.models.configs import field_of, own_class_of
 from lmkiln.models.forward.inputs import Inputs, arrays_of
 from lmkiln.models.forward.objective import Objective, in_eval_mode
 from lmkiln.models.forward.output_loss import chunk_size, head_loss, linear_loss
 from lmkiln.models.kernels import flash
-from lmkiln.util.errors import InputError
+
+Parting = Literal["positions", "mask", "rows"]  # What keeps documents apart: restarted positions, a mask too, or rows.
+_PROBE = (3, 4)
+_REFUSALS = (RuntimeError, TypeError, ValueError, AttributeError, IndexError)  # Of arguments that a model can't take.
+_MOST_PADDED = 1.25  # An estimate, which weighs wasted tokens against more and smaller passes.
 
 
 class StockLoss(Objective):
     """Runs any decoder through its own backbone.
 
     Families differ in ways that no config field tells reliably, so some tiny forward passes find out how this one
-    makes its logits and keeps documents apart.
+    makes its logits and keeps documents apart. If it can't, as with convolutions and recurrent states, each document
+    gets a row of its own.
     """
 
     def __init__(self, model: Model, setup: Setup) -> None:
         super().__init__(model, setup)
+        self._takes_logits = bool(own_class_of(model.config))  # A user's forward pass can do anything.
         with in_eval_mode(model):
-            self._head = self._find_head()
-            self._needs_mask = self._documents_leak()
+            alone, self._head = self._find_head()
+            self._parting = self._find_parting(alone)
             self._uses_flash = self._try_flash()
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self._parting != "rows" and super().is_repeatable
 
     def loss(self, inputs: Inputs) -> Tensor:
         model = self.model
-        packing = self._flash_packing(inputs) if self._uses_flash else self._packing(inputs, self._needs_mask)
         with self._stock_pass():
-            hidden = self._hidden(inputs["input_ids"], **packing).flatten(0, 1)
-            hidden, targets = self._with_targets(hidden, inputs)
+            hidden, targets = self._with_targets(self._flat_hidden(inputs), inputs)
             if self._head is not None:
                 return head_loss(hidden, self._head, targets, chunk_size(model.config.vocab_size, model.device))
         return linear_loss(hidden.to(self.dtype), model.get_output_embeddings().weight, targets, self.kernels)
 
+    def _flat_hidden(self, inputs: Inputs) -> Tensor:
+        """Returns each token's last hidden state, as [tokens, features]."""
+        ids = inputs["input_ids"]
+        if self._parting == "rows" and inputs.batch.starts.any():
+            # FSDP needs every rank to call each layer equally often.
+            groups, order = unpacked(inputs.batch.starts, in_one_group=self.setup.is_sharded)
+            states = [self._hidden(ids.flatten()[torch.from_numpy(places)]).flatten(0, 1) for places in groups]
+            return torch.cat(states)[torch.from_numpy(order)]
+        packing = self._flash_packing(inputs) if self._uses_flash else self._packing(inputs, self._parting)
+        return self._hidden(ids, **packing).flatten(0, 1)
+
     def _hidden(self, input_ids: Tensor, **packing: Tensor) -> Tensor:
-        hidden: Tensor = self.model.base_model(input_ids=input_ids, use_cache=False, **packing)[0]
+        if self._takes_logits:
+            logits: Tensor = self.model(input_ids=input_ids, use_cache=False, **packing).logits
+            return logits
+        hidden: Tensor = backbone_of(self.model)(input_ids=input_ids, use_cache=False, **packing)[0]
         return hidden
 
-    def _packing(self, inputs: Inputs, with_mask: bool) -> dict[str, Tensor]:
+    def _packing(self, inputs: Inputs, parting: Parting) -> dict[str, Tensor]:
         """Returns the model's arguments that keep a row's documents apart: restarted positions, and perhaps a mask."""
-        if not inputs.batch.is_packed:
+        if parting == "rows" or not inputs.batch.is_packed:
             return {}
         starts = inputs["starts"]
         columns = torch.arange(starts.shape[1], device=starts.device)
-        if not with_mask:
+        if parting == "positions":
             return {"position_ids": columns - starts}
         is_unseen = (columns > columns[:, None]) | (columns < starts[:, :, None])
         return {"position_ids": columns - starts, "attention_mask": is_unseen[:, None] * -1e9}
@@ -69,12 +93,12 @@ class StockLoss(Objective):
     def _try_flash(self) -> bool:
         """Switches to the flash kernel, which needs no mask, if that gives the same outputs. Tells whether it did."""
         model = self.model
-        if self._needs_mask or not flash.suits(model, torch.device(self.setup.device), self.dtype):
+        if self._parting != "positions" or not flash.suits(model, torch.device(self.setup.device), self.dtype):
             return False
         ids = np.arange(1, 11).reshape(2, 5)
         batch = Batch(ids, ids, np.array([[0, 0, 2, 2, 2], [0] * 5]))
         inputs = Inputs.of(batch, arrays_of(batch, with_boundaries=True), model.device)
-        expected = self._hidden(inputs["input_ids"], **self._packing(inputs, with_mask=False))
+        expected = self._hidden(inputs["input_ids"], **self._packing(inputs, "positions"))
         flash.install(model)
         with suppress(RuntimeError, TypeError, ValueError):
             found = self._hidden(inputs["input_ids"], **self._flash_packing(inputs))
@@ -83,11 +107,16 @@ class StockLoss(Objective):
         model.set_attn_implementation("sdpa")
         return False
 
-    def _find_head(self) -> Callable[[Tensor], Tensor] | None:
-        """Returns the function from hidden states to logits, or None for a plain matrix, which has the faster loss."""
+    def _find_head(self) -> tuple[Tensor, Callable[[Tensor], Tensor] | None]:
+        """Returns the probe's hidden states, and the function from such states to logits.
+
+        That is None for a plain matrix, which has the faster loss. If the model does something unforeseen, its own
+        logits are taken for the states.
+        """
         model = self.model
         config = model.config
-        ids = torch.arange(1, 3, device=model.device)[None]
+        ids = torch.tensor([_PROBE], device=model.device)
+        logits = model(input_ids=ids, use_cache=False).logits
         linear = model.get_output_embeddings()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         cap = getattr(config, "final_logit_softcapping", None)
@@ -96,36 +125,56 @@ class StockLoss(Objective):
             logits: Tensor = linear(hidden) * scale
             return torch.tanh(logits / cap) * cap if cap else logits
 
-        if not torch.allclose(head(self._hidden(ids)), model(input_ids=ids).logits, rtol=1e-3, atol=1e-4):
-            raise InputError(f"lmkiln can't reproduce the logits of a {config.model_type} model. Choose another.")
-        return head if cap or scale != 1 or linear.bias is not None else None
+        if not self._takes_logits:
+            with suppress(*_REFUSALS):
+                hidden = self._hidden(ids)
+                if torch.allclose(head(hidden), logits, rtol=1e-3, atol=1e-4):
+                    return hidden[0], head if cap or scale != 1 or linear.bias is not None else None
+        self._takes_logits = True
+        return logits[0], lambda logits: logits
 
-    def _documents_leak(self) -> bool:
-        """Tells whether restarted positions alone fail to separate documents, so that a mask is needed."""
-        ids = np.array([[1, 3], [2, 3]])
-        inputs = self.inputs(Batch(ids, ids, np.array([[0, 1], [0, 1]])))
-        for with_mask in (False, True):
-            with suppress(RuntimeError, TypeError, ValueError):
-                hidden = self._hidden(inputs["input_ids"], **self._packing(inputs, with_mask))
-                if torch.allclose(hidden[0, 1], hidden[1, 1], rtol=1e-5, atol=1e-5):
-                    return with_mask
-        raise InputError(
-            f"A {self.model.config.model_type} model can't keep the documents of a packed row apart. Choose another."
-        )
+    def _find_parting(self, alone: Tensor) -> Parting:
+        """Returns the cheapest way that gives the probe, after two other documents, the states that it has alone."""
+        ids = np.array([[1, *_PROBE], [2, *_PROBE]])
+        inputs = self.inputs(Batch(ids, ids, np.array([[0, 1, 1], [0, 1, 1]])))
+        config = self.model.config
+        has_window = any(field_of(config, name) for name in ("sliding_window", "attention_chunk_size"))
+        # A mask of ours would take the place of the model's own window.
+        ways: tuple[Parting, ...] = ("positions",) if has_window else ("positions", "mask")
+        for parting in ways:
+            with suppress(*_REFUSALS):
+                first, second = self._hidden(inputs["input_ids"], **self._packing(inputs, parting))[:, 1:]
+                is_as_alone = (first - alone).norm() <= 1e-3 * alone.norm()
+                if is_as_alone and torch.allclose(first, second, rtol=1e-5, atol=1e-5):
+                    return parting
+        return "rows"
 
 
 class OwnModelLoss(StockLoss):
-    """Runs the whole forward pass of a user's class, which can do anything, and takes its logits as they are."""
+    """Runs the whole forward pass of a user's class, and takes its logits as they are."""
 
-    def _hidden(self, input_ids: Tensor, **packing: Tensor) -> Tensor:
-        logits: Tensor = self.model(input_ids=input_ids, use_cache=False, **packing).logits
-        return logits
+    def _find_parting(self, alone: Tensor) -> Parting:
+        parting = super()._find_parting(alone)
+        return "positions" if parting == "rows" else parting  # It then sees across the documents of a row.
 
-    def _find_head(self) -> Callable[[Tensor], Tensor]:
-        self._hidden(torch.arange(1, 3, device=self.model.device)[None])  # Any error in it shows here, in full.
-        return lambda logits: logits
 
-    def _documents_leak(self) -> bool:
-        with suppress(InputError):
-            return super()._documents_leak()
-        return False  # It ignores positions and masks, so it sees across the documents of a row.
+def unpacked(starts: np.ndarray, in_one_group: bool = False) -> tuple[list[np.ndarray], np.ndarray]:
+    """Gives each document of packed rows a row of its own, in groups of like length.
+
+    Returns each group's [rows, length] places in the flattened batch, and each token's place among all of those.
+    A row is padded at its end, where a decoder never looks.
+    """
+    firsts = np.flatnonzero(starts == np.arange(starts.shape[1]))
+    lengths = np.diff(firsts, append=starts.size)
+    left = np.argsort(-lengths, kind="stable")
+    groups = []
+    is_real = []
+    while len(left):
+        longest = lengths[left[0]]
+        padded_sizes = longest * np.arange(1, len(left) + 1)
+        count = len(left) if in_one_group else (padded_sizes <= _MOST_PADDED * lengths[left].cumsum()).sum()
+        group, left = left[:count, None], left[count:]
+        groups.append(firsts[group] + np.minimum(np.arange(longest), lengths[group] - 1))
+        is_real.append((np.arange(longest) < lengths[group]).ravel())
+    real = np.flatnonzero(np.concatenate(is_real))
+    return groups, real[np.argsort(np.concatenate([group.ravel() for group in groups])[real])]

@@ -61,7 +61,9 @@ class UntrainedModel:
         """`build` makes the untrained model again, and `model` is one that no step has changed yet."""
         self._build = build
         self._trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
-        self.is_at_hand = all(".lora_" in name for name in self._trained)  # Then it costs nothing to get.
+        # Beneath new adapters it costs nothing to get. An adapter that is trained further is part of the reference.
+        are_new = not any(weight.any() for name, weight in model.named_parameters() if ".lora_B" in name)
+        self.is_at_hand = are_new and all(".lora_" in name for name in self._trained)
         # A resumed run gets that of its first start from its checkpoint.
         self.fingerprint = _fingerprint(self._trained_weights(model))
 
