@@ -14,7 +14,7 @@ from lmkiln.models.builder import Model, backbone_of
 from lmkiln.models.configs import field_of, own_class_of
 from lmkiln.models.forward.inputs import Inputs, arrays_of
 from lmkiln.models.forward.objective import Objective, in_eval_mode
-from lmkiln.models.forward.output_loss import chunk_size, head_loss, linear_loss
+from lmkiln.models.forward.output_loss import chunk_size, head_loss, head_losses, linear_loss
 from lmkiln.models.kernels import flash
 
 Parting = Literal["positions", "mask", "rows"]  # What keeps documents apart: restarted positions, a mask too, or rows.
@@ -50,6 +50,14 @@ class StockLoss(Objective):
             if self._head is not None:
                 return head_loss(hidden, self._head, targets, chunk_size(model.config.vocab_size, model.device))
         return linear_loss(hidden.to(self.dtype), model.get_output_embeddings().weight, targets, self.kernels)
+
+    def target_losses(self, inputs: Inputs) -> Tensor:
+        """Returns the cross-entropy at each of the places that `inputs["positions"]` lists."""
+        model = self.model
+        with self._stock_pass():
+            hidden = self._flat_hidden(inputs).index_select(0, inputs["positions"])
+            head = self._head or model.get_output_embeddings()
+            return head_losses(hidden, head, inputs["targets"], chunk_size(model.config.vocab_size, model.device))
 
     def _flat_hidden(self, inputs: Inputs) -> Tensor:
         """Returns each token's last hidden state, as [tokens, features]."""

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from lmkiln.data.batching.batch import Batch
+from lmkiln.models.forward.decoder import Qwen3Loss
 from lmkiln.models.forward.inputs import Arrays, Inputs
 from lmkiln.models.forward.objective import Objective
+from lmkiln.models.forward.stock_decoder import StockLoss
 
 
 class PreferenceLoss(Objective):
@@ -17,7 +19,7 @@ class PreferenceLoss(Objective):
 
     def __init__(
         self,
-        decoder: Objective,
+        decoder: Qwen3Loss | StockLoss,
         references: np.ndarray,
         beta: float,
         pair_losses: Callable[[Tensor], Tensor],
@@ -58,19 +60,10 @@ class PreferenceLoss(Objective):
 
     def _loss_and_log_probabilities(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Returns the loss, and for each row its reply's log probability and the reference's."""
-        losses = self._target_losses(inputs)
+        losses = self.decoder.target_losses(inputs)
         labels = inputs["labels"]
         own = -losses.new_zeros(labels.numel()).index_copy(0, inputs["positions"], losses).view(labels.shape).sum(1)
         # A row has no reference while the model is itself the reference, or in a dry step.
         reference = torch.where(inputs["reference"].isnan(), own.detach(), inputs["reference"])
         chosen, rejected = (self._beta * (own - reference)).view(-1, 2).unbind(1)
         return self._pair_losses(chosen - rejected).sum(), torch.stack([own.detach(), reference], 1)
-
-    def _target_losses(self, inputs: Inputs) -> Tensor:
-        if hasattr(self.decoder, "target_losses"):
-            return self.decoder.target_losses(inputs)
-        with self._stock_pass():
-            logits = self.model(input_ids=inputs["input_ids"], use_cache=False).logits.flatten(0, 1)
-        return torch.nn.functional.cross_entropy(
-            logits[inputs["positions"]].float(), inputs["targets"], reduction="none"
-        )

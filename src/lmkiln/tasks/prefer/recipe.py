@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -54,7 +54,7 @@ class PreferRecipe(RepliesRecipe):
         from lmkiln.tasks.prefer.loss import PreferenceLoss
 
         task = self.task
-        decoder = super().objective(model, plan)
+        decoder: Any = super().objective(model, plan)
         if plan:
             self.batches.untrained = UntrainedModel(partial(self._untrained_model, plan), model)
         has_dropout = bool(self.options.model.dropout)
