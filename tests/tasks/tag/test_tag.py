@@ -10,6 +10,9 @@ import torch
 from support import assert_card_runs, assert_close_runs, assert_same_run, read_json, train_here, write_lines
 
 import lmkiln
+from lmkiln.config.plan import Setup
+from lmkiln.models.forward.bert import fast_encoder
+from lmkiln.tasks.tag.loss import FastTaggerLoss, TaggerLoss
 from lmkiln.tasks.tag.metrics import TagScores
 from lmkiln.tasks.tag.shifts import ShiftedScores
 from lmkiln.tasks.tag.tags import Tags
@@ -211,3 +214,16 @@ def test_a_published_model_in_another_scheme_is_served(tmp_path, tagger):
 )
 def test_raw_text_is_split_into_words(text, words):
     assert [text[start:end] for start, end in Words.of_text(text).offsets] == words
+
+
+def test_the_fast_pass_over_frozen_layers_gives_the_stock_loss():
+    from transformers import DistilBertConfig, DistilBertForTokenClassification
+
+    config = DistilBertConfig(vocab_size=20, dim=16, n_layers=2, n_heads=2, hidden_dim=16, initializer_range=0.5)
+    model = DistilBertForTokenClassification(config).eval()
+    model.distilbert.embeddings.requires_grad_(False)
+    batch = lmkiln.Batch.of([[1, 2, 3, 4], [5, 6]], [[0, 1, lmkiln.NO_TARGET, 1], [1, 0]])
+    loss, logits = FastTaggerLoss(model, Setup(), fast_encoder(model), frozen_layers=1).eval_step(batch)
+    stock_loss, stock_logits = TaggerLoss(model, Setup()).eval_step(batch)
+    is_real = torch.from_numpy(batch.extra["attention_mask"]) > 0
+    torch.testing.assert_close((loss, logits[is_real]), (stock_loss, stock_logits[is_real]), atol=1e-4, rtol=1e-4)

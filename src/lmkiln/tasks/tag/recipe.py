@@ -1,5 +1,6 @@
 """Builds a tagger, and starts its output layer."""
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +29,16 @@ class TagRecipe(OwnExampleRecipe):
     batches: TagBatches
 
     def traits(self) -> Traits:
-        return replace(super().traits(), batch_scale=_BATCH_SCALE)
+        return replace(super().traits(), batch_scale=_BATCH_SCALE, freezes=True)
+
+    @property
+    def _has_users_loss(self) -> bool:
+        return type(self.task).loss is not Tag.loss
+
+    def has_fused_kernels(self, shape: Shape) -> bool:
+        from lmkiln.models.forward.bert import is_bert_like
+
+        return bool(self.options.base) and is_bert_like(self.config(shape)) and not self._has_users_loss
 
     def model(self, shape: Shape) -> "Model":
         """A new output layer begins by giving each tag its share of the data, which saves learning that."""
@@ -56,15 +66,22 @@ class TagRecipe(OwnExampleRecipe):
         return np.asarray(counts / counts.sum())
 
     def objective(self, model: "Model", plan: Plan | None = None) -> "Objective":
-        from lmkiln.tasks.tag.loss import TaggerLoss
+        from lmkiln.models.forward.bert import fast_encoder
+        from lmkiln.tasks.tag.loss import FastTaggerLoss, TaggerLoss
 
-        if type(self.task).loss is not Tag.loss:
+        if self._has_users_loss:
             return super().objective(model, plan)
+        if plan and plan.fine_tuning and (encoder := fast_encoder(model, plan.setup)):
+            return FastTaggerLoss(model, plan.setup, encoder, plan.model.frozen_layers)
         return TaggerLoss(model, plan.setup if plan else Setup())
 
     def selection_metric(self, metrics: Metrics) -> tuple[float, ...]:
         """The loss rises with mere overconfidence, so it only breaks ties."""
         return -metrics.get("f1", metrics["accuracy"]), metrics["loss"]
+
+    def selection_margin(self, metrics: Metrics) -> float:
+        """Two models of a run disagree on perhaps a tenth of what is counted, and this is the standard error of that."""
+        return math.sqrt(0.1 / max(1, metrics.get("entities", metrics["words"])))
 
     def calibrate(self, model: "Model", calibration: dict[str, Any]) -> Metrics:
         """Lowers the O output's bias by the shift that validation chose."""

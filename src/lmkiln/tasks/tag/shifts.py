@@ -4,6 +4,8 @@ Most words are in no entity, so a model that is unsure says O, and misses more t
 output's bias trades some precision for recall. Each validation scores a few such shifts, at no cost in passes.
 """
 
+import math
+
 import numpy as np
 
 from lmkiln.data.batching.batch import NO_TARGET
@@ -14,8 +16,8 @@ from lmkiln.tasks.tag.tags import OUTSIDE, Tags
 
 # These are estimates. A larger shift would mark words that the model gives under a tenth of a chance.
 _SHIFTS = (0.0, 0.5, 1.0, 1.5, 2.0)
-_FEWEST_ENTITIES = 30  # With fewer, the best shift is mostly chance.
-_LEAST_GAIN = 0.005  # In F1, for each step from one shift to the next.
+_FEWEST_ENTITIES = 10
+_NOISE = 0.4  # Over the root of the entities, it is how much chance changes F1 between shifts that differ by one.
 
 
 class ShiftedScores:
@@ -45,11 +47,23 @@ class ShiftedScores:
     def finish(self) -> tuple[Metrics, Findings]:
         """Returns the unshifted metrics, and findings for the model as it would be saved."""
         metrics = {shift: scores.finish() for shift, scores in self._scores.items()}
-        best = 0.0
-        if metrics[0].get("entities", 0) >= _FEWEST_ENTITIES:
-            best = max(metrics, key=lambda shift: metrics[shift]["f1"] - _LEAST_GAIN * _SHIFTS.index(shift))
+        best = _best_shift(metrics) if len(metrics) > 1 else 0.0
         findings = Findings(sections=[self._scores[best].by_type()])
         if best:
             loss = self._losses[best] / max(1, self._targets)
             findings.calibration = {"shift": best, "metrics": {"loss": loss, **metrics[best]}}
         return metrics[0], findings
+
+
+def _best_shift(metrics: dict[float, Metrics]) -> float:
+    """Returns the shift with the best F1, drawn towards the one that theory expects where entities are few.
+
+    A guess raises F1 if its chance is over half of that F1. So a poor model should guess far more than a good one.
+    """
+    entities = metrics[0]["entities"]
+    best_f1 = max(each["f1"] for each in metrics.values())
+    if entities < _FEWEST_ENTITIES or not best_f1:
+        return 0.0
+    expected = math.log(2 / best_f1 - 1)
+    noise = _NOISE / math.sqrt(entities)
+    return max(metrics, key=lambda shift: metrics[shift]["f1"] - noise * abs(shift - expected))
