@@ -108,7 +108,8 @@ def recognise_text(sample: FileSample) -> Claim | None:
     """Recognises what a task on plain text can read."""
     if sample.file.format == "text":
         # It may be a table under another name.
-        may_be_a_table = any("\t" in line or line.startswith(("{", "[")) for line in sample.lines)
+        like_rows = sum("\t" in line.strip() or line.lstrip().startswith(("{", "[")) for line in sample.lines)
+        may_be_a_table = 4 * like_rows > len(sample.lines)
         return Claim(Fit.PLAIN, "plain text") if is_prose(sample.lines) and not may_be_a_table else Claim(Fit.POSSIBLE)
     with suppress(InputError):
         if sample.is_text(choose_column(sample.file.name, sample.rows, sample.options.column, Reporter())):

@@ -80,7 +80,7 @@ class TagRecipe(OwnExampleRecipe):
         return -metrics.get("f1", metrics["accuracy"]), metrics["loss"]
 
     def selection_margin(self, metrics: Metrics) -> float:
-        """Two models of a run disagree on perhaps a tenth of what is counted, and this is the standard error of that."""
+        """Two models of a run disagree on perhaps a tenth of what is counted, and this is its standard error."""
         return math.sqrt(0.1 / max(1, metrics.get("entities", metrics["words"])))
 
     def calibrate(self, model: "Model", calibration: dict[str, Any]) -> Metrics:
