@@ -113,9 +113,8 @@ def print_medians(results):
                 groups[*race, f"frozen {pooling}", float(seconds)].append(scores[pooling])
     for (race, base, runner, seconds), values in sorted(groups.items()):
         each = " ".join(f"{value:.1%}" for value in values)
-        print(
-            f"{race:10} {base.split('/')[-1]:24} {runner:19} {seconds:4.0f} s  {statistics.median(values):.1%}  ({each})"
-        )
+        median = statistics.median(values)
+        print(f"{race:10} {base.split('/')[-1]:24} {runner:19} {seconds:4.0f} s  {median:.1%}  ({each})")
 
 
 def main():

@@ -14,9 +14,11 @@ _MOST_ROWS_TO_CHOOSE = 2000
 _HELD_OUT_ONE_IN = 5
 _FEWEST_ROWS_TO_CHOOSE = 20
 _USUAL_PENALTY = 30.0
+# A penalty that ranks the classes best leaves the outputs too timid. So each is judged at its best magnification.
+_MAGNIFICATIONS = (1.0, 1.2, 1.5, 2.0, 3.0)
 # L-BFGS's, when it starts from the fit of a nearby penalty.
 _ITERATIONS_TO_CHOOSE = 10
-_ITERATIONS_TO_FINISH = 30
+_ITERATIONS_TO_FINISH = 20
 
 
 class Linear(NamedTuple):
@@ -65,12 +67,18 @@ class _Problem(NamedTuple):
         least = torch.inf
         for penalty in _PENALTIES:
             weights = fitted.solve(penalty, weights, _ITERATIONS_TO_CHOOSE)
-            loss = float(self.loss(held_out.features @ weights, held_out.labels))
+            loss = held_out.least_loss(weights)
             if not loss < least:
                 break
             best = (penalty, weights)
             least = loss
         return best
+
+    def least_loss(self, weights: Tensor) -> float:
+        outputs = self.features @ weights
+        mean = outputs.mean(0)
+        factors = _MAGNIFICATIONS if outputs.shape[1] > 1 else [1.0]  # A score is not calibrated afterwards.
+        return min(float(self.loss(mean + factor * (outputs - mean), self.labels)) for factor in factors)
 
     def _of_rows(self, rows: Tensor) -> "_Problem":
         return self._replace(features=self.features[rows], labels=self.labels[rows])

@@ -19,8 +19,8 @@ _ENOUGH_PASSES = 4
 _FEWEST_TUNED_TOKENS = 20_000  # About forty steps. Fewer do less for the model than more examples do for its head.
 _HEAD_EXAMPLES_PER_OUTPUT = 128
 _MOST_HEAD_EXAMPLES = 20_000
-_SOLVING_SHARE = 0.88  # Of a time budget. The rest is for validating.
-_FIT_FLOPS_PER_WEIGHT = 300  # Of the head, for each example: some 75 passes of L-BFGS.
+_SOLVING_SHARE = 0.92  # Of a time budget. The rest is for validating.
+_FIT_FLOPS_PER_WEIGHT = 200  # Of the head, for each example: some 50 passes of L-BFGS.
 _MOST_KEPT_BYTES = 2**29
 _USUAL_TUNED_TOKENS = 500_000  # A briefer run takes higher rates.
 _MOST_RATE_SCALE = 2.0
@@ -101,7 +101,7 @@ class FineTuningRules:
         return self.options.freeze is None and shape.frozen_layers == shape.layers
 
     def _head_seconds(self, shape: Shape) -> float | None:
-        """Returns the time at which the pass over the head's examples must end, for the fit to end within the budget."""
+        """Returns the time at which the pass over the head's examples must end, to leave time for the fit."""
         budget = parse_duration(self.options.budget)
         if not budget.is_time:
             return None

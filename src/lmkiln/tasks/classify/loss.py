@@ -52,7 +52,7 @@ class ClassifierLoss(Objective):
 
     @contextmanager
     def giving_inputs_of(self, layer: nn.Module, with_means: bool) -> Iterator[None]:
-        """Inside the block, `eval_step` gives each row's input to this layer of the head, and perhaps its mean state."""
+        """Inside the block, `eval_step` gives each row's input to this layer, and perhaps its mean state."""
         self._gives = (layer, with_means)
         try:
             yield
