@@ -79,6 +79,7 @@ class Shape(BaseModel):
     output_share: float = 1.0  # The share of positions that go through the vocabulary's output layer.
     dropout: float = 0.0
     has_stock_pass: bool = False  # Training calls the stock model, so the dropout has to be in its config.
+    has_tuning_pass: bool = False  # A trained decoder of Llama's design goes through lmkiln's own forward pass.
     has_dropout_with_adapters: bool = False  # Runs of format version 1 left it out of lmkiln's own forward pass.
     has_standard_scores: bool = False  # A score's output layer is trained in standard units.
     labels: str | None = None  # In words, the kind and number of a head's outputs.
@@ -107,6 +108,7 @@ class Rates(BaseModel):
     weight_decay: float
     clip: float
     orthogonalising_rounds: Literal[3, 5] = 5
+    updates_used_rows: bool = False  # On a CPU, a step leaves alone the embedding's rows that it didn't use.
 
 
 class Schedule(BaseModel):
@@ -160,6 +162,7 @@ class Traits:
     signal: float = 1.0  # What a token teaches, beside a decoder's.
     rates: tuple[float, float, float, float] = (0.03, 0.2, 0.008, 0.01)  # Matrix, embedding, output, vector.
     tuning_rates: tuple[float, float, float, float] = (0.01, 0.07, 0.003, 0.003)  # For a base that began tuned.
+    weight_size: float | None = None  # Of a published decoder that is to be tuned in small steps, at rates to suit it.
     batch_scale: float = 1.0
     output_rate_scale: float = 1.0
     contexts: tuple[int, int, int, int] = (256, 512, 1024, 2048)  # As the budget grows.

@@ -56,7 +56,8 @@ def loss_and_gradients(objective: Objective, batch: Batch) -> PassResult:
     objective.zero_grad()
     loss = objective(batch) / batch.targets
     loss.backward()
-    gradients = (local(weight.grad).flatten() for weight in objective.parameters() if weight.grad is not None)
+    found = (weight.grad for weight in objective.parameters() if weight.grad is not None)
+    gradients = (local(gradient).to_dense().flatten() for gradient in found)
     sample = torch.cat([gradient[:: len(gradient) // _SAMPLED_PER_GRADIENT + 1] for gradient in gradients]).cpu()
     objective.zero_grad()
     return PassResult(loss.item(), sample)

@@ -3,6 +3,7 @@
 from lmkiln.config.plan import Plan, Setup
 from lmkiln.devices.device import DTYPES, Device
 from lmkiln.models.forward.output_loss import chunk_size
+from lmkiln.models.forward.projections import copy_bytes
 from lmkiln.models.frozen import BYTES
 
 _HEADROOM = 1.25  # For fragmentation. The benchmark judges it, with the other factors here.
@@ -43,6 +44,8 @@ def _kept_copies(plan: Plan) -> float:
     setup = plan.setup
     if setup.frozen == "nf4":
         return 0
+    if shape.has_tuning_pass:
+        return copy_bytes(shape.parameters, setup)
     size = DTYPES[setup.precision].itemsize
     return size * shape.parameters if size < BYTES[setup.frozen] else 0  # Autocast's, for the backward pass.
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import Rates, Schedule, Shape, Traits
+from lmkiln.planning.decoder_tuning import suited_to_weights
 from lmkiln.planning.scaling import ANCHOR_BATCH, ANCHOR_WIDTH, MANY_PASSES
 
 # benchmarks/sweep.py checks a new decoder's rates and dropout. These are estimates around that.
@@ -70,7 +71,7 @@ class OptimizationRules:
         clip = given.clip
         if clip is None:
             clip = 0.0 if is_tuned and name == "muon" else 1.0
-        return Rates(
+        rates = Rates(
             name=name,
             matrix_lr=matrix_lr,
             embedding_lr=given.embedding_lr or given.lr or embedding * scale * counted_scale,
@@ -81,7 +82,16 @@ class OptimizationRules:
             weight_decay=self._weight_decay(matrix_lr, steps),
             clip=clip,
             orthogonalising_rounds=3 if shape.width <= 256 else 5,
+            # AdamW that was asked for by name or by rate is the plain one.
+            updates_used_rows=bool(self.base) and not (shape.began_tuned or given.name or given.lr),
         )
+        size = self.traits.weight_size
+        if size and (suited := suited_to_weights(rates, self.options, shape, size, batch, steps)):
+            self.reasons["rates"] = f"matrix/embedding/output, scaled to the steps and to weights of about {size:g}"
+            if suited.name == "muon":
+                self.reasons["optimizer"] = "orthogonal updates for the adapters"
+            return suited
+        return rates
 
     def _is_our_base(self, shape: Shape) -> bool:
         """Tells whether all the weights of a model that lmkiln initialised are being trained further."""

@@ -105,6 +105,7 @@ class Recipe:
         real.initialisation = "tuned" if is_tuned else "base" if self.options.base else "stock"
         real.output_share = shape.output_share
         real.has_stock_pass = has_stock_pass
+        real.has_tuning_pass = self._has_tuning_pass(config)
         real.has_dropout_with_adapters = bool(self.options.lora.rank)
         if has_fast_forward(config) and not has_stock_pass:
             real.dropout = shape.dropout  # Our own forward pass applies it, so the config has none.
@@ -126,9 +127,17 @@ class Recipe:
         has_adapted_encoder = self.kind == ENCODER and bool(self.options.lora.rank)
         return self.kind.has_new_head or has_adapted_encoder or self.has_own_loss
 
+    def _has_tuning_pass(self, config: "Config") -> bool:
+        from lmkiln.models.forward.llama import is_llama_like
+
+        is_trained_decoder = bool(self.options.base) and self.kind == DECODER
+        return is_trained_decoder and not self._needs_stock_pass() and is_llama_like(config)
+
     def has_fused_kernels(self, shape: Shape) -> bool:
         from lmkiln.models.configs import has_fast_forward
 
+        if shape.has_tuning_pass:
+            return True
         return not (self._needs_stock_pass() or self.options.lora.rank) and has_fast_forward(self.config(shape))
 
     def model(self, shape: Shape) -> "Model":
@@ -177,6 +186,7 @@ class Recipe:
         """Returns the module that computes the loss. With no plan, it is for evaluating in fp32."""
         from lmkiln.models.forward.decoder import decoder_loss
         from lmkiln.models.forward.encoder import encoder_loss
+        from lmkiln.models.forward.llama import LlamaLoss
         from lmkiln.models.forward.own_loss import OwnLoss
         from lmkiln.models.forward.whole_batch import WholeBatchLoss
 
@@ -188,6 +198,8 @@ class Recipe:
         dropout = 0.0
         if plan and (plan.model.has_dropout_with_adapters or not self.options.lora.rank):
             dropout = plan.model.dropout
+        if plan and plan.model.has_tuning_pass:
+            return LlamaLoss(model, setup, dropout)
         return (decoder_loss if self.kind == DECODER else encoder_loss)(model, setup, dropout)
 
     def initialise_from_data(self, model: "Model", plan: Plan) -> None:

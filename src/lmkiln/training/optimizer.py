@@ -37,7 +37,8 @@ class _ParameterGroup:
 class Optimizer:
     """Takes the same steps as torch's Muon and AdamW, with matrices of one shape stacked and shared among the ranks.
 
-    Under FSDP, each rank updates only its own rows.
+    Under FSDP, each rank updates only its own rows. With `updates_used_rows`, a row of the tokens' embedding that has
+    no gradient in a step is left as it is, and so is its state.
     """
 
     def __init__(self, model: Model, rates: Rates, precision: Precision, group: Group) -> None:
@@ -58,6 +59,7 @@ class Optimizer:
         embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
         output = output_layer(model).weight
         self._is_sharded = any(map(is_sharded, self.parameters.values()))
+        self._table: str | None = None  # The embedding that is updated by rows.
         for name, parameter in self.parameters.items():
             if id(parameter) in embeddings:
                 kind = "embedding"
@@ -68,9 +70,18 @@ class Optimizer:
             self.state[f"momentum.{name}"] = torch.zeros_like(parameter)
             if kind == "matrix" and parameter.ndim == 2 and rates.name == "muon":
                 self._stacks[tuple(parameter.shape)].append(name)
+                continue
+            self.state[f"variance.{name}"] = torch.zeros_like(parameter)
+            if kind == "embedding" and parameter is not output and self._is_updated_by_rows(model, parameter):
+                self._table = name
+                if group.size == 1:  # Several ranks sum dense gradients, and then find the same rows in them.
+                    _use_sparse_gradients(model, parameter)
             else:
                 self._groups[kind].names.append(name)
-                self.state[f"variance.{name}"] = torch.zeros_like(parameter)
+
+    def _is_updated_by_rows(self, model: Model, embedding: Tensor) -> bool:
+        """Only a CPU gains from it. An accelerator would have to wait to learn which rows were used."""
+        return self._rates.updates_used_rows and embedding.is_cpu and embedding is model.get_input_embeddings().weight
 
     def zero_gradients(self) -> None:
         for parameter in self.parameters.values():
@@ -84,7 +95,14 @@ class Optimizer:
         torch._foreach_div_(self._gradients(), divisor)
 
     def _gradients(self) -> list[Tensor]:
-        return self._own([parameter.grad for parameter in self.parameters.values() if parameter.grad is not None])
+        gradients = []
+        for parameter in self.parameters.values():
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.coalesce()  # This sums each token's repeats.
+                gradients.append(parameter.grad.values())
+            elif parameter.grad is not None:
+                gradients.append(parameter.grad)
+        return self._own(gradients)
 
     def _own(self, tensors: list[Tensor]) -> list[Tensor]:
         """Returns this rank's rows of each tensor."""
@@ -103,7 +121,12 @@ class Optimizer:
             for start in range(0, len(names), size):
                 self._muon(names[start : start + size], self._rates.matrix_lr * factor, excess)
         for group in self._groups.values():
-            self._adamw(group, factor, update, excess)
+            names, parameters, gradients = self._having_gradients(group.names)
+            if names:
+                state = (self._state_of("momentum", names), self._state_of("variance", names))
+                self._adamw(parameters, gradients, *state, group, factor, update, excess)
+        if self._table:
+            self._update_used_rows(self._table, factor, update, excess)
 
     def _having_gradients(self, names: list[str]) -> tuple[list[str], list[Tensor], list[Tensor]]:
         """Returns the names, weights and gradients of those among these parameters that the step used."""
@@ -138,10 +161,29 @@ class Optimizer:
             torch._foreach_mul_(parameters, 1 - lr * self._rates.weight_decay)
         torch._foreach_add_(parameters, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
 
-    def _adamw(self, group: _ParameterGroup, factor: float, update: int, excess: float | None) -> None:
-        names, parameters, gradients = self._having_gradients(group.names)
+    def _update_used_rows(self, name: str, factor: float, update: int, excess: float | None) -> None:
+        """Takes AdamW's step on copies of the embedding's rows that have a gradient, and writes them back."""
+        names, tables, gradients = self._having_gradients([name])
         if not names:
             return
+        rows, gradient = _used_rows(gradients[0])
+        tables += [*self._state_of("momentum", names), *self._state_of("variance", names)]
+        weight, momentum, variance = (table.index_select(0, rows) for table in tables)
+        self._adamw([weight], [gradient], [momentum], [variance], self._groups["embedding"], factor, update, excess)
+        for table, updated in zip(tables, (weight, momentum, variance), strict=True):
+            table.index_copy_(0, rows, updated)
+
+    def _adamw(
+        self,
+        parameters: list[Tensor],
+        gradients: list[Tensor],
+        momenta: list[Tensor],
+        variances: list[Tensor],
+        group: _ParameterGroup,
+        factor: float,
+        update: int,
+        excess: float | None,
+    ) -> None:
         device = parameters[0].device
         # Clipping inside the fused step saves a pass over the gradients. Apple's GPU can't.
         scale = None
@@ -152,10 +194,10 @@ class Optimizer:
         adamw(
             parameters,
             gradients,
-            self._state_of("momentum", names),
-            self._state_of("variance", names),
+            momenta,
+            variances,
             [],
-            list(torch.full((len(names),), update - 1.0, device=device).unbind()),
+            list(torch.full((len(parameters),), update - 1.0, device=device).unbind()),
             fused=True,
             grad_scale=scale,
             amsgrad=False,
@@ -166,6 +208,24 @@ class Optimizer:
             eps=ADAM_EPSILON,
             maximize=False,
         )
+
+
+def _use_sparse_gradients(model: Model, weight: Tensor) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Embedding) and module.weight is weight:
+            module.sparse = True
+
+
+def _used_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the numbers and the values of the rows that aren't all zero, of a sparse or a dense gradient."""
+    if gradient.is_sparse:
+        gradient = gradient.coalesce()
+        numbers = gradient.indices()[0]
+        gradient = gradient.values()
+    else:
+        numbers = torch.arange(len(gradient))
+    is_used = gradient.any(1)
+    return numbers[is_used], gradient[is_used]
 
 
 def orthogonalise(matrices: Tensor, precision: Precision, rounds: int) -> Tensor:

@@ -16,6 +16,7 @@ from lmkiln.data.batching.batch import NO_TARGET
 from lmkiln.models.forward import projections
 from lmkiln.models.forward.llama import LlamaLoss, is_llama_like
 from lmkiln.models.forward.shared_tokens import shared_tokens
+from lmkiln.models.frozen import hold
 from lmkiln.models.lora import add_adapters
 from lmkiln.tasks.chat.packing import filled
 
@@ -110,6 +111,20 @@ def test_some_adapters_over_weights_in_bf16_and_a_frozen_layer_agree(monkeypatch
     for name, parameter in model.named_parameters():
         parameter.data = parameter.data if "lora_" in name else parameter.data.bfloat16()
     assert_matches_stock(model, setup, tolerance)
+
+
+@pytest.mark.parametrize("storage", ["bf16", "nf4"])
+def test_compact_weights_give_what_the_stock_pass_makes_of_them(storage):
+    if storage == "nf4":
+        pytest.importorskip("bitsandbytes")
+    model = model_of("qwen2", LoraOptions(rank=3))
+    for parameter in model.parameters():
+        if parameter.ndim == 2 and not parameter.requires_grad:
+            parameter.data = parameter.data.bfloat16()
+    hold(model, storage, torch.device("cpu"))
+    found = gradients(model, LlamaLoss(model, Setup())(conversations()))
+    expected = gradients(model, stock_loss(model, conversations()))
+    assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
 def test_the_flash_kernel_keeps_conversations_apart(flash_calls):

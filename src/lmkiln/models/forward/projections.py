@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lmkiln.config.plan import Setup
 from lmkiln.devices.device import DTYPES
-from lmkiln.models import lora
+from lmkiln.models import frozen, lora
 from lmkiln.models.kernels.matmuls import Matmuls, Packed, matmuls_for
 from lmkiln.models.kernels.reference import apply
 from lmkiln.util import machine
@@ -102,10 +102,9 @@ class Projector:
         return self._kept[key][1]
 
     def _without_adapters(self, hidden: Tensor, bases: list[Any]) -> Tensor:
-        weights = [base._parameters["weight"] for base in bases]  # As stored: the attribute may be a widened copy.
-        if not all(weight.is_floating_point() for weight in weights):  # Quantised layers multiply in their own way.
-            with torch.autocast(hidden.device.type, self._dtype, enabled=self._dtype != torch.float32):
-                return torch.cat([base(hidden).to(self._dtype) for base in bases], 1)
+        weights = [frozen.stored(base) for base in bases]
+        if frozen.is_compact(bases[0]) and (torch.compiler.is_compiling() or not weights[0].is_floating_point()):
+            return torch.cat([frozen.linear(base, hidden, self._matmuls) for base in bases], 1)
         biases = [base.bias for base in bases if base.bias is not None]
         bias = _joined(biases, self._dtype) if biases else None
         if torch.compiler.is_compiling():

@@ -1,10 +1,12 @@
 """How a chat model is planned, and how the report checks its tool calls."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from lmkiln.config.plan import Traits
+from lmkiln.hub.names import locate
 from lmkiln.scoring.findings import Cell, Section
 from lmkiln.tasks.chat.replies_recipe import RepliesRecipe
 from lmkiln.tasks.chat.samples import Exchange
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 _MOST_CALLS = 100
 _CONVERSATIONS_SEARCHED = 500
 _TIME_FOR_CALLS = Allowance(share=0.04, most_seconds=60)
+_NARROWEST_PUBLISHED = 256  # Narrower models are toys, with more to learn than tuning would teach them.
 
 
 class ChatRecipe(RepliesRecipe):
@@ -28,9 +31,28 @@ class ChatRecipe(RepliesRecipe):
     _call_scores = CallScores()
 
     def traits(self) -> Traits:
-        """The batch's scale is an estimate, whose result benchmarks/chat.py measures."""
+        """The batch's scale is an estimate, whose result benchmarks/tuning_race.py measures."""
         lengths = self.batches.data.row_lengths(-1)
-        return Traits(contexts=(self.task.length,) * 4, batch_scale=0.5, row_lengths=lengths, packs_examples=True)
+        return Traits(
+            contexts=(self.task.length,) * 4,
+            weight_size=self._weight_size,
+            batch_scale=0.5,
+            row_lengths=lengths,
+            packs_examples=True,
+        )
+
+    @cached_property
+    def _weight_size(self) -> float | None:
+        """The size of the base's weights, if it is the kind of model that the rules for that were chosen on."""
+        from lmkiln.models.forward.llama import is_llama_like
+        from lmkiln.models.weight_size import weight_size
+
+        if not self.options.base:
+            return None
+        base = self.base_shape()
+        if base.began_tuned or base.width < _NARROWEST_PUBLISHED or not is_llama_like(self.config(None)):
+            return None
+        return weight_size(locate(self.options.base, "model"))
 
     def exchanges(self, count: int) -> Iterator[Exchange]:
         return (exchanges[0] for exchanges in self.batches.exchanges(count))
