@@ -44,6 +44,7 @@ def main():
     parser.add_argument("--peer-seconds", type=float, default=240)
     parser.add_argument("--peer-rates", type=float, nargs="+", default=[5e-4], help="one run for each")
     parser.add_argument("--peer-pairs", type=int, default=4, help="in each of its steps")
+    parser.add_argument("--bf16", action="store_true", help="for the peer, on a CPU that has instructions for it")
     parser.add_argument("--seconds", type=float, default=80, help="lmkiln's budget")
     parser.add_argument("--held-out", type=int, default=100, help="how many pairs the judge takes")
     parser.add_argument("--beta", type=float, default=0.1)
@@ -80,6 +81,7 @@ def main():
             command = [sys.executable, Path(__file__).with_name("preferences_peer.py"), train, arguments.base]
             command += [work / "peer", *common, "--rank", arguments.rank, "--rate", rate]
             command += ["--seconds", arguments.peer_seconds, "--pairs", arguments.peer_pairs]
+            command += ["--bf16"] if arguments.bf16 else []
             result = json.loads(measure(command, work / "output").stdout.splitlines()[-1])
             judge(f"TRL at {rate:g}, {arguments.peer_seconds:g} s", work / "peer", result["steps"], result["pairs"])
         if "lmkiln" in arguments.sides:

@@ -28,11 +28,13 @@ def main():
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--pairs", type=int, default=4)
     parser.add_argument("--rate", type=float, default=5e-4)
+    parser.add_argument("--bf16", action="store_true")
     arguments = parser.parse_args()
 
     transformers.set_seed(arguments.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.base)
-    base = transformers.AutoModelForCausalLM.from_pretrained(arguments.base, dtype=torch.float32)
+    dtype = torch.bfloat16 if arguments.bf16 else torch.float32
+    base = transformers.AutoModelForCausalLM.from_pretrained(arguments.base, dtype=dtype)
     adapters = peft.LoraConfig(
         r=arguments.rank, lora_alpha=2 * arguments.rank, target_modules="all-linear", task_type="CAUSAL_LM"
     )
@@ -45,9 +47,8 @@ def main():
         max_steps=10**8,
         seed=arguments.seed,
         use_cpu=not has_gpu,
-        # Both are on by default, and both slow a CPU down.
-        bf16=has_gpu,
-        gradient_checkpointing=False,
+        bf16=has_gpu or arguments.bf16,
+        gradient_checkpointing=False,  # It is on by default, and slower.
         save_strategy="no",
         logging_steps=5,
         report_to="none",
@@ -66,7 +67,7 @@ def main():
     trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, schedule.factor)
     trainer.train()
 
-    trainer.model.merge_and_unload().save_pretrained(arguments.out)
+    trainer.model.float().merge_and_unload().save_pretrained(arguments.out)
     steps = trainer.state.global_step
     print(json.dumps({"steps": steps, "pairs": steps * arguments.pairs, "curve": schedule.curve}))
 

@@ -64,6 +64,7 @@ def train_peer(entry, data, work):
         per_device_train_batch_size=entry["batch"],
         batch_sampler="no_duplicates",
         use_cpu=model.device.type == "cpu",
+        bf16=entry["bf16"],
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
@@ -106,6 +107,7 @@ def entries(arguments):
     for seed in arguments.seeds:
         if "peer" in arguments.runners:
             peer = {**common, "runner": "peer", "seed": seed, "seconds": arguments.peer_seconds}
+            peer["bf16"] = arguments.bf16
             yield from ({**peer, "rate": rate, "batch": arguments.batch} for rate in arguments.rates)
         if "lmkiln" in arguments.runners:
             ours = {**common, "runner": "lmkiln", "seed": seed, "options": arguments.options}
@@ -124,6 +126,7 @@ def main():
     parser.add_argument("--peer-seconds", type=float, default=240.0)
     parser.add_argument("--rates", nargs="+", type=float, default=[1e-4], help="learning rates to try for the peer")
     parser.add_argument("--batch", type=int, default=32, help="the peer's pairs in a step")
+    parser.add_argument("--bf16", action="store_true", help="for the peer, on a CPU that has instructions for it")
     parser.add_argument("--questions", type=int, help="judge on only so many, which is quicker")
     parser.add_argument("--passages", type=int, help="search only so many, which is quicker and easier")
     arguments = parser.parse_args()

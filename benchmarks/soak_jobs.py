@@ -21,13 +21,16 @@ def write_data(folder):
         "few.simple": [line[: choices.randint(8, 40)] for line in few],
         "labels.csv": ["text,label", *(f"{line},{'odd' if len(line) % 2 else 'even'}" for line in few)],
         "chats.jsonl": [json.dumps({"prompt": line, "response": line[:20]}) for line in few],
+        "tags.conll": ["".join(f"{word} {'B-X' if 'e' in word else 'O'}\n" for word in line.split()) for line in few],
+        "pairs.jsonl": [json.dumps({"query": line[:20], "passage": line}) for line in few],
+        "choices.jsonl": [json.dumps({"prompt": line, "chosen": line[:12], "rejected": line[-11:]}) for line in few],
     }
     for name, content in files.items():
         (folder / name).write_text("\n".join(content) + "\n", encoding="utf-8")
 
 
 def jobs(data, decoder):
-    """Returns each job's arguments of `train`, and the formats that it is exported to. Chat starts from `decoder`."""
+    """Returns each job's arguments of `train`, and the formats that it is exported to. Some start from `decoder`."""
     text = data / "few.en"
     simplify = ["simplify", "--source", text, "--target", data / "few.simple", "--language", "pt"]
     return {
@@ -39,4 +42,8 @@ def jobs(data, decoder):
         "simplify": ([*simplify, *NEW_MODEL], []),
         "classify": (["classify", data / "labels.csv", *NEW_MODEL], []),
         "chat, LoRA": (["chat", data / "chats.jsonl", "--base", decoder, "--lora.rank", "4"], ["gguf"]),
+        "classify, solved head": (["classify", data / "labels.csv", "--base", decoder], []),
+        "tag": (["tag", data / "tags.conll", *NEW_MODEL], []),
+        "embed": (["embed", data / "pairs.jsonl", *NEW_MODEL], []),
+        "prefer, LoRA": (["prefer", data / "choices.jsonl", "--base", decoder, "--lora.rank", "4"], []),
     }

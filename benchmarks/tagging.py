@@ -45,6 +45,7 @@ def main():
     parser.add_argument("--peer-seconds", type=float, default=240)
     parser.add_argument("--peer-rate", type=float, nargs="+", default=[1e-4])
     parser.add_argument("--peer-rows", type=int, default=16)
+    parser.add_argument("--bf16", action="store_true", help="for the peer, on a CPU that has instructions for it")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--judged-sentences", type=int, help="judge only so many of each file, for a quick trial")
     parser.add_argument("--options", nargs=argparse.REMAINDER, default=[], help="further options for lmkiln")
@@ -69,6 +70,7 @@ def main():
             report(f"lmkiln, {summary['train_seconds']:.0f} s, {summary['steps']} steps", work / "run/model")
         for rate in arguments.peer_rate if "peer" in arguments.parts else []:
             options = ["--seconds", arguments.peer_seconds, "--rate", rate, "--rows", arguments.peer_rows]
+            options += ["--bf16"] if arguments.bf16 else []
             script = Path(__file__).with_name("tagging_peer.py")
             steps = run(sys.executable, script, arguments.train, work / "peer", *shared, *options)["steps"]
             report(f"Trainer at {rate:g}, {arguments.peer_seconds:.0f} s, {steps} steps", work / "peer")

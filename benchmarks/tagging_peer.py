@@ -38,6 +38,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=240)
     parser.add_argument("--rate", type=float, default=1e-4)
     parser.add_argument("--rows", type=int, default=16)
+    parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
 
@@ -64,6 +65,7 @@ def main():
         output_dir=str(arguments.out),
         per_device_train_batch_size=arguments.rows,
         train_sampling_strategy="group_by_length",
+        bf16=arguments.bf16,
         seed=arguments.seed,
     )
     model.save_pretrained(arguments.out)

@@ -19,7 +19,9 @@ def fixed_bytes(plan: Plan) -> int:
     shape = plan.model
     copies = 2.5 if plan.optimizer.name == "muon" else 3
     copies += plan.validation.keep_best + plan.validation.averages
-    trained = shape.trained_parameters or shape.parameters
+    in_layers = shape.parameters - shape.table_parameters
+    in_frozen_layers = in_layers * shape.frozen_layers / (shape.layers + shape.decoder_layers)
+    trained = shape.trained_parameters or shape.parameters - in_frozen_layers
     if shape.base_precision:
         held = _frozen_bytes(plan) + _kept_copies(plan) + 4 * (1 + copies) * trained
     else:
