@@ -1,10 +1,11 @@
 """Predicts a class or a real-valued score, for a text or a pair of texts."""
 
+from lmkiln.tasks.classify.batches import ClassifyBatches
 from lmkiln.tasks.classify.options import ClassifyOptions
 from lmkiln.tasks.classify.reader import shown_records
 from lmkiln.tasks.classify.recipe import ClassifyRecipe
 from lmkiln.tasks.classify.recognition import recognise
-from lmkiln.tasks.classify.task import Classify, ClassifyBatches
+from lmkiln.tasks.classify.task import Classify
 from lmkiln.tasks.spec import TaskSpec
 
 SPEC = TaskSpec(

@@ -13,11 +13,12 @@ from lmkiln.data.preparing.ragged import Ragged
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.models.configs import context_of
 from lmkiln.models.forward.objective import eval_step
+from lmkiln.tasks.classify.batches import ClassifyBatches
 from lmkiln.tasks.classify.labels import Labels
 from lmkiln.tasks.classify.loss import ClassifierLoss
 from lmkiln.tasks.classify.predicted_table import own_rows, predicted_table, probabilities_of
 from lmkiln.tasks.classify.reader import LabelledRecords
-from lmkiln.tasks.classify.task import ClassifyBatches, columns_of, labelled_batch, template_for
+from lmkiln.tasks.classify.task import columns_of, labelled_batch, template_for
 from lmkiln.tasks.commands import ModelCommands
 from lmkiln.tasks.prediction import Texts, checked, lines_of, predictions, texts_of
 from lmkiln.tasks.trained_model import Loaded

@@ -12,8 +12,9 @@ from lmkiln.data.batching.batch import Batch
 from lmkiln.hub.names import locate
 from lmkiln.tasks.base import Metrics
 from lmkiln.tasks.batch_source import EvalStep, Results
+from lmkiln.tasks.classify.batches import ClassifyBatches
 from lmkiln.tasks.classify.labels import Labels
-from lmkiln.tasks.classify.task import Classify, ClassifyBatches
+from lmkiln.tasks.classify.task import Classify
 from lmkiln.tasks.kinds import kind_of
 from lmkiln.tasks.recipe import HEAD_TRAITS, NEW_HEAD_RATE_SCALE, Recipe, with_pipeline
 from lmkiln.util.errors import InputError
