@@ -105,14 +105,16 @@ def frozen(base, train, test, seconds):
     return results
 
 
-def setfit(base, train, test, work, seconds, seed, rate, batch):
+def setfit(base, train, test, work, seconds, seed, rate, batch, bf16):
     """Trains SetFit's body on pairs for the given time, and then its head, which is not timed."""
     import datasets
     import setfit
 
     model = setfit.SetFitModel.from_pretrained(base)
     schedule = TimedSchedule(seconds)
-    rows = datasets.Dataset.from_dict({"text": [row[0] for row in train], "label": [row[-1] for row in train]})
+    texts = [row[0] for row in train]
+    labels = [row[-1] for row in train]
+    rows = datasets.Dataset.from_dict({"text": texts, "label": labels})
     settings = setfit.TrainingArguments(
         output_dir=str(work),
         batch_size=batch,
@@ -127,6 +129,8 @@ def setfit(base, train, test, work, seconds, seed, rate, batch):
     optimizer = torch.optim.AdamW(model.model_body.parameters(), lr=rate, fused=True)
     peer.st_trainer.optimizer = optimizer
     peer.st_trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule.factor)
-    peer.train()
+    with torch.autocast("cpu", enabled=bf16, cache_enabled=False):  # Its own option is for fp16 on a GPU.
+        peer.train_embeddings(texts, labels)
+    peer.train_classifier(texts, labels)
     predicted = model.predict([row[0] for row in test])
     return {"accuracy": accuracy(predicted, test), "steps": peer.st_trainer.state.global_step}

@@ -81,7 +81,7 @@ def run(entry, data, bf16):
         if entry["runner"] == "lmkiln":
             return run_lmkiln(*job)
         if entry["runner"] == "setfit":
-            return peers.setfit(*job, entry["rate"], race.batch)
+            return peers.setfit(*job, entry["rate"], race.batch, bf16)
         return peers.trainer(*job, entry["rate"], race.batch, bf16)
 
 
@@ -129,7 +129,7 @@ def main():
     parser.add_argument("--seconds", nargs="+", type=float, help="lmkiln's budgets; by default the race's target")
     parser.add_argument("--peer-seconds", type=float, default=240.0)
     parser.add_argument("--rates", nargs="+", type=float, help="learning rates to try for the peer")
-    parser.add_argument("--bf16", action="store_true", help="for the Trainer, on a CPU that has instructions for it")
+    parser.add_argument("--bf16", action="store_true", help="for the peers, on a CPU that has instructions for it")
     parser.add_argument("--base", help="another encoder")
     arguments = parser.parse_args()
     print(hardware(), flush=True)

@@ -42,7 +42,7 @@ def test_without_a_task_the_tasks_are_listed(help_of):
     page = help_of("train")
     assert all(f"  {name} " in page for name in TASKS)
     assert "--budget" in page
-    assert len(page.splitlines()) < 40
+    assert len(page.splitlines()) < 25 + 2 * len(TASKS)
 
 
 def test_help_does_not_run_a_users_code_and_corrects_a_misspelt_task(help_of, capsys):

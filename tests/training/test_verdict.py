@@ -50,7 +50,8 @@ def test_when_a_base_model_diverges_and_is_itself_the_best_that_is_said(kiln, cl
     options = ["--base", classifier, "--budget", "1step", "--optimizer.lr", "1e30", "--out", "run", "--json"]
     ran = kiln.here("train", "classify", classifier.parent / "train.csv", *options)
     assert "has diverged" in ran.stderr and "No step improved" in ran.stderr
-    assert ran.json["best_step"] == 0 and ran.json["valid_loss"] == ran.json["initial_valid_loss"]
+    assert ran.json["best_step"] == 0 and ran.json["valid_accuracy"] == ran.json["initial_valid_accuracy"]
+    assert ran.json["valid_loss"] <= ran.json["initial_valid_loss"]  # Calibration may lower it.
 
 
 @pytest.mark.parametrize("passes_the_quick_check", [False, True])

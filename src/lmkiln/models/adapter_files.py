@@ -119,7 +119,9 @@ class Adapter:
     def apply_to(self, model: Any, merges: bool, may_drop_head: bool) -> list[Tensor]:
         """Gives a stock model the whole weights, and with `merges` the rest. Returns the parameters of the former."""
         parameters = dict(model.named_parameters(remove_duplicate=False))
-        shapes = {f"{name}.weight": (len(up), down.shape[1]) for name, (down, up) in self.factors.items()}
+        shapes: dict[str, tuple[int, ...]] = {
+            f"{name}.weight": (len(up), down.shape[1]) for name, (down, up) in self.factors.items()
+        }
         shapes |= {name: x.shape for name, x in self.whole.items()}
         whole = []
         for name, shape in shapes.items():

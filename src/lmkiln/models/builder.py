@@ -113,7 +113,7 @@ def load_model(
     """
     torch.manual_seed(seed)
     config = copy.deepcopy(config)
-    source = vars(config).pop("lmkiln_adapter", None)
+    source = config.__dict__.pop("lmkiln_adapter", None)
     if source:
         place = source["base_folder"]
         vocab_size = max(vocab_size, config.vocab_size)

@@ -100,11 +100,9 @@ def _quantize(module: nn.Module, name: str, device: torch.device) -> None:
 def widened(module: nn.Module, dtype: torch.dtype, name: str = "weight") -> Tensor:
     """Returns a compact parameter's values in this type."""
     held = stored(module, name)
-    wide: Tensor
     if held.dtype == torch.uint8:  # This is the operator beneath dequantize_4bit, which can't be given a type.
-        wide = torch.ops.bitsandbytes.dequantize_4bit(held, held.scales, _BLOCK, "nf4", held.wide_shape, dtype)
-    else:
-        wide = held.to(dtype)
+        held = torch.ops.bitsandbytes.dequantize_4bit(held, held.scales, _BLOCK, "nf4", held.wide_shape, dtype)
+    wide: Tensor = held.to(dtype)
     return wide
 
 
@@ -130,7 +128,8 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, module: nn.Module, matmuls: Matmuls) -> Tensor:
         ctx.module = module
         ctx.matmuls = matmuls
-        return matmuls.multiply(x.reshape(-1, x.shape[-1]), _matrix(module, x.dtype).T).unflatten(0, x.shape[:-1])
+        output = matmuls.multiply(x.reshape(-1, x.shape[-1]), _matrix(module, x.dtype).T)
+        return output.view(*x.shape[:-1], output.shape[1])
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -174,7 +173,8 @@ def _widen_on_use(model: Any, module: Any) -> None:
     elif not isinstance(module, nn.Linear | Conv1D):
         module.forward = partial(_run_experts, module)
     elif not is_compact(module):
-        module.__class__ = _compact_class(type(module), is_table(model, module))
+        stock: type = type(module)
+        module.__class__ = _compact_class(stock, is_table(model, module))
 
 
 def _as_fp32(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def write_merged_model(
     dtype: torch.dtype,
 ) -> None:
     """Writes the frozen weights of `base` with the adapter merged in, in this type. No model is changed."""
-    shards = []
+    shards: list[Path] = []
     for weights in _merged_shards(base, adapter, dtype):
         model.save_pretrained(folder, state_dict=weights)
         shards.append(folder / f"model-{len(shards) + 1:05}.safetensors")
@@ -113,7 +113,7 @@ def _name_shards(folder: Path, shards: list[Path]) -> None:
     if len(shards) == 1:
         rename(shards[0], folder / "model.safetensors")
         return
-    places = {}
+    places: dict[str, str] = {}
     size = sum(shard.stat().st_size for shard in shards)
     for shard in shards:
         name = f"{shard.stem}-of-{len(shards):05}.safetensors"

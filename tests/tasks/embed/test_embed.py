@@ -189,7 +189,7 @@ def test_mistakes_are_named(kiln, searcher, reference, text):
     assert "Use `lmkiln embed`" in refusal("predict", searcher, "--text", "a")
     assert "It has: document, query" in refusal("embed", searcher, "--text", "a", "--prompt-name", "passage")
     assert "also an input" in refusal("embed", searcher, "--input", text, "--output", text)
-    assert "for an embedding model" in refusal("evaluate", reference, text, "--base", reference)
+    assert "--base is for embeddings" in refusal("evaluate", reference, text, "--base", reference)
     with pytest.raises(lmkiln.InputError, match="Input 2 is None"):
         lmkiln.embed(searcher, ["a", None])
 

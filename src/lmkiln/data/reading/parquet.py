@@ -1,6 +1,8 @@
 """Rows of Parquet, a batch at a time. A cursor is the number of rows read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from lmkiln.config.limits import MAX_ROW_CHARACTERS
@@ -11,6 +13,7 @@ from lmkiln.util.events import Reporter
 
 _BATCH_BYTES = 1 << 22
 _MOST_BATCH_ROWS = 256
+_ROWS_SEEN_OF_OTHERS = 100
 _MOST_UNPACKED_BYTES = 1 << 27
 _MOST_BYTES_A_CHARACTER = 4
 _BUFFER_BYTES = 1 << 20
@@ -18,9 +21,16 @@ _REMOTE_BUFFER_BYTES = 4 << 20  # Each filling is a request.
 
 
 def parquet_rows(
-    file: SourceFile, reporter: Reporter, start: Sequence[int] | None, columns: list[str] | None
+    file: SourceFile,
+    reporter: Reporter,
+    start: Sequence[int] | None,
+    columns: list[str] | None,
+    see_others: Callable[[dict[str, Any]], None] | None = None,
 ) -> Iterator[Row]:
-    """Yields the rows after the cursor `start`. What is left of a corrupt row group comes as damaged rows."""
+    """Yields the rows after the cursor `start`. What is left of a corrupt row group comes as damaged rows.
+
+    Columns that are not asked for are never unpacked, except that `see_others` is shown them in the first few rows.
+    """
     arrow = import_extra("pyarrow", "parquet", f"Reading {file.name}")
     parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {file.name}")
     done = start[0] if start else 0
@@ -29,6 +39,11 @@ def parquet_rows(
             # Without a buffer size, a whole column of a row group is read at once.
             buffer_size = _REMOTE_BUFFER_BYTES if isinstance(file.location, Remote) else _BUFFER_BYTES
             table = parquet.ParquetFile(stream, buffer_size=buffer_size, pre_buffer=False)
+            others = [name for name in table.schema_arrow.names if name not in (columns or ())]
+            if see_others and others and table.num_row_groups:
+                with suppress(arrow.ArrowException, OSError, ValueError):  # Damage there is no harm.
+                    for row in islice(_group_rows(table, 0, 0, 0, others, reporter), _ROWS_SEEN_OF_OTHERS):
+                        see_others(row.fields)
             end = 0
             for group in range(table.num_row_groups):
                 first = end

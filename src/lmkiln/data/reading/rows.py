@@ -5,7 +5,6 @@ A piece's cursor is how much of a row's text has been read, then the cursor of t
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 from lmkiln.config.options import ReadOptions
@@ -46,9 +45,9 @@ def read_columns(
 ) -> Iterator[Row]:
     """Yields every row for a task that uses only these columns, and names the others that hold text."""
     unused = UnusedFields(columns, reporter)
-    if file.format == "parquet" and not start:  # Its other columns are never unpacked, except for this look.
-        for row in islice(read_rows(file, options, reporter), _SAMPLE_ROWS):
-            unused.see(row.fields)
+    if file.format == "parquet":
+        yield from parquet_rows(file, reporter, start, columns, see_others=None if start else unused.see)
+        return
     for row in read_rows(file, options, reporter, start, columns):
         unused.see(row.fields)
         yield row

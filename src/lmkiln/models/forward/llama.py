@@ -80,12 +80,14 @@ class LlamaLoss(Qwen3Loss):
         for layer in backbone.layers:
             is_needed = stream.requires_grad or _is_trained(layer)
             if self.is_compiled and is_needed:  # Otherwise the first trained layer would need a graph of its own.
-                stream, update = (x if x.requires_grad else x.detach().requires_grad_() for x in (stream, update))
+                assert update is not None
+                stream = _wanting_gradient(stream)
+                update = _wanting_gradient(update)
             with nullcontext() if is_needed else torch.no_grad():
                 stream, update = self._run(layer, (layout, inputs, layer is backbone.layers[-1]), stream, update)
         return self.kernels.add_norm(stream, update, backbone.norm.weight, self._eps)[1], inputs["targets"]
 
-    def _layer(
+    def _layer(  # type: ignore[override]
         self, layer: Any, layout: Layout, inputs: Inputs, is_last: bool, stream: Tensor, update: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         attention = layer.self_attn
@@ -105,6 +107,10 @@ class LlamaLoss(Qwen3Loss):
 
     def _project(self, hidden: Tensor, *linears: nn.Linear) -> Tensor:
         return self._projector(hidden, *linears)
+
+
+def _wanting_gradient(x: Tensor) -> Tensor:
+    return x if x.requires_grad else x.detach().requires_grad_()
 
 
 def _is_trained(layer: nn.Module) -> bool:

@@ -38,7 +38,7 @@ class Packing:
     def padded(self, packed: Tensor) -> Tensor:
         """Turns [real tokens, width] into [rows, length, width], with zeros for the padding."""
         zeros = packed.new_zeros(self.is_real.numel(), packed.shape[1])
-        return zeros.index_copy_(0, self._places, packed).unflatten(0, self.is_real.shape)
+        return zeros.index_copy_(0, self._places, packed).view(*self.is_real.shape, packed.shape[1])
 
     def firsts(self, packed: Tensor) -> Tensor:
         """Returns each row's first token."""

@@ -32,9 +32,9 @@ def _other_answers(queries: Tensor, passages: Tensor, right: Tensor) -> Tensor:
     It marks the passages that the same query has in other pairs, and one that is the query's own text.
     """
     distinct, which = queries.unique(return_inverse=True)
-    answers = distinct[:, None] == passages
+    answers: Tensor = distinct[:, None] == passages
     answers[which, right] = True
-    return answers[which].scatter_(1, right[:, None], False)
+    return answers.index_select(0, which).scatter_(1, right[:, None], False)
 
 
 def _cosent(logits: Tensor, scores: Tensor) -> Tensor:

@@ -78,7 +78,8 @@ def _spans(text: str, items: list[Any]) -> Iterator[Span]:
     if _first_misquoted(text, spans, quotes):
         # A tool in a browser may count as JavaScript does, where an emoji is two characters.
         units = np.cumsum(1 + (np.frombuffer(text.encode("utf-32-le"), "<u4") > 0xFFFF))
-        recounted = [Span(*np.searchsorted(units, span[:2], "right").tolist(), span.type) for span in spans]
+        places = np.searchsorted(units, [span[:2] for span in spans], "right").tolist()
+        recounted = [Span(start, end, span.type) for (start, end), span in zip(places, spans, strict=True)]
         if _first_misquoted(text, recounted, quotes):
             raise Unusable(_first_misquoted(text, spans, quotes))
         spans = recounted
