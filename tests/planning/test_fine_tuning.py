@@ -18,9 +18,18 @@ def plan_for(budget, seconds=None, examples=9000, classes=77, **given):
 
 @pytest.mark.parametrize("classes", [2, 77])
 def test_a_larger_budget_trains_more_layers(classes):
-    plans = [plan_for(f"{seconds}s", seconds, classes=classes) for seconds in (5, 15, 30, 60, 120, 240, 600)]
+    plans = [plan_for(f"{seconds}s", seconds, classes=classes) for seconds in (3, 15, 30, 60, 120, 240, 600)]
     frozen = [plan.model.frozen_layers for plan in plans]
-    assert frozen == sorted(frozen, reverse=True) and set(frozen) == {6, 3, 0}
+    assert frozen == sorted(frozen, reverse=True) and set(frozen) == ({6, 5, 3, 0} if classes == 77 else {6, 3, 0})
+
+
+def test_rates_are_raised_for_short_time_and_lowered_for_few_examples():
+    def rate(budget, examples):
+        return plan_for(budget, examples=examples, batch_tokens=512).optimizer.matrix_lr
+
+    usual = rate("10epochs", 9000)
+    assert rate("100steps", 9000) == pytest.approx(2 * usual)
+    assert rate("10epochs", 8 * 77) == pytest.approx(usual / 2)
 
 
 def test_solving_ends_within_the_budget():

@@ -13,6 +13,8 @@ _SHORTEST_PACKED_ROW = 256
 _LONGER_CONTEXT_FROM_TOKENS = (3e7, 3e8, 1e10)  # Estimates: no benchmark trains on so many tokens.
 _RAMP_SHARE = 0.6  # Of the budget. It is a convention, and was not tuned.
 _RAMP_STAGES = 12
+_FEWEST_EXAMPLES = 8
+_FEWEST_EXAMPLES_AFTER_SOLVING = 16  # On held-out rows of MRPC, they gave a lower loss than eight did.
 # In a step of a published decoder. With these, the optimizer takes under a tenth of the step on a CPU.
 _FEWEST_TOKENS_FOR_ADAPTERS = 256
 _FEWEST_TOKENS_FOR_WEIGHTS = 512
@@ -95,7 +97,8 @@ class BatchRules:
             fewest = _FEWEST_TOKENS_FOR_ADAPTERS if self.options.lora.rank else _FEWEST_TOKENS_FOR_WEIGHTS
             least = max(fewest, 1.5 * self.tokens_per_block(length))
         elif has_examples:
-            least = max(least, 8 * self.tokens_per_block(length))
+            examples = _FEWEST_EXAMPLES_AFTER_SOLVING if self.base and self.traits.solved_outputs else _FEWEST_EXAMPLES
+            least = max(least, examples * self.tokens_per_block(length))
         batch = power_of_two(min(max(useful, least), self.data_tokens / 4), 1, 2**21)
         return batch if has_examples else _whole_rows(batch, length)
 

@@ -17,6 +17,7 @@ from lmkiln.util.errors import InputError
 _MANY_EXAMPLES = 20_000
 _ENOUGH_PASSES = 4
 _FEWEST_TUNED_TOKENS = 20_000  # About forty steps. Fewer do less for the model than more examples do for its head.
+_FEWEST_TUNED_PASSES = 2  # With fewer, the last layer alone did better on held-out rows of banking77.
 _HEAD_EXAMPLES_PER_OUTPUT = 128
 _MOST_HEAD_EXAMPLES = 20_000
 _SOLVING_SHARE = 0.92  # Of a time budget. The rest is for validating.
@@ -24,6 +25,9 @@ _FIT_FLOPS_PER_WEIGHT = 200  # Of the head, for each example: some 50 passes of 
 _MOST_KEPT_BYTES = 2**29
 _USUAL_TUNED_TOKENS = 500_000  # A briefer run takes higher rates.
 _MOST_RATE_SCALE = 2.0
+# With eight examples a class, the lower rates gained a point on held-out rows of banking77.
+_FEW_EXAMPLES_PER_OUTPUT = 32
+_FEW_EXAMPLES_RATE_SCALE = 0.5
 
 
 @dataclass(frozen=True)
@@ -64,10 +68,17 @@ class FineTuningRules:
         if not (self.traits.freezes and is_short and parse_duration(self.options.budget).is_time):
             return 0
         # A frozen pass costs a third of a trained one, and one through half of the layers two thirds.
-        tuned_tokens = (3 * tokens - self._useful_head_examples * self._example_tokens) / 2
-        if self.traits.solved_outputs and tuned_tokens < _FEWEST_TUNED_TOKENS:
-            self.reasons["frozen"] = "so short a budget does most for the head alone"
-            return layers
+        solved_tokens = self._useful_head_examples * self._example_tokens
+        tuned_tokens = (3 * tokens - solved_tokens) / 2
+        if self.traits.solved_outputs:
+            has_few_steps = tuned_tokens < _FEWEST_TUNED_TOKENS
+            if has_few_steps and 3 * tokens < self.data_tokens:
+                self.reasons["frozen"] = "so short a budget does most for the head alone"
+                return layers
+            solves_on_most = 2 * solved_tokens > self.data_tokens
+            if has_few_steps or (solves_on_most and tuned_tokens < _FEWEST_TUNED_PASSES * self.data_tokens):
+                self.reasons["frozen"] = "once the data has been through the others, the last layer costs little"
+                return layers - 1
         self.reasons["frozen"] = "a short budget does more with more steps of the upper layers"
         return shape.layers // 2
 
@@ -95,6 +106,9 @@ class FineTuningRules:
             return 0.1  # The head is at its best already.
         if shape.began_tuned or self.options.lora.rank:
             return 1.0
+        if tokens > MANY_PASSES * self.data_tokens:  # It is the data that is short, and not the time.
+            has_few = self._examples < _FEW_EXAMPLES_PER_OUTPUT * self.traits.solved_outputs
+            return _FEW_EXAMPLES_RATE_SCALE if has_few else 1.0
         return float(min(_MOST_RATE_SCALE, max(1.0, (_USUAL_TUNED_TOKENS / tokens) ** 0.5)))
 
     def _is_head_alone(self, shape: Shape) -> bool:

@@ -31,7 +31,7 @@ def name_lost_text(tokenizer: TextTokenizer, surveyed: Survey, reporter: Reporte
     if lost:
         reporter.left_out(
             f"The tokenizer leaves these out of the text, so the model can neither see nor write them: "
-            f"{', '.join(lost)}. A new BPE tokenizer loses nothing."
+            f"{', '.join(lost)}. If they matter, use a model with a byte-level tokenizer."
         )
 
 

@@ -30,6 +30,7 @@ class EmbedRecipe(Recipe):
             contexts=(self.task.length,) * 4,
             row_lengths=lengths,
             longest_side=min(self.task.length, max(lengths)),
+            freezes=True,
         )
 
     def has_fused_kernels(self, shape: Shape) -> bool:
