@@ -18,7 +18,7 @@ def plan_for(budget, seconds=None, examples=9000, classes=77, **given):
 
 @pytest.mark.parametrize("classes", [2, 77])
 def test_a_larger_budget_trains_more_layers(classes):
-    plans = [plan_for(f"{seconds}s", seconds, classes=classes) for seconds in (3, 15, 30, 60, 120, 240, 600)]
+    plans = [plan_for(f"{seconds}s", seconds, classes=classes) for seconds in (3, 15, 30, 60, 150, 240, 600)]
     frozen = [plan.model.frozen_layers for plan in plans]
     assert frozen == sorted(frozen, reverse=True) and set(frozen) == ({6, 5, 3, 0} if classes == 77 else {6, 3, 0})
 

@@ -75,6 +75,10 @@ class BatchSource(ABC):
     def blocks_in_step(self, plan: Plan, position: int, tokens: int) -> int:
         """Returns how many blocks from this position on make a step of about this many tokens."""
 
+    def step_size(self, plan: Plan, position: int) -> float:
+        """Returns how many times the usual work the step at this position is."""
+        return 1.0
+
     def keys(self, positions: np.ndarray) -> np.ndarray:
         """Returns the seed of each block's randomness, as a row of whole numbers."""
         return np.column_stack([np.full(len(positions), self.options.seed), positions])

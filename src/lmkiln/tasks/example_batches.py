@@ -106,6 +106,13 @@ class ExampleBatches(BatchSource):
     def blocks_in_step(self, plan: Plan, position: int, tokens: int) -> int:
         return self.ordered(plan).in_batch(position)
 
+    def step_size(self, plan: Plan, position: int) -> float:
+        """An example that is longer than a batch makes a step by itself."""
+        if plan.block_length <= plan.batch_tokens:
+            return 1.0
+        first = self.ordered(plan).entries(position, 1)
+        return max(1.0, float(self.sizes(plan.block_length, first).sum()) / plan.batch_tokens)
+
     def batch_for_rank(self, plan: Plan, position: int, blocks: int, length: int, rank: int, ranks: int) -> Batch:
         mine = share_of(blocks, rank, ranks)
         entries = self.ordered(plan).entries(position, blocks, mine)

@@ -28,7 +28,8 @@ class Budget:
             self._most_passes = plan.pass_limit.passes
         self._counts_epochs = _counts_epochs(task, plan)
         self._reserved_seconds = 0.0
-        self.step_seconds = 0.0
+        self.step_seconds = 0.0  # Of a step of the usual size.
+        self.next_step_size = 1.0
 
     def has_changed(self) -> bool:
         """Tells whether the run has been resumed with another budget."""
@@ -59,6 +60,7 @@ class Budget:
 
     def time_step(self, seconds: float) -> None:
         """Takes a step's duration into the moving average that predicts the next one's."""
+        seconds /= self.next_step_size
         self.step_seconds = 0.7 * self.step_seconds + 0.3 * seconds if self.step_seconds else seconds
 
     def progress(self) -> float:
@@ -84,7 +86,7 @@ class Budget:
             return True
         if self.total.is_time:
             end = self.total.amount - self._reserved_seconds
-            return state.step > 0 and state.seconds + self.step_seconds >= end
+            return state.step > 0 and state.seconds + self.next_step_size * self.step_seconds >= end
         return state.used(self.total.unit) >= self.total.amount
 
     def closing_notices(self) -> list[str]:

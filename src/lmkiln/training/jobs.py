@@ -22,7 +22,7 @@ from lmkiln.tasks import find_task
 from lmkiln.tasks.own_options import refuse_unread_options
 from lmkiln.tasks.prepared_task import PreparedTask
 from lmkiln.util import machine, own_code
-from lmkiln.util.errors import InputError, LmkilnError, Stopped
+from lmkiln.util.errors import InputError, LmkilnError, Stopped, import_extra
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import cache_folder, write_json
 
@@ -184,6 +184,8 @@ def _load_libraries(task: PreparedTask, in_callers_process: bool) -> None:
     from lmkiln.planning.device_check import import_model
 
     import_model(task.recipe.trial_model())
+    if options.lora.rank:
+        import_extra("peft", "lora", "--lora.rank")
 
     if not in_callers_process:
         gc.freeze()

@@ -219,6 +219,8 @@ class Trainer:
 
     def _is_spent(self) -> bool:
         self.budget.reserve(self.timetable.reserved_seconds() + self.final_model.review_seconds())
+        if self.budget.total.is_time:
+            self.budget.next_step_size = self.task.batches.step_size(self.plan, self.state.position)
         return self.budget.is_spent()
 
     def _rows(self, blocks: int, length: int) -> Batch:

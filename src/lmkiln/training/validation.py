@@ -13,6 +13,7 @@ from lmkiln.tasks.base import Metrics
 from lmkiln.tasks.prepared_task import PreparedTask
 from lmkiln.training.evaluator import Evaluator
 
+_QUICK_CHECK_LENGTH = 32
 _SHARE_OF_NEWEST = 0.6  # In the moving average. An estimate: the average is kept only if it validates best.
 
 
@@ -48,8 +49,8 @@ class Validator:
         return metrics
 
     def gives_numbers(self) -> bool:
-        """Tells whether the weights, and their loss on two rows, are finite. It costs far less than validating."""
-        rows = self._task.batches.dry_batch(2, self._plan.block_length)
+        """Tells whether the weights, and their loss on two short rows, are finite. It costs little."""
+        rows = self._task.batches.dry_batch(2, min(self._plan.block_length, _QUICK_CHECK_LENGTH))
         return self._has_finite_weights() and math.isfinite(self._evaluator.mean_loss(rows))
 
     def _has_finite_weights(self) -> bool:

@@ -86,7 +86,7 @@ class Projector:
         dropout = adapted[0].lora_dropout["default"]
         if not hidden.is_cpu or torch.compiler.is_compiling() or (dropout.training and isinstance(dropout, nn.Dropout)):
             return lora.with_adapters(output, hidden, linears)
-        return _with_adapters_in_place(output, hidden, linears)
+        return _with_adapters_in_place(output, hidden, linears, self._matmuls)
 
     def frozen(self, *weights: Tensor) -> FrozenMatrix | None:
         """Returns these weights as one matrix, or None if any of them is trained."""
@@ -136,45 +136,55 @@ class _FrozenLinear(torch.autograd.Function):
         return None, ctx.matrix.backward(d_out) if for_x else None, d_out.sum(0) if for_bias else None
 
 
-def _with_adapters_in_place(output: Tensor, hidden: Tensor, linears: Sequence[Any]) -> Tensor:
+def _with_adapters_in_place(output: Tensor, hidden: Tensor, linears: Sequence[Any], matmuls: Matmuls) -> Tensor:
     """Does what `lora.with_adapters` does, with the fewest operations and copies, which is what a CPU wants."""
     downs = []
     ups = []
-    columns = []
+    blocks = []
     start = 0
     for linear in linears:
         if hasattr(linear, "lora_A"):
+            rank = linear.r["default"]
+            ranks = slice(len(ups) * rank, (len(ups) + 1) * rank)
+            blocks.append((slice(start, start + linear.out_features), ranks))
             downs.append(linear.lora_A["default"].weight)
             ups.append(linear.lora_B["default"].weight.to(hidden.dtype))
-            columns.append((slice(start, start + linear.out_features), linear.scaling["default"]))
+            scale = linear.scaling["default"]  # Every adapter of a run has the same.
         start += linear.out_features
-    result: Tensor = apply(_Adapters, output, hidden, columns, _joined(downs, hidden.dtype), *ups)
+    result: Tensor = apply(_Adapters, matmuls, output, hidden, blocks, scale, _joined(downs, hidden.dtype), *ups)
     return result
 
 
 class _Adapters(torch.autograd.Function):
-    """Adds each adapter's product to its own columns of the output. `columns` has those, and the adapter's scale."""
+    """Adds the adapters' products to the output. `blocks` says where each of `ups` lies in one wider matrix."""
 
     @staticmethod
     def forward(
-        ctx: Any, output: Tensor, x: Tensor, columns: list[tuple[slice, float]], down: Tensor, *ups: Tensor
+        ctx: Any,
+        matmuls: Matmuls,
+        output: Tensor,
+        x: Tensor,
+        blocks: list[tuple[slice, slice]],
+        scale: float,
+        down: Tensor,
+        *ups: Tensor,
     ) -> Tensor:
-        narrow = x @ down.T
-        for (own, scale), part, up in zip(columns, narrow.chunk(len(ups), 1), ups, strict=True):
-            output[:, own].addmm_(part, up.T, alpha=scale)
-        ctx.columns = columns
+        up = down.new_zeros(output.shape[1], len(down))
+        for block, each in zip(blocks, ups, strict=True):
+            up[block] = each
+        narrow = matmuls.multiply(x, down.T)
+        matmuls.multiply(narrow, up.T, output, alpha=scale, out=output)
+        ctx.settings = (matmuls, blocks, scale)
         ctx.mark_dirty(output)
-        ctx.save_for_backward(x, narrow, down, *ups)
+        ctx.save_for_backward(x, narrow, down, up)
         return output
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, narrow, down, *ups = ctx.saved_tensors
-        d_parts = []
-        d_ups = []
-        for (own, scale), part, up in zip(ctx.columns, narrow.chunk(len(ups), 1), ups, strict=True):
-            d_parts.append((d_out[:, own] @ up).mul_(scale))
-            d_ups.append((d_out[:, own].T @ part).mul_(scale))
-        d_narrow = torch.cat(d_parts, 1)
-        d_x = d_narrow @ down if ctx.needs_input_grad[1] else None
-        return d_out, d_x, None, d_narrow.T @ x, *d_ups
+        x, narrow, down, up = ctx.saved_tensors
+        matmuls, blocks, scale = ctx.settings
+        d_narrow = matmuls.multiply(d_out, up).mul_(scale)
+        d_up = matmuls.multiply(d_out.T, narrow).mul_(scale)
+        d_down = matmuls.multiply(d_narrow.T, x)
+        d_x = matmuls.multiply(d_narrow, down) if ctx.needs_input_grad[2] else None
+        return None, d_out, d_x, None, None, d_down, *(d_up[block] for block in blocks)
