@@ -8,7 +8,7 @@ from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import Rates, Shape
 
 # These are shares of the weights' size, for the anchor's run.
-_ADAPTER_RATE = 0.024  # Muon's.
+_ADAPTER_RATE = 0.010  # Muon's.
 _WHOLE_RATE = 6e-4  # AdamW's.
 _ANCHOR_STEPS = 100
 _ANCHOR_BATCH = 256

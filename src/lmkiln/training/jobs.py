@@ -4,6 +4,7 @@ import errno
 import gc
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -186,6 +187,9 @@ def _load_libraries(task: PreparedTask, in_callers_process: bool) -> None:
     import_model(task.recipe.trial_model())
     if options.lora.rank:
         import_extra("peft", "lora", "--lora.rank")
+        # Where bitsandbytes is installed, peft imports it as it adds the first adapter.
+        with suppress(ImportError):
+            import bitsandbytes  # noqa: F401
 
     if not in_callers_process:
         gc.freeze()
