@@ -85,10 +85,10 @@ def test_the_metrics_of_a_users_own_task_are_shown_as_text(browser, copied_run, 
     lmkiln.report(copied_run)
     page = opened(browser, copied_run / "report.html")
     figures = dict(zip(page.locator("dt").all_inner_texts(), page.locator("dd").all_inner_texts(), strict=True))
-    assert figures["Validation F1"] == "87.25"
+    assert figures["F1"] == "87.25"
     assert figures["Validation time"] == "7"
     assert figures[f"Validation {HOSTILE}"] == "1"
-    assert page.locator('.by-time svg[aria-label="Validation F1"] circle').count() == 2
+    assert page.locator('.by-time svg[aria-label="F1"] circle').count() == 2
     assert not page.locator("script, img").count()
 
 

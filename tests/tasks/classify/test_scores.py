@@ -6,7 +6,7 @@ from transformers import pipeline
 
 import lmkiln
 from lmkiln.data.preparing import records
-from lmkiln.tasks.classify import task as classify
+from lmkiln.tasks.classify import batches as classify
 
 SMALL = ["--model.layers", "1", "--model.width", "32", "--batch-tokens", "512", "--json"]
 NIGHT = "7: The cat sees the dog at night."

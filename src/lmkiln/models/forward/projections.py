@@ -139,7 +139,7 @@ class _FrozenLinear(torch.autograd.Function):
 def _with_adapters_in_place(output: Tensor, hidden: Tensor, linears: Sequence[Any], matmuls: Matmuls) -> Tensor:
     """Does what `lora.with_adapters` does, with the fewest operations and copies, which is what a CPU wants."""
     downs = []
-    ups = []
+    ups: list[Tensor] = []
     blocks = []
     start = 0
     for linear in linears:
