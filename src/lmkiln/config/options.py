@@ -47,7 +47,7 @@ class ReadOptions(Options):
     skip_damaged: bool = option(False, "Skip and count damaged records instead of stopping.")
     limit: Count | None = option(None, "Read only the first N records (of token files, N tokens).")
     config: str | None = option(None, "The configuration of a Hub data set.")
-    split: str | None = option(None, "The split of a Hub data set (default: train).")
+    split: str | None = option(None, "The split of a Hub data set (default: train), or a workbook's sheet.")
 
 
 class RowOptions(ReadOptions):

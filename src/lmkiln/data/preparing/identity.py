@@ -4,6 +4,7 @@ from pydantic import BaseModel
 
 from lmkiln.config.plan import FORMAT_VERSION
 from lmkiln.data.reading import fingerprint
+from lmkiln.data.reading.containers.kinds import available_kinds
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.util.errors import InputError
 
@@ -18,6 +19,7 @@ class DataIdentity(BaseModel):
     files: dict[str, tuple[int, str]]  # Size and, for a small corpus, hash.
     prepared: list[str] = []  # Digests of the ids. Large files are known by their times, which copying changes.
     version: int = 1  # The format version that the run began with. It goes on reading its data by those rules.
+    containers: list[str] = []  # The kinds of document and archive that could be unpacked when it began.
 
     @classmethod
     def of(cls, corpora: list[Corpus]) -> "DataIdentity":
@@ -26,7 +28,8 @@ class DataIdentity(BaseModel):
             small = corpus.stored_bytes < _HASH_EACH_FILE_BELOW
             for file in corpus.files:
                 files[file.name] = file.size, fingerprint([file], corpus.reporter)[:12] if small else ""
-        return cls(corpora=[corpus.name for corpus in corpora], files=files, version=FORMAT_VERSION)
+        names = [corpus.name for corpus in corpora]
+        return cls(corpora=names, files=files, version=FORMAT_VERSION, containers=available_kinds())
 
     def check_files(self, corpora: list[Corpus], stream: bool) -> None:
         """Raises an error that lists the changes, if the files are not those that the run started with."""

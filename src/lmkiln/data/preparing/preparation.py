@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from lmkiln.config.units import format_count
 from lmkiln.data.preparing.identity import DataIdentity
 from lmkiln.data.preparing.ledger import Ledger
 from lmkiln.data.reading.corpus import Corpus
+from lmkiln.data.reading.types import FirstReading
 from lmkiln.data.tokenizers.factory import named_tokenizer, new_tokenizer
 from lmkiln.data.tokenizers.lost_text import name_lost_text
 from lmkiln.data.tokenizers.needs import TokenizerNeeds
@@ -54,8 +55,8 @@ class Preparation:
     on_found: Callable[[Corpus], None] = lambda corpus: None  # It may refuse the data before that is read.
 
     @property
-    def known_files(self) -> Collection[str]:
-        return self.known.files if self.known else ()
+    def first_reading(self) -> FirstReading | None:
+        return FirstReading(self.known.files, self.known.containers) if self.known else None
 
     def readings(self, data: DataOptions | None = None) -> tuple[DataOptions, DataOptions]:
         """Returns the options to read the training data with, and those for the validation data."""
@@ -67,8 +68,8 @@ class Preparation:
         self.reporter.phase("finding the data", opaque=True)
         data, valid_reading = self.readings(reading)
         names = self.options.valid
-        corpus = Corpus.find(data.sources, data, self.reporter, download=not data.stream, known=self.known_files)
-        valid = Corpus.find(names, valid_reading, self.reporter, known=self.known_files) if names else None
+        corpus = Corpus.find(data.sources, data, self.reporter, download=not data.stream, known=self.first_reading)
+        valid = Corpus.find(names, valid_reading, self.reporter, known=self.first_reading) if names else None
         corpora = [corpus, valid] if valid else [corpus]
         self.check(corpora)
         for each in corpora:

@@ -1,6 +1,6 @@
 """A list of files read as one sequence, from any place in it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,6 +9,7 @@ import numpy as np
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.cache.entries import downloads_folder
 from lmkiln.data.reading import Piece, SourceFile, find_files, fingerprint, read_pieces, read_token_chunks
+from lmkiln.data.reading.types import FirstReading
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import name_for
 
@@ -31,7 +32,7 @@ class Corpus:
         reporter: Reporter,
         *,
         download: bool = True,
-        known: Collection[str] = (),
+        known: FirstReading | None = None,
     ) -> "Corpus":
         """Lists the sources' files.
 

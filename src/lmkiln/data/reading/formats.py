@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.compression import BrokenArchive
+from lmkiln.data.reading.containers.kinds import WEB_PAGE, container_kind
 from lmkiln.data.reading.content import content_chunks
 from lmkiln.data.reading.encodings import initial_encoding
 from lmkiln.data.reading.tokens import has_llmc_header, headerless_format
@@ -20,8 +21,7 @@ UNREADABLE = {
     "empty": "is empty.",
     "special": "is not a regular file.",
     "not_tokens": "is not a token file.",
-    "pdf_or_word": "is a PDF or Word file, which lmkiln doesn't read. Save it as plain text.",
-    "archive": "is a zip or tar archive, or a spreadsheet. Unpack it, or save it as CSV.",
+    "unsupported": "is in a format that lmkiln doesn't read, or is damaged or locked. Save it as .docx, PDF or text.",
     "lfs_pointer": "is a Git LFS pointer, not the data. Fetch the data with: git lfs pull",
     "web_page": "is a web page, not the data. Use the address of the raw file, or pass --data.format text.",
     "binary": (
@@ -44,7 +44,8 @@ _FORMAT_BY_SUFFIX = {
 _COMPRESSED_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|xz|bz2)$")
 _BINARY_MAGIC = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|\x7fELF|\x93NUMPY|SQLite format|ARROW1|GGUF")
 _CONTROL_CHARACTERS = re.compile("[\0-\x06\x0e-\x19\x1c-\x1f]")
-_WEB_PAGE = re.compile(rb"\s*<(!doctype html|html)", re.IGNORECASE)
+_HTML_SUFFIXES = (".html", ".htm", ".xhtml")
+_OFFICE_SUFFIXES = (".doc", ".odt", ".odp", ".ppt", ".pptx", ".pages")
 _JSON_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
@@ -54,7 +55,7 @@ def suffix_of(name: str) -> str:
 
 
 def identify(entry: Found, options: ReadOptions, reporter: Reporter) -> str:
-    """Returns what the file is: a value of --data.format, or a key of UNREADABLE."""
+    """Returns what the file is: a value of --data.format, a kind of container, or a key of UNREADABLE."""
     suffix = suffix_of(entry.name)
     expected = _FORMAT_BY_SUFFIX.get(suffix) if options.format == "auto" else options.format
     if isinstance(entry.location, Path) and not entry.location.is_file():
@@ -76,12 +77,14 @@ def identify(entry: Found, options: ReadOptions, reporter: Reporter) -> str:
     if not head:
         return "empty"
     # Sites answer with a viewer or a sign-in page at addresses that look like a file's.
-    if "://" in entry.name and options.format == "auto" and expected and _WEB_PAGE.match(head):
+    if "://" in entry.name and options.format == "auto" and expected and WEB_PAGE.match(head):
         return "web_page"
     if options.format in TOKEN_FORMATS:
         is_text = not _is_binary(head.decode("latin-1"))
         return "not_tokens" if entry.relative and is_text and suffix != ".bin" else options.format
-    return _by_signature(head, suffix) or _by_content(head, suffix, expected, options)
+    kind = _by_signature(head, suffix) or _by_content(head, suffix, expected, options)
+    is_page = suffix in _HTML_SUFFIXES or ("://" in entry.name and WEB_PAGE.match(head))
+    return "html" if kind == "text" and is_page and options.format == "auto" else kind
 
 
 def _by_signature(head: bytes, suffix: str) -> str | None:
@@ -90,13 +93,13 @@ def _by_signature(head: bytes, suffix: str) -> str | None:
         return "llmc"
     if head.startswith((b"PAR1\x15", b"PAR1\x00")):
         return "parquet"
-    is_container = head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0"))
-    if head.startswith((b"%PDF-", b"{\\rtf")) or suffix in (".pdf", ".docx", ".odt"):
-        return "pdf_or_word"
-    if is_container and (suffix == ".doc" or b"word/" in head):
-        return "pdf_or_word"
-    if is_container or head[257:263] in (b"ustar\0", b"ustar "):
-        return "archive"
+    if kind := container_kind(head, suffix):
+        return kind
+    is_office = head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0"))
+    if head.startswith(b"{\\rtf") or suffix in (".pdf", ".docx", ".odt") or (is_office and suffix in _OFFICE_SUFFIXES):
+        return "unsupported"
+    if is_office:
+        return "binary"
     if head.startswith(b"version https://git-lfs.github.com/spec/"):
         return "lfs_pointer"
     return "binary" if _BINARY_MAGIC.match(head) else None

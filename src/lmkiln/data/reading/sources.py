@@ -2,18 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading import hub
+from lmkiln.data.reading.containers.kinds import available_kinds, require_kinds
 from lmkiln.data.reading.downloads import download
-from lmkiln.data.reading.formats import UNREADABLE, identify, suffix_of
+from lmkiln.data.reading.formats import suffix_of
 from lmkiln.data.reading.local_files import list_local, without_our_files
 from lmkiln.data.reading.remote_files import list_remote
+from lmkiln.data.reading.selection import Selection
 from lmkiln.data.reading.transport import check_supported, public_name
-from lmkiln.data.reading.types import TOKEN_FORMATS, Found, Listing, Remote, SourceFile
+from lmkiln.data.reading.types import FirstReading, Found, Listing, SourceFile
 from lmkiln.util.errors import InputError, import_extra
 from lmkiln.util.events import Reporter
 
@@ -24,13 +26,14 @@ def find_files(
     reporter: Reporter,
     *,
     downloads: Path | None,
-    known: Collection[str] = (),
+    known: FirstReading | None = None,
 ) -> Listing:
     """Expands the sources. Remote files are copied to `downloads`, or read in place if that is None.
 
-    Files of lmkiln's runs and cache are left out of a folder, unless they are `known`: a run of format version 1 read
-    them, and goes on with the same data.
+    A run that has begun gives what is `known` of its first reading, so that it goes on with the same data.
     """
+    known = known or FirstReading((), available_kinds())
+    require_kinds(known.containers, "This run")
     # Whatever can be refused at once is refused before the first download.
     local = {source: _list_path(source) for source in sources if not _is_url(source)}
     for url in filter(_is_url, sources):
@@ -45,12 +48,14 @@ def find_files(
     for index, source in enumerate(sources):
         ours = 0
         if source in local:
-            found, ours = without_our_files(local[source], known)
+            found, ours = without_our_files(local[source], known.files)
         elif downloads is None:
             found = list_remote(source, options, reporter)
         else:
             found = download(source, options, reporter, downloads)
-        readable, reasons = _select(found, index, options, reporter)
+        selection = Selection(options, known.containers, reporter)
+        readable = selection.files(found, index)
+        reasons = selection.skipped
         if ours:
             reasons["lmkiln's own"] = ours
         if not readable:
@@ -73,45 +78,6 @@ def _list_path(source: str) -> list[Found]:
 
         source = url2pathname(urlsplit(source).path)
     return list_local(source)
-
-
-def _select(
-    found: list[Found], source: int, options: ReadOptions, reporter: Reporter
-) -> tuple[list[SourceFile], Counter[str]]:
-    """Returns the files of one source that can be read, and how many of the others are skipped for each reason."""
-    kinds = []
-    for number, entry in enumerate(sorted(found, key=lambda entry: entry.relative)):
-        kinds.append((entry, "hidden" if entry.hidden else identify(entry, options, reporter)))
-        if number % 100 == 0 or isinstance(entry.location, Remote):
-            reporter.progress()
-    if any(kind not in UNREADABLE and kind not in TOKEN_FORMATS for _, kind in kinds):
-        kinds = [(entry, "binary" if _is_stray(entry, kind) else kind) for entry, kind in kinds]
-
-    files = []
-    for entry, kind in kinds:
-        if kind not in UNREADABLE:
-            files.append(SourceFile(entry.name, _size(entry), source, kind in TOKEN_FORMATS, kind, entry.location))
-        elif not entry.relative:
-            raise InputError(f"{entry.name} {UNREADABLE[kind]}")
-    if documents := [entry.name for entry, kind in kinds if kind == "pdf_or_word"]:
-        others = f" and {len(documents) - 3} more" if len(documents) > 3 else ""
-        reporter.notice(
-            f"PDF and Word files were not read: {', '.join(documents[:3])}{others}. Save them as plain text."
-        )
-    return files, Counter(kind for _, kind in kinds if kind in UNREADABLE)
-
-
-def _size(entry: Found) -> int:
-    return (entry.location.size or 0) if isinstance(entry.location, Remote) else entry.location.stat().st_size
-
-
-def _is_stray(entry: Found, kind: str) -> bool:
-    """Tells whether a file among text files only passes for token ids.
-
-    Almost any bytes do, so only a corpus's size or name makes that credible.
-    """
-    named_like_data = re.search(r"(train|val|token)[^/]*$", entry.relative.lower())
-    return kind in ("uint16", "int32") and _size(entry) < 1_000_000 and not named_like_data
 
 
 def _check_together(files: list[SourceFile]) -> None:

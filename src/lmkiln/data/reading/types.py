@@ -1,5 +1,6 @@
 """What the reader's layers hand to each other."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,6 +44,13 @@ class SourceFile:
 class Listing:
     files: list[SourceFile]
     skipped: dict[str, int]  # files of folders and globs that are not read, by reason
+
+
+class FirstReading(NamedTuple):
+    """How a run found its data when it began."""
+
+    files: Collection[str]  # Format version 1 read even the files of runs and of the cache, if a folder held some.
+    containers: Collection[str]  # The kinds that were unpacked. Others were skipped, and HTML was read as it is.
 
 
 class Found(NamedTuple):

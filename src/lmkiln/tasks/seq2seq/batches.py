@@ -68,7 +68,7 @@ class Seq2SeqBatches(ExampleBatches):
         languages = (options.source_language or options.language, options.target_language or options.language)
         self.reporter.phase("finding the data", opaque=True)
         finders = (
-            PartFinder(each, languages, self.reporter, preparation.known_files, preparation.on_found)
+            PartFinder(each, languages, self.reporter, preparation.first_reading, preparation.on_found)
             for each in preparation.readings()
         )
         parts, valid_parts = self.parts(*finders)

@@ -1,6 +1,6 @@
 """Text by language: pairs from line-aligned files or tables, and text in one language. Each direction is a group."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, zip_longest
@@ -11,6 +11,7 @@ from lmkiln.data.preparing.records import PlainRecords
 from lmkiln.data.reading import Record
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.reading.languages import language_of, split_language
+from lmkiln.data.reading.types import FirstReading
 from lmkiln.data.tokenizers.frames import Direction
 from lmkiln.tasks.seq2seq.pair_columns import read_paired
 from lmkiln.util.errors import InputError
@@ -82,13 +83,13 @@ class PartFinder:
     reading: ReadOptions
     languages: Direction  # Those given as options. They win over a file's name, but not over hi=FILE.
     reporter: Reporter
-    known_files: Collection[str] = ()  # Those that the run read when it began.
+    first_reading: FirstReading | None = None
     on_found: Callable[[Corpus], None] = lambda corpus: None
 
     def _find(self, source: str, documents: str = "line") -> tuple[str | None, Corpus]:
         language, place = split_language(source)
         reading = self.reading.model_copy(update={"documents": documents})
-        corpus = Corpus.find([place], reading, self.reporter, known=self.known_files)
+        corpus = Corpus.find([place], reading, self.reporter, known=self.first_reading)
         self.on_found(corpus)
         return language, corpus
 
