@@ -7,7 +7,7 @@ import filelock
 import psutil
 import pytest
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("servers", "support")
 
 from support import (  # noqa: E402
     ANIMALS,
@@ -122,7 +122,7 @@ def chatter(made_once):
         turns = [(f"Say {x}", f"The {x}.", "Again", f"The {x}.") for x in ANIMALS] * 5
         rows = [[{"from": ("human", "gpt")[n % 2], "value": x} for n, x in enumerate(each)] for each in turns]
         data = write_lines(kiln.folder / "chats.jsonl", [json.dumps({"conversations": row}) for row in rows])
-        train_here("chat", data, model={"width": 64}, batch_tokens=256, budget="100steps", out=kiln.folder / "run")
+        train_here("chat", data, model={"width": 64}, batch_tokens=256, budget="200steps", out=kiln.folder / "run")
 
     return made_once("chatter", make) / "run"
 
@@ -154,3 +154,31 @@ def published():
         return name
 
     return reachable
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+
+
+@pytest.fixture
+def serve(kiln, monkeypatch):
+    """`serve(model, *options)` starts a server, which must end cleanly when the test does."""
+    from servers import Server
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    servers = []
+
+    def start(model, *options, key=None):
+        environment = {"LMKILN_API_KEY": key} if key else {}
+        servers.append(Server(kiln.start("serve", model, "--port", "0", *options, **environment), key))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.stop()

@@ -141,8 +141,13 @@ def assert_card_runs(kiln, run, text=""):
     """Runs the model card's code, offline and from a copy of the model folder, and returns its output."""
     kiln.folder = shutil.copytree(run / "model", kiln.folder / "moved")
     card = (kiln.folder / "README.md").read_text(encoding="utf-8")
-    code = re.search(r"```python\n(.*?)```", card, re.S)[1].replace("A dog runs in the park.", text)
-    output = kiln(program=["-c", code], HF_HUB_OFFLINE="1", PYTHONUTF8="1").stdout.strip()
+    code = re.search(r"```python\n(.*?)```", card, re.S)[1]
+    # It runs a second time, in the same process, on a text that is longer than any model's context.
+    long = re.sub(r"A dog runs in the park\.|Ada Lovelace lived in London\.", lambda x: f"{x[0]} " * 600, code)
+    code = code.replace("A dog runs in the park.", text or "A dog runs in the park.")
+    code += f"\nprint = lambda *_: None\n{long}"
+    (script := kiln.folder / "card.py").write_text(code, encoding="utf-8")
+    output = kiln(program=[script], HF_HUB_OFFLINE="1", PYTHONUTF8="1").stdout.strip()
     assert output and str(run.parents[1]) not in card
     return output
 

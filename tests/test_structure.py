@@ -12,6 +12,7 @@ from lmkiln.tasks.kinds import KINDS
 SOURCE = ROOT / "src/lmkiln"
 # These have another meaning there: a word in cache keys, and a kernel's argument.
 OTHER_MEANINGS = {("data/tokenizers/needs.py", "decoder"), ("models/kernels/gpu/short_attention.py", "causal")}
+OTHER_MEANINGS.add(("serving/openai_routes.py", "chat"))  # The option --chat of `generate`.
 # These name the command and the function `lmkiln embed`, and not the task.
 OTHER_MEANINGS |= {(name, "embed") for name in ("__init__.py", "api/__init__.py", "cli/catalog.py", "cli/commands.py")}
 

@@ -7,6 +7,7 @@ from lmkiln.util.errors import InputError, LmkilnError, Stopped
 
 if TYPE_CHECKING:
     from lmkiln.api import (
+        LoadedModel,
         batches,
         cache,
         demo,
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
         evaluate,
         export,
         generate,
+        load,
         mine,
         predict,
         prepare,
@@ -22,7 +24,9 @@ if TYPE_CHECKING:
         report,
         resume,
         score,
+        serve,
         status,
+        sweep,
         train,
     )
     from lmkiln.data.batching.batch import NO_TARGET, Batch
@@ -35,6 +39,7 @@ __all__ = [
     "ExampleTask",
     "InputError",
     "LmkilnError",
+    "LoadedModel",
     "Stopped",
     "Task",
     "batches",
@@ -45,6 +50,7 @@ __all__ = [
     "evaluate",
     "export",
     "generate",
+    "load",
     "mine",
     "predict",
     "prepare",
@@ -52,7 +58,9 @@ __all__ = [
     "report",
     "resume",
     "score",
+    "serve",
     "status",
+    "sweep",
     "train",
 ]
 

@@ -2,16 +2,20 @@
 
 import json
 import math
+import os
 import re
 import shutil
+import socket
 import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import ctranslate2
+import httpx
 import pytest
 import sentencepiece
 import torch
-from support import sentences, toy_pairs, train_here, write_lines, write_pairs
+from support import sentences, toy_pairs, train_here, wait_until, write_lines, write_pairs
 from tokenizers import Tokenizer, normalizers
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, LlamaTokenizer, PreTrainedTokenizerFast
 
@@ -84,10 +88,73 @@ def test_a_byte_tokenizer_and_a_chat_template_carry_over(tmp_path, trained, chat
     assert (
         llama_ids(file, tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)) == wanted
     )
-    reply = llama_cpp(
-        "completion", file, "Say cat", "--jinja", "-cnv", "-st", "-n", 30, "--temp", 0, "-t", 1, "--no-display-prompt"
+    for options in ([], ["--jinja"]):
+        reply = llama_cpp("completion", file, "Say cat", *options, "-st", "--temp", 0, "-t", 1, "--no-display-prompt")
+        assert reply.replace("[end of text]", "").strip() == "The cat."
+    assert lmkiln.generate(file, "Say cat", greedy=True) == "The cat."
+
+
+@needs_llama_cpp
+def test_four_bits_come_from_llama_cpps_quantizer(kiln, trained, monkeypatch):
+    run = trained("qwen3", **{"model.width": 256})
+    results = [lmkiln.export(run, to="gguf", quantize=x, out=kiln.folder / f"{x}.gguf") for x in ("f16", "Q4_K_M")]
+    assert results[1]["bytes"] < 0.45 * results[0]["bytes"] and results[1]["error"] > results[0]["error"]
+    found = llama_cpp("completion", kiln.folder / "Q4_K_M.gguf", PROMPTS[0], "-n", 7, "--temp", 0, "-t", 1)
+    assert found.strip() == lmkiln.generate(run, PROMPTS[0], greedy=True, max_new_tokens=7).strip()
+    monkeypatch.setenv("PATH", "")
+    assert (
+        "llama-quantize"
+        in kiln.here("export", run, "--to", "gguf", "--quantize", "q4_0", "--out", "x", status=2).stderr
     )
-    assert reply.replace("[end of text]", "").strip() == lmkiln.generate(chatter, "Say cat", greedy=True)
+
+
+def test_a_modelfile_that_the_user_changed_is_kept(tmp_path, trained):
+    for _ in range(2):
+        file = Path(lmkiln.export(trained("qwen3"), to="gguf", out=tmp_path / "a.gguf")["modelfile"])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.Modelfile", "a.gguf"]
+    file.write_bytes(changed := file.read_bytes() + b"SYSTEM Be brief.\n")
+    lmkiln.export(trained("qwen3"), to="gguf", out=tmp_path / "a.gguf")
+    assert (tmp_path / "a.Modelfile.saved").read_bytes() == changed != file.read_bytes()
+
+
+@pytest.mark.skipif(not shutil.which("ollama"), reason="needs Ollama")
+def test_ollama_writes_the_prompt_that_the_model_was_trained_on(tmp_path, chatter):
+    modelfile = lmkiln.export(chatter, to="gguf", out=tmp_path / "my model.gguf")["modelfile"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"http://127.0.0.1:{free.getsockname()[1]}"
+    settings = {"OLLAMA_HOST": address, "HOME": str(tmp_path), "OLLAMA_NO_CLOUD": "1", "PATH": os.environ["PATH"]}
+    tokenizer = AutoTokenizer.from_pretrained(chatter / "model")
+    turns = [("system", 'Say "it".'), ("user", "Say owl"), ("assistant", "The owl."), ("user", "Again")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    with subprocess.Popen(["ollama", "serve"], env=settings, stderr=subprocess.DEVNULL) as server:
+        try:
+            wait_until(lambda: not subprocess.run(["ollama", "list"], env=settings, capture_output=True).returncode)
+            subprocess.run(["ollama", "create", "mine", "-f", modelfile], env=settings, check=True, capture_output=True)
+            for asked in (messages, messages[1:]):
+                body = {"model": "mine", "messages": asked, "stream": False}
+                body["options"] = {"temperature": 0, "num_predict": 20, "num_thread": 1}
+                answer = httpx.post(f"{address}/api/chat", json=body, timeout=120, trust_env=False).json()
+                wanted = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+                assert answer["prompt_eval_count"] == len(wanted)
+            assert answer["message"]["content"] == "The owl."
+        finally:
+            server.terminate()
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [("fp32", 1e-4), ("int8", 0.05)])
+def test_onnx_runtime_gives_a_classifiers_probabilities(kiln, classifier, kind, tolerance):
+    import onnxruntime
+
+    kiln.here("export", classifier, "--to", "onnx", "--quantize", kind, "--out", "onnx")
+    texts = [*sentences(5, seed=8), "The owl"]
+    inputs = AutoTokenizer.from_pretrained(kiln.folder / "onnx")(texts, padding=True, return_tensors="np")
+    session = onnxruntime.InferenceSession(kiln.folder / "onnx/model.onnx")
+    (logits,) = session.run(None, {each.name: inputs[each.name] for each in session.get_inputs()})
+    wanted = lmkiln.predict(classifier, texts, probabilities=True)
+    for row, each in zip(torch.tensor(logits).softmax(1).tolist(), wanted, strict=True):
+        assert row == pytest.approx(list(each["probabilities"].values()), abs=tolerance)
+    assert lmkiln.load(kiln.folder / "onnx").predict(texts) == [each["label"] for each in wanted]
+    assert "is an export" in kiln.here("export", "onnx", "--to", "onnx", "--out", "again", status=2).stderr
 
 
 def random_llama(folder, tokenizer, **settings):
@@ -261,6 +328,7 @@ def test_a_format_that_cannot_hold_the_model_names_those_that_can(kiln, translat
     assert "It can go --to ctranslate2" in kiln.refusal("export", translator, "--to", "gguf", "--out", "x")
     for model, options, told in [
         (encoder, {"to": "ctranslate2"}, "No other format can"),
+        (reference, {"to": "onnx"}, "It can go --to gguf or --to ctranslate2"),
         (reference, {"to": "gguf", "quantize": "int8"}, "It has: f16, q8_0"),
         (reference, {"to": "ctranslate2", "out": reference}, "not an earlier ctranslate2 export"),
     ]:

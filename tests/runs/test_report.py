@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 from support import metrics, read_json, write_lines
@@ -8,16 +7,6 @@ import lmkiln
 from lmkiln.config.units import format_count
 
 HOSTILE = '</td></table><script>document.title="taken"</script><img src=x onerror="document.title=1"> &amp; नमस्ते'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
 
 
 def opened(browser, file, width=1200):

@@ -3,7 +3,7 @@
 Options are keyword arguments, named like the flags: `batch_tokens=4096`, `model={"layers": 4}`.
 """
 
-from lmkiln.api import artifacts, embedding, evaluation, generation, inspection, prediction, training
+from lmkiln.api import artifacts, embedding, evaluation, generation, inspection, loading, prediction, sweeps, training
 from lmkiln.supervisor.failures import explained
 
 batches = explained(inspection.batches)
@@ -23,8 +23,13 @@ evaluate = explained(evaluation.evaluate)
 generate = explained(generation.generate)
 predict = explained(prediction.predict)
 score = explained(evaluation.score)
+load = explained(loading.load)
+serve = explained(loading.serve)
+sweep = explained(sweeps.sweep)
+LoadedModel = loading.LoadedModel
 
 __all__ = [
+    "LoadedModel",
     "batches",
     "cache",
     "demo",
@@ -33,6 +38,7 @@ __all__ = [
     "evaluate",
     "export",
     "generate",
+    "load",
     "mine",
     "predict",
     "prepare",
@@ -40,6 +46,8 @@ __all__ = [
     "report",
     "resume",
     "score",
+    "serve",
     "status",
+    "sweep",
     "train",
 ]

@@ -5,24 +5,25 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from lmkiln.api.display import display
 from lmkiln.data.reading import read_lines
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.hub.names import locate
+from lmkiln.inference.held_model import HeldModel
 from lmkiln.models.foreign_checkpoints import imported
 from lmkiln.util import own_code
-from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import written
 
 Location = str | os.PathLike[str]
-Sources = Location | Sequence[Location]
+Data = Any  # A path or a list of them, or a list, frame, series or data set.
 _MODEL_FILES = (
     "*config.json",
     "*.safetensors*",
     "*.bin",
+    "*.onnx*",
     "*.model",
     "*.spm",
     "*.jinja",
@@ -42,17 +43,9 @@ def resolve_model(model: Location, code: Sequence[str] = (), tokenizer: str | No
         return imported(locate(os.fspath(model), "model"), tokenizer, Reporter(sink))
 
 
-def locations(sources: Sequence[Sources], required: bool = False) -> list[str]:
-    """Returns paths, and lists of paths, as one flat list of strings."""
-    found: list[str] = []
-    for each in sources:
-        if isinstance(each, str | os.PathLike):
-            found.append(os.fspath(each))
-        else:
-            found += [os.fspath(location) for location in each]
-    if required and not found:
-        raise InputError("No data was given. Name files, folders or URLs.")
-    return found
+def held(model: Location | HeldModel, code: Sequence[str] = ()) -> HeldModel:
+    """Returns the model that `load` holds, or else one for this call alone."""
+    return model if isinstance(model, HeldModel) else HeldModel(resolve_model(model, code))
 
 
 def open_lines(name: str, stack: ExitStack, reporter: Reporter) -> Iterator[str]:
@@ -70,10 +63,10 @@ def open_output(name: str | None, stack: ExitStack, inputs: Iterable[Location | 
     return stack.enter_context(written(Path(name), files))
 
 
-def files_of_model(place: str) -> list[Path]:
-    """Lists the files that loading this model may read."""
+def files_of_model(place: str) -> Iterator[Path]:
+    """Yields the files that loading this model may read."""
     folder = Path(place)
-    return [file for pattern in _MODEL_FILES for file in folder.glob(pattern)]
+    return (file for pattern in _MODEL_FILES for file in folder.glob(pattern))
 
 
 def files_of_corpus(corpus: Corpus | None) -> list[Path]:

@@ -1,23 +1,32 @@
 """The functions that make a file: an export from a model, a report from runs, and pairs from text."""
 
+import os
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from lmkiln.api.arguments import Location, Sources, files_of_corpus, locations, open_output, resolve_model
+from lmkiln.api.arguments import Data, Location, files_of_corpus, open_output, resolve_model
 from lmkiln.api.display import display
+from lmkiln.api.given_data import GivenData
 from lmkiln.config.commands import ExportOptions, MineOptions, ReportOptions
 from lmkiln.config.loader import build
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.corpus import Corpus
+from lmkiln.hub.names import ADAPTER_SETTINGS, locate
+from lmkiln.runs.comparison import compare
 from lmkiln.runs.folder import RunFolder
-from lmkiln.runs.report.page import write_report
+from lmkiln.runs.report.page import keep_anothers_file, write_report
 from lmkiln.util.errors import InputError, require_extra
 from lmkiln.util.events import Reporter
-from lmkiln.util.files import check_output, finish_publishing, read_json, set_aside
-from lmkiln.util.files.provenance import is_staged
+from lmkiln.util.files import check_output, finish_publishing, read_json
+from lmkiln.util.files.provenance import is_staged, record_of
 
-_MODULES_FOR_EXPORT = {"gguf": ("gguf", "accelerate"), "ctranslate2": ("ctranslate2",)}
+_MODULES_FOR_EXPORT = {
+    "gguf": ("gguf", "accelerate"),
+    "ctranslate2": ("ctranslate2",),
+    "onnx": ("onnxruntime", "onnxscript"),
+}
 
 
 def export(model: Location, **options: Any) -> dict[str, Any]:
@@ -25,6 +34,10 @@ def export(model: Location, **options: Any) -> dict[str, Any]:
     settings = build(ExportOptions, options)
     if not (settings.to and settings.out):
         raise InputError("Give the format and the place: lmkiln export MODEL --to gguf --out model.gguf")
+    if settings.to == "hub":
+        return _upload(model, settings)
+    if misplaced := settings.model_fields_set & {"public", "license", "language"}:
+        raise InputError(f"--{min(misplaced)} is for --to hub. Leave it out.")
     for module in _MODULES_FOR_EXPORT[settings.to]:
         require_extra(module, settings.to, f"--to {settings.to}")
     place = resolve_model(model, tokenizer=settings.tokenizer)
@@ -39,6 +52,19 @@ def export(model: Location, **options: Any) -> dict[str, Any]:
         return conversion.export(place, out, settings, Reporter(sink))
 
 
+def _upload(model: Location, settings: ExportOptions) -> dict[str, Any]:
+    from lmkiln.exports import to_hub
+
+    if settings.quantize or settings.tokenizer:
+        raise InputError("--to hub uploads the model as it is. Leave out --quantize and --tokenizer.")
+    to_hub.check_request(settings)
+    folder = Path(locate(os.fspath(model), "model"))
+    if not any((folder / name).is_file() for name in ("config.json", ADAPTER_SETTINGS)):
+        raise InputError(f"{model} is not the folder of a model or a run on this machine. Give one of those.")
+    with display() as sink:
+        return to_hub.upload(folder, settings, Reporter(sink))
+
+
 def _is_export(path: Path, format: str) -> bool:
     """Tells whether the path holds an earlier export in this format, or nothing yet, so that it may be replaced."""
     if format == "gguf" and path.is_file():
@@ -46,36 +72,48 @@ def _is_export(path: Path, format: str) -> bool:
             return file.read(4) in (b"GGUF", b"")
     if format == "gguf" or not path.is_dir():
         return False
+    if format == "onnx":
+        return "model.onnx" in (record_of(path) or ()) or all(map(is_staged, path.iterdir()))
     with suppress(OSError, ValueError, TypeError):
         return {"role", "stops", "vocab_size"} <= set(read_json(path / "lmkiln.json"))
     return all(map(is_staged, path.iterdir()))
 
 
-def report(*runs: Sources, **options: Any) -> dict[str, Any]:
-    """Writes the page of a live or finished run, or one that compares several."""
-    folders = [RunFolder.existing(name) for name in locations(runs)]
+def report(*runs: Location | Iterable[Location], **options: Any) -> dict[str, Any]:
+    """Writes the page of a live or finished run, or one that compares several. A folder of runs stands for them all.
+
+    Returns the `runs` with their scores and the settings that differ, and the `best` of them.
+    """
+    settings = build(ReportOptions, options)
+    names = [name for each in runs for name in ([each] if isinstance(each, str | os.PathLike) else each)]
+    folders = [RunFolder.existing(inner) for name in names for inner in _runs_in(os.fspath(name))]
     if not folders:
         raise InputError("Name one run folder, or several to compare.")
-    named = build(ReportOptions, options).out
-    default = folders[0].report if len(folders) == 1 else "report.html"
-    out = Path(named or default).expanduser()
-    if not named and out.is_file() and b" - lmkiln</title>" not in out.read_bytes():
+    compared = compare(folders, settings.by)
+    out = Path(settings.out or (folders[0].report if len(folders) == 1 else "report.html")).expanduser()
+    if not settings.out:
         with display(live=False) as sink:
-            Reporter(sink).notice(f"{out} is not a report of lmkiln's, so it is kept as {set_aside(out)}.")
-    write_report(folders, out)
-    return {"out": str(out)}
+            keep_anothers_file(out, Reporter(sink))
+    write_report(folders, out, settings.by)
+    return {"out": str(out), **compared}
 
 
-def mine(*sources: Sources, **options: Any) -> dict[str, Any]:
+def _runs_in(name: str) -> Sequence[str | Path]:
+    folder = Path(name).expanduser()
+    inner = [] if RunFolder(folder).started else sorted(file.parent for file in folder.glob("*/run.toml"))
+    return inner or [name]
+
+
+def mine(*sources: Data, **options: Any) -> dict[str, Any]:
     """Finds paraphrase pairs in plain text, and writes them to `out` for `train simplify`."""
     settings = build(MineOptions, options)
     for module in ("faiss", "rapidfuzz", "sentence_transformers", "sentencex"):
         require_extra(module, "mine", "lmkiln mine")
     if settings.min_length > settings.max_length:
         raise InputError(f"--min-length {settings.min_length} is above --max-length {settings.max_length}.")
-    with display() as sink:
+    with GivenData() as given, display() as sink:
         reporter = Reporter(sink)
-        corpus = Corpus.find(locations(sources, required=True), settings.data, reporter)
+        corpus = Corpus.find(given.sources(sources, required=True), settings.data, reporter)
         if corpus.holds_tokens:
             raise InputError(f"{corpus.about} holds token ids. Mining needs text.")
         if Path(settings.out).is_dir():

@@ -149,8 +149,8 @@ def display(*, live: bool = True) -> Iterator[Sink]:
 
     Without `live`, only messages are shown, for commands whose results go to the same terminal.
     """
-    console = Console(stderr=True)
-    if not (live and console.is_terminal and console.is_interactive and sys.stderr and sys.stderr.isatty()):
+    console = Console(stderr=True) if live else None
+    if not (console and console.is_terminal and console.is_interactive and sys.stderr and sys.stderr.isatty()):
         yield _Display(None, show_phases=live)
         return
     columns = (

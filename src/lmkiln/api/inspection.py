@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lmkiln.api.arguments import Location, Sources, locations
+from lmkiln.api.arguments import Data, Location
 from lmkiln.api.display import display
+from lmkiln.api.given_data import GivenData
 from lmkiln.config.commands import BatchesOptions, RecordsOptions
 from lmkiln.config.loader import build
 from lmkiln.data.cache import entries as data_cache
@@ -33,7 +34,7 @@ _LOG_TAIL_BYTES = 4000
 _LOG_TAIL_LINES = 15
 
 
-def records(*sources: Sources, **options: Any) -> Iterator[dict[str, Any]]:
+def records(*sources: Data, **options: Any) -> Iterator[dict[str, Any]]:
     """Yields each record as it is read: {"text": ...}, or a task's own form such as {"messages": [...]}."""
     parts = []
     for piece in record_pieces(sources, options):
@@ -46,12 +47,12 @@ def records(*sources: Sources, **options: Any) -> Iterator[dict[str, Any]]:
             parts = []
 
 
-def record_pieces(sources: Sequence[Sources], options: dict[str, Any]) -> Iterator[Piece | dict[str, Any]]:
+def record_pieces(sources: Sequence[Data], options: dict[str, Any]) -> Iterator[Piece | dict[str, Any]]:
     """Yields each piece of each record's text, or each whole record of a task that reads more than a text."""
     settings = build(RecordsOptions, options)
     dropped: Counter[str] = Counter()
-    with display(live=False) as sink:
-        corpus = Corpus.find(locations(sources, required=True), settings.data, Reporter(sink))
+    with GivenData() as given, display(live=False) as sink:
+        corpus = Corpus.find(given.sources(sources, required=True), settings.data, Reporter(sink))
         if corpus.holds_tokens:
             raise InputError(f"{corpus.about} holds token ids, not records. `lmkiln batches` shows a run's ids.")
         found: Iterable[Piece | ShownRecord] | None = task_records(corpus, settings.task)

@@ -1,51 +1,44 @@
 """Labels text, or fills its masks, with a finished model. Torch is imported only once the arguments are checked."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from lmkiln.api.arguments import Location, files_of_corpus, files_of_model, open_lines, open_output, resolve_model
+from lmkiln.api.arguments import Data, Location, files_of_corpus, files_of_model, held, open_lines, open_output
 from lmkiln.api.display import display
+from lmkiln.api.given_data import GivenData
 from lmkiln.api.output_lines import write_or_yield
 from lmkiln.api.output_tables import PredictsTables, table_delimiter, write_table
-from lmkiln.config.commands import PredictOptions
+from lmkiln.config.commands import EmbedOptions, PredictOptions
 from lmkiln.config.loader import build
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.corpus import Corpus
+from lmkiln.inference.held_model import HeldModel
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 
 
-def predict(model: Location, texts: str | Iterable[str | Sequence[str]] | None = None, **options: Any) -> list[Any]:
-    """Returns a prediction for each text or pair, or for each row of an `input` file.
+def predict(model: Location | HeldModel, texts: Data = None, **options: Any) -> list[Any]:
+    """Returns a prediction for each text or pair, or for each row of a table or an `input` file.
 
     That is a classifier's label, list of labels or score, a tagger's entities, or with an encoder the text with its
     masks filled. With `probabilities`, each is a dict. With `output`, they are written there instead: a classifier's,
     to a name that ends in .csv or .tsv, as a table with the input's own columns.
     """
-    return list(stream_predicted(model, [texts] if isinstance(texts, str) else texts, options))
+    return list(stream_predicted(model, texts, options))
 
 
-def stream_predicted(
-    model: Location, texts: Iterable[str | Sequence[str]] | None, options: dict[str, Any]
-) -> Iterator[Any]:
+def stream_predicted(model: Location | HeldModel, texts: Data, options: dict[str, Any]) -> Iterator[Any]:
     """Yields each of the results of `predict` as soon as it is ready."""
     settings = build(PredictOptions, options)
-    place = resolve_model(model, settings.code)
-    if (texts is None) == (settings.input is None):
-        raise InputError("Give either a --text, or an --input file.")
-    with ExitStack() as stack:
+    found = held(model, settings.code)
+    with GivenData() as stack:
         reporter = Reporter(stack.enter_context(display(live=False)))
-        inputs: Iterable[str | Sequence[str]] | Corpus = texts or []
-        corpus = None
-        if settings.input:
-            inputs, corpus = open_input(settings.input, settings.data, stack, reporter)
-        files_read = [settings.input, *files_of_corpus(corpus), *settings.code, *files_of_model(place)]
-        output = open_output(settings.output, stack, files_read)
-        from lmkiln.inference import predictor_for
+        inputs, output = open_inputs_and_output(found, texts, settings, stack, reporter)
+        from lmkiln.inference.finders import predictor_for
 
-        commands = predictor_for(place, reporter)
+        commands = found.commands(predictor_for, reporter)
         delimiter = table_delimiter(settings.output)
         if output and delimiter and isinstance(commands, PredictsTables):
             write_table(commands.predict_table(inputs, settings), output, delimiter)
@@ -53,7 +46,24 @@ def stream_predicted(
             yield from write_or_yield(commands.predict(inputs, settings), output)
 
 
-def open_input(
+def open_inputs_and_output(
+    model: HeldModel, texts: Data, settings: PredictOptions | EmbedOptions, stack: GivenData, reporter: Reporter
+) -> tuple[Iterable[Any] | Corpus, BinaryIO | None]:
+    """Returns the texts or the rows that a model is given, and any file for its results."""
+    if (texts is None) == (settings.input is None):
+        raise InputError("Give either a --text, or an --input file.")
+    given, table = stack.inputs(texts)
+    inputs: Iterable[Any] | Corpus = () if given is None else given
+    corpus = None
+    if name := table or settings.input:
+        inputs, corpus = _open_input(name, settings.data, stack, reporter)
+    if not settings.output:
+        return inputs, None
+    files_read = [settings.input, *files_of_corpus(corpus), *settings.code, *files_of_model(model.place)]
+    return inputs, open_output(settings.output, stack, files_read)
+
+
+def _open_input(
     name: str, reading: ReadOptions, stack: ExitStack, reporter: Reporter
 ) -> tuple[Iterator[str] | Corpus, Corpus | None]:
     """Returns what to read for --input, which is its lines or else a corpus, and the files that it was found to be."""
@@ -67,4 +77,6 @@ def open_input(
 
 def _is_plain_lines(corpus: Corpus, reading: ReadOptions) -> bool:
     """Tells whether the input is one text file, which is read as standard input would be."""
-    return len(corpus.files) == 1 and corpus.files[0].format == "text" and not reading.encoding
+    first = corpus.files[0]
+    is_itself = first.location == Path(corpus.sources[0]).absolute()  # It may be a document's text, or a download.
+    return len(corpus.files) == 1 and first.format == "text" and is_itself and not reading.encoding

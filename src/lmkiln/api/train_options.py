@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lmkiln.api.arguments import Location, Sources, locations
+from lmkiln.api.arguments import Location
 from lmkiln.api.display import display
 from lmkiln.config.checks import check_train_options
 from lmkiln.config.loader import build, read_config
@@ -19,12 +19,12 @@ from lmkiln.util.events import Reporter
 
 def train_options(
     task: str | type[Task | ExampleTask] | None,
-    sources: Sequence[Sources],
+    sources: Sequence[str],
     config: Location | None,
     options: dict[str, Any],
 ) -> TrainOptions:
     """Returns the checked options. The arguments win over the config file."""
-    positional = {"task": task, "data.sources": locations(sources) or None}
+    positional = {"task": task, "data.sources": list(sources) or None}
     from_file = read_config(AllOptions, config) if config else {}
     settings = build(AllOptions, from_file, options, positional)
     if not own_code.is_own(settings.task):

@@ -3,15 +3,16 @@
 import itertools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lmkiln.api.arguments import Location, Sources
+from lmkiln.api.arguments import Data, Location
 from lmkiln.api.demo_text import write_demo_text
 from lmkiln.api.display import display
+from lmkiln.api.given_data import GivenData
 from lmkiln.api.train_options import needs_this_process, train_options
 from lmkiln.config.commands import DemoOptions, ResumeOptions
 from lmkiln.config.loader import build, flatten
@@ -34,12 +35,18 @@ from lmkiln.util.files import cache_folder
 
 def train(
     task: str | type[Task | ExampleTask] | None = None,
-    *sources: Sources,
+    *sources: Data,
     config: Location | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Trains a model, or goes on with the run in `out`. Returns the summary, with the folder under "run"."""
-    settings = train_options(task, sources, config, options)
+    with GivenData() as given:
+        places, options = given.for_training(sources, options)
+        return start(train_options(task, places, config, options), given.files)
+
+
+def start(settings: TrainOptions, given: Sequence[Path]) -> dict[str, Any]:
+    """Does the work of `train`, once its options are checked. `given` are the files that hold data from memory."""
     if settings.launcher == "slurm":
         _check_sources(settings)
         script = slurm.batch_script(Path(settings.out or "runs/RUN"), settings)  # It refuses before a run is made.
@@ -47,18 +54,20 @@ def train(
             return {"script": script}
     if settings.dry_run:
         return _launch(settings, partial(commands.run_in_scratch_folder, "dry-run", settings))
-    return _launch(settings, partial(commands.start, settings))
+    return _launch(settings, partial(commands.start, settings, given))
 
 
 def prepare(
     task: str | type[Task | ExampleTask] | None = None,
-    *sources: Sources,
+    *sources: Data,
     config: Location | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Fills the cache, so that `train` with the same arguments tokenizes and downloads nothing."""
-    settings = train_options(task, sources, config, options)
-    return _launch(settings, partial(commands.run_in_scratch_folder, "prepare", settings))
+    with GivenData() as given:
+        places, options = given.for_training(sources, options)
+        settings = train_options(task, places, config, options)
+        return _launch(settings, partial(commands.run_in_scratch_folder, "prepare", settings))
 
 
 def resume(run: Location, **options: Any) -> dict[str, Any]:

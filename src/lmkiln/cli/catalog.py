@@ -28,9 +28,9 @@ class Command:
         return self.usage.startswith("TASK")
 
 
-def _with_task(summary: str) -> Command:
-    config = {"config": "A TOML file with the same names. Flags win over it."}
-    return Command("TASK DATA...", summary, "lmkiln.tasks:AllOptions", 0, math.inf, config)
+def _with_task(summary: str, **extra_flags: str) -> Command:
+    extra_flags["config"] = "A TOML file with the same names. Flags win over it."
+    return Command("TASK DATA...", summary, "lmkiln.tasks:AllOptions", 0, math.inf, extra_flags)
 
 
 _OPTIONS = "lmkiln.config.commands"
@@ -38,6 +38,10 @@ COMMANDS = {
     "demo": Command("", "Train for a minute on Python's own documentation, offline.", f"{_OPTIONS}:DemoOptions"),
     "train": _with_task("Train a model. Its --help lists the tasks."),
     "resume": Command("RUN", "Go on with a run, or extend it.", f"{_OPTIONS}:ResumeOptions", 1, 1),
+    "sweep": _with_task(
+        "Train for each combination of values, as in --seed 0,1, and name the best.",
+        by="The metric that decides which run is best. By default the task's main one.",
+    ),
     "generate": Command(
         "MODEL",
         "Continue, answer, translate or simplify text.",
@@ -56,7 +60,8 @@ COMMANDS = {
         "MODEL DATA...", "Score a model on data, or on a suite.", f"{_OPTIONS}:EvaluateOptions", 1, math.inf
     ),
     "score": Command("", "BLEU, chrF, ROUGE or SARI of a file of outputs.", f"{_OPTIONS}:ScoreOptions"),
-    "export": Command("MODEL", "Write a model for llama.cpp or CTranslate2.", f"{_OPTIONS}:ExportOptions", 1, 1),
+    "serve": Command("MODEL", "Answer HTTP requests, with a page to try it on.", f"{_OPTIONS}:ServeOptions", 1, 1),
+    "export": Command("MODEL", "Write a model for another runtime, or the Hub.", f"{_OPTIONS}:ExportOptions", 1, 1),
     "report": Command("RUN...", "Write a page on a run, or compare several.", f"{_OPTIONS}:ReportOptions", 1, math.inf),
     "status": Command("RUN", "How far a run has come, and its Slurm job.", fewest_arguments=1, most_arguments=1),
     "mine": Command("DATA...", "Find paraphrase pairs in plain text.", f"{_OPTIONS}:MineOptions", 1, math.inf),

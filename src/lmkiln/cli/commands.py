@@ -110,4 +110,5 @@ _STREAMED: dict[str, Callable[[Invocation], None]] = {
     "embed": _embed,
     "records": _records,
     "batches": _batches,
+    "serve": lambda call: api.serve(*call.arguments, **call.options),
 }

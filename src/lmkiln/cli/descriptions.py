@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.cli.sections import describe_section
+from lmkiln.config.loader import flag
 from lmkiln.config.units import format_bytes, format_count, format_seconds
+from lmkiln.runs.comparison import setting_text
 from lmkiln.tasks import DEFAULT_TASK, TASKS
 from lmkiln.util.quoting import quoted
 
@@ -106,7 +108,32 @@ def _describe_mined(result: Result) -> str:
 
 
 def _describe_export(result: Result) -> str:
-    return f"Wrote {result['out']} ({result['quantize']}, {format_bytes(result['bytes'])}), and checked it."
+    size = format_bytes(result["bytes"])
+    if "url" in result:
+        return f"Uploaded {size} to {result['url']}, which is {'private' if result['private'] else 'public'}."
+    lines = [f"Wrote {result['out']} ({result['quantize']}, {size}), and checked it."]
+    if "modelfile" in result:
+        lines.append(f"For Ollama: ollama create NAME -f {quoted(result['modelfile'])}")
+    return "\n".join(lines)
+
+
+def _describe_comparison(result: Result) -> str:
+    """Gives a table of several runs, the best of them, and the page."""
+    parts = []
+    runs = result["runs"]
+    if len(runs) > 1:
+        metrics = list(dict.fromkeys([result["by"] or "loss", "loss"]))
+        columns = ["run", *map(flag, runs[0]["settings"]), *metrics, "state"]
+        rows = [
+            [Path(run["run"]).name, *map(setting_text, run["settings"].values())]
+            + [run["scores"].get(name, "") for name in metrics]
+            + [run["state"]]
+            for run in runs
+        ]
+        parts.append(describe_section({"title": "Runs", "columns": columns, "rows": rows}) + "\n")
+        if result["best"]:
+            parts.append(f"Best by {result['by']}: {result['best']}")
+    return "\n".join([*parts, f"Wrote {result.get('report', result['out'])}"])
 
 
 def _describe_status(result: Result) -> str:
@@ -151,7 +178,8 @@ _DESCRIBERS: dict[str, Callable[[Result], str]] = {
     "score": _describe_scores,
     "mine": _describe_mined,
     "export": _describe_export,
-    "report": lambda result: f"Wrote {result['out']}",
+    "report": _describe_comparison,
+    "sweep": _describe_comparison,
     "status": _describe_status,
     "doctor": _describe_doctor,
     "cache": _describe_cache,

@@ -8,6 +8,7 @@ from pydantic.fields import FieldInfo
 
 from lmkiln.cli.catalog import Command
 from lmkiln.config.loader import fields_of, flag
+from lmkiln.config.values import takes_list
 
 _POSITIONAL_OPTIONS = ("task", "data.sources")
 
@@ -49,7 +50,7 @@ def _flag_for(key: str, field: FieldInfo) -> Flag:
     kind: Literal["value", "values", "repeated"] = "value"
     if key == "data.column":  # It takes one word at a time, so that the data can follow it.
         kind = "repeated"
-    elif key == "model.set" or any(map(_is_list, types)):
+    elif takes_list(field):
         kind = "values"
     return Flag(key, description, kind, _choices_of(field.annotation), field.default)
 
@@ -60,9 +61,3 @@ def _choices_of(annotation: Any) -> tuple[str, ...]:
     if typing.get_origin(annotation) is Literal:
         return parts
     return tuple(choice for part in parts for choice in _choices_of(part))
-
-
-def _is_list(annotation: Any) -> bool:
-    if typing.get_origin(annotation) is typing.Annotated:
-        annotation = typing.get_args(annotation)[0]
-    return typing.get_origin(annotation) is list

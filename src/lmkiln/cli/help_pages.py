@@ -44,6 +44,7 @@ def _page_of_tasks(name: str) -> str:
     tasks.append(_row("FILE.py:Class", "A task of your own."))
     parts = [
         f"Usage: lmkiln {name} TASK DATA... [options]",
+        *([COMMANDS[name].summary] if name == "sweep" else []),
         "\n".join(["Tasks:", *tasks]),
         _common_section(flags_of(COMMANDS[name])),
         f"For all of a task's options: lmkiln {name} TASK --help",

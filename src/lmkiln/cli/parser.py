@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from lmkiln.cli.catalog import COMMANDS
 from lmkiln.cli.flags import Flag, flags_of
 from lmkiln.cli.help_pages import help_page
+from lmkiln.cli.varied_flags import take_varied
 from lmkiln.config.loader import nearest_option
 from lmkiln.util.errors import InputError, did_you_mean
 
@@ -42,7 +43,11 @@ def parse(words: Sequence[str]) -> Invocation:
         raise InputError(f"There is no command {name}.{did_you_mean(name, COMMANDS)} See: lmkiln --help")
     command = COMMANDS[name]
     flags = flags_of(command)
-    given = vars(_parser(name, flags).parse_intermixed_args(_normalised(words[1:], flags)))
+    words = words[1:]
+    varied: dict[str, list[str]] = {}
+    if name == "sweep":
+        varied, words = take_varied(words, flags)
+    given = vars(_parser(name, flags).parse_intermixed_args(_normalised(words, flags))) | varied
     arguments = given.pop("arguments")
     if given.pop("help", False):
         print(help_page(name, arguments))

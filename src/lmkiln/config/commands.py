@@ -1,8 +1,8 @@
 """The options of the commands other than `train`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from lmkiln.config import limits
 from lmkiln.config.limits import at_most
@@ -22,6 +22,7 @@ from lmkiln.config.values import (
     Parallel,
     Seed,
     TextMetrics,
+    listed,
     option,
 )
 
@@ -146,6 +147,26 @@ class EmbedOptions(Options):
     data: ReadOptions = Field(default_factory=ReadOptions)
 
 
+class LoadOptions(Options):
+    code: Code = option([], "The files or modules that define its own classes, if it has any.")
+    device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
+
+
+class ServeOptions(LoadOptions):
+    host: Location = option("127.0.0.1", "The address to listen on. 0.0.0.0 opens the model to the network.")
+    port: Annotated[int, Field(ge=0, le=65535)] = option(8000, "The port. With 0, any that is free.")
+    api_key: Location | None = option(
+        None, "The key that requests must bring. By default LMKILN_API_KEY, if it is set."
+    )
+    name: str | None = option(None, "The model's name in replies. By default that of its folder.")
+    batch_size: Annotated[Count, at_most(limits.MAX_BATCH_SIZE)] = option(32, "The most inputs that run together.")
+    max_queue: Count = option(256, "The most requests that may wait. Further ones are refused.")
+    max_request: Bytes = option(2_000_000, "The size of the largest request, such as 10MB.")
+    max_new_tokens: Annotated[Count, at_most(limits.MAX_NEW_TOKENS)] = option(
+        4096, "The most tokens that a request may ask for."
+    )
+
+
 class MineOptions(Options):
     out: Location = option("pairs.jsonl", "The file of pairs to write.")
     language: Language | None = option(None, "The text's language, such as en.")
@@ -162,12 +183,22 @@ class MineOptions(Options):
     data: ReadOptions = Field(default_factory=ReadOptions)
 
 
+def _weight_type(name: Any) -> Any:
+    """Takes other tools' spellings too, such as fp32 and Q4_K_M."""
+    return {"fp32": "f32", "fp16": "f16"}.get(name.lower(), name.lower()) if isinstance(name, str) else name
+
+
+WeightType = Annotated[Literal["f32", "f16", "q8_0", "q4_k_m", "q4_0", "int8"], BeforeValidator(_weight_type)]
+
+
 class ExportOptions(Options):
-    to: Literal["gguf", "ctranslate2"] | None = option(None, "The format.")
-    out: Location | None = option(None, "The file or folder to write.")
-    quantize: Literal["f32", "f16", "q8_0", "int8"] | None = option(
-        None,
-        "The weights' type. For gguf, f16 (the default), q8_0 or f32; for ctranslate2, f32 (the default), f16 or int8.",
+    to: Literal["gguf", "ctranslate2", "onnx", "hub"] | None = option(None, "The format.")
+    out: Location | None = option(None, "The file or folder to write, or on the Hub OWNER/NAME.")
+    quantize: WeightType | None = option(None, "The weights' type. By default f16 for gguf, and else f32.")
+    public: bool = option(False, "On the Hub, let everyone see the model.")
+    license: str | None = option(None, "For the Hub's card, a licence such as apache-2.0. By default the base model's.")
+    language: Annotated[list[Language], BeforeValidator(listed)] = option(
+        [], "For the Hub's card, language codes. By default the run's, or the base model's."
     )
     tokenizer: Location | None = option(None, "For an llm.c or nanoGPT file whose tokenizer is not GPT-2's.")
 
@@ -176,6 +207,7 @@ class ReportOptions(Options):
     out: Location | None = option(
         None, "The file to write. By default RUN/report.html, or for several runs ./report.html."
     )
+    by: str | None = option(None, "The metric that decides which run is best. By default the task's main one.")
 
 
 class RecordsOptions(Options):

@@ -40,6 +40,11 @@ MAX_NGRAM = 1_000
 MAX_TEMPERATURE = 1_000
 MAX_LENGTH_PENALTY = 10
 
+# Serving, and sweeps.
+MAX_REQUEST_INPUTS = 2_048
+MAX_REQUEST_BEAMS = 16
+MAX_SWEEP_RUNS = 1_000
+
 # Every other count or amount. It fits a 64-bit integer.
 MAX_NUMBER = 10**18
 

@@ -4,9 +4,10 @@ import codecs
 import json
 import os
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic.fields import FieldInfo
 
 from lmkiln.config.hardware import parse_cards, parse_hardware
 from lmkiln.config.limits import MAX_NUMBER, at_most
@@ -18,14 +19,14 @@ def _path(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def listed(value: Any) -> Any:
     """Returns a list, so that `0.9 0.95` and `0.9,0.95` mean the same."""
     parts: list[Any] = []
-    for item in _as_list(value):
+    for item in as_list(value):
         parts += item.split(",") if isinstance(item, str) else [item]
     return parts
 
@@ -115,7 +116,7 @@ def assignments(value: Any) -> Any:
     if isinstance(value, dict):
         return value
     fields = {}
-    for item in _as_list(value):
+    for item in as_list(value):
         key, equals, text = str(item).partition("=")
         if not equals:
             raise ValueError(f"{item!r} is not of the form KEY=VALUE.")
@@ -142,7 +143,7 @@ def percentages(value: Any) -> str:
 
 
 Location = Annotated[str, BeforeValidator(_path), Field(min_length=1)]
-Locations = Annotated[list[Location], BeforeValidator(_as_list)]
+Locations = Annotated[list[Location], BeforeValidator(as_list)]
 Count = Annotated[int, BeforeValidator(_count), Field(gt=0), at_most(MAX_NUMBER)]
 Column = Annotated[str, BeforeValidator(_names)]
 Amount = Annotated[str, BeforeValidator(_duration)]
@@ -161,6 +162,16 @@ TextMetric = Literal["bleu", "chrf", "rouge", "sari"]
 TextMetrics = Annotated[list[TextMetric], BeforeValidator(listed)]
 TRAINED_TOKENIZERS = ("bpe", "wordpiece", "unigram")
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "llmc", "uint16", "int32"]
+
+
+def takes_list(field: FieldInfo) -> bool:
+    """Tells whether an option's one value is a list, or a table that may be given as one."""
+
+    def is_list(annotation: Any) -> bool:
+        origin = get_origin(annotation)
+        return origin in (list, dict) or (origin is not Literal and any(map(is_list, get_args(annotation))))
+
+    return is_list(field.annotation)
 
 
 def option(default: Any, help: str, names: Literal["data", "validation data", "model"] | None = None) -> Any:

@@ -11,7 +11,7 @@ from lmkiln.models.builder import Model
 from lmkiln.models.configs import context_of
 from lmkiln.models.kind import ModelKind
 
-_TEXT = (
+PROBE_TEXT = (
     "It was late when the two old friends came down to the river, and the last boat had gone. Naïve café, 東京 2024!"
 )
 _LONGEST_ROW = 96  # Long enough to show a mistake in positions, and quick on any model.
@@ -38,7 +38,7 @@ class Probe:
         """Scores one row of text and one of random tokens with the source model."""
         length = max(2, min(_LONGEST_ROW, context_of(model.config) - _ROOM_FOR_SPECIAL_TOKENS))
         ordinary = np.setdiff1d(np.arange(tokenizer.size), tokenizer.special_ids)
-        rows = [tokenizer.ids([_TEXT])[0][:length], np.random.default_rng(0).choice(ordinary, length).tolist()]
+        rows = [tokenizer.ids([PROBE_TEXT])[0][:length], np.random.default_rng(0).choice(ordinary, length).tolist()]
         frame = None
         if model_kind.is_encoder_decoder:
             framing = Framing.of(tokenizer.folder)
@@ -49,9 +49,13 @@ class Probe:
 
     def error_of(self, found: np.ndarray) -> float:
         """Returns the mean difference from the expected log probabilities, as a share of their spread."""
-        if found.shape != self.expected.shape:
-            return float("inf")
-        return float(np.abs(found - self.expected).mean() / max(self.expected.std(), _LEAST_SPREAD))
+        return relative_error(found, self.expected)
+
+
+def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
+    if found.shape != expected.shape:
+        return float("inf")
+    return float(np.abs(found - expected).mean() / max(expected.std(), _LEAST_SPREAD))
 
 
 @torch.no_grad()

@@ -1,22 +1,27 @@
 """Writes decoders for llama.cpp, whose own converter knows a tokenizer only by a hash, and so rejects a new one."""
 
-import io
-from contextlib import redirect_stderr
+import json
+import shutil
+import subprocess
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.exports import gguf_tokenizer
 from lmkiln.exports.probe import Probe, stock_log_probabilities
 from lmkiln.models.builder import Model
 from lmkiln.models.configs import Config, context_of, own_class_of, shape_of
+from lmkiln.models.gguf_files import CARRIED_FILES, FILES_KEY, read_gguf
 from lmkiln.models.kind import ModelKind
+from lmkiln.util.errors import InputError, LmkilnError
+from lmkiln.util.files import remove
+from lmkiln.util.files.atomic import staging_path
 
-WEIGHT_TYPES = ("f16", "q8_0", "f32")  # The first is the default.
+WEIGHT_TYPES = ("f16", "q8_0", "q4_k_m", "q4_0", "f32")  # The first is the default.
+_BY_LLAMA_CPP = ("q4_k_m", "q4_0")
 _Q8_BLOCK = 32  # Q8_0 quantizes a row in blocks of this many weights.
 _LLAMA_ROPE_TYPES = ("default", "llama3", "linear")
 _ROPE_DIVISORS = "rope_freqs.weight"
@@ -62,7 +67,34 @@ def _rope_divisors(model: Model) -> np.ndarray:
 
 
 def write(model: Model, tokenizer: TextTokenizer, model_kind: ModelKind, weight_type: str, file: Path) -> None:
-    """Writes the model and its tokenizer as one GGUF file."""
+    """Writes the model and its tokenizer as one GGUF file. llama.cpp's own program does the rounding to 4 bits."""
+    if weight_type not in _BY_LLAMA_CPP:
+        _write(model, tokenizer, model_kind, weight_type, file)
+        return
+    unrounded = staging_path(file)
+    try:
+        _write(model, tokenizer, model_kind, "f16", unrounded)
+        command = [quantizer_for(weight_type), unrounded.absolute(), file.absolute(), weight_type.upper()]
+        ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    finally:
+        remove(unrounded)
+    if ran.returncode:
+        raise LmkilnError("llama-quantize failed:\n" + "\n".join(ran.stderr.strip().splitlines()[-3:]))
+
+
+def quantizer_for(weight_type: str) -> str:
+    """Returns llama.cpp's program if this type needs it, and otherwise nothing."""
+    if weight_type not in _BY_LLAMA_CPP:
+        return ""
+    if not (program := shutil.which("llama-quantize")):
+        raise InputError(
+            f"--quantize {weight_type} needs llama.cpp's llama-quantize on the PATH. Install llama.cpp, as with "
+            "`brew install llama.cpp` or `conda install -c conda-forge llama.cpp`, or give --quantize q8_0."
+        )
+    return program
+
+
+def _write(model: Model, tokenizer: TextTokenizer, model_kind: ModelKind, weight_type: str, file: Path) -> None:
     import gguf
 
     config = model.config
@@ -72,6 +104,7 @@ def write(model: Model, tokenizer: TextTokenizer, model_kind: ModelKind, weight_
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, config, model_kind)
     gguf_tokenizer.add_tokenizer(writer, tokenizer, config.vocab_size)
+    writer.add_string(FILES_KEY, json.dumps(_carried_files(model, tokenizer)))
     if _rope_type(config) != "default":
         writer.add_tensor(_ROPE_DIVISORS, _rope_divisors(model))
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], shape_of(config, model_kind).layers)
@@ -84,6 +117,13 @@ def write(model: Model, tokenizer: TextTokenizer, model_kind: ModelKind, weight_
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _carried_files(model: Model, tokenizer: TextTokenizer) -> dict[str, str]:
+    files = (tokenizer.folder / name for name in CARRIED_FILES)
+    texts = {file.name: file.read_text(encoding="utf-8") for file in files if file.exists()}
+    settings = {"config.json": model.config, "generation_config.json": model.generation_config}
+    return texts | {name: each.to_json_string() for name, each in settings.items()}
 
 
 def _add_shape(writer: Any, config: Config, model_kind: ModelKind) -> None:
@@ -141,8 +181,7 @@ def log_probabilities(file: Path, probe: Probe) -> np.ndarray:
     }
     reader = gguf.GGUFReader(file)
     sizes = {names[key]: field.contents() for key, field in reader.fields.items() if key in names}
-    with redirect_stderr(io.StringIO()):  # Its progress bar.
-        model = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, dtype=torch.float32, **sizes)
+    model = read_gguf(file, **sizes)
     for tensor in reader.tensors:
         if tensor.name == _ROPE_DIVISORS:  # It skips them.
             model.model.rotary_emb.inv_freq /= torch.tensor(tensor.data)

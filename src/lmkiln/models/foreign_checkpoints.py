@@ -1,4 +1,4 @@
-"""llm.c's model files and nanoGPT's ckpt.pt, turned once into a stock GPT-2 folder in the cache."""
+"""llm.c's model files, nanoGPT's ckpt.pt and lmkiln's GGUF exports, turned once into a stock folder in the cache."""
 
 import math
 import pickle
@@ -13,6 +13,7 @@ from lmkiln.data.cache.manifest import Manifest
 from lmkiln.data.tokenizers.factory import named_tokenizer
 from lmkiln.hub.names import locate
 from lmkiln.models.adapter_folders import with_its_base
+from lmkiln.models.gguf_files import GGUF_MAGIC, write_stock_folder
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import checksum, staged, write_json
@@ -32,6 +33,8 @@ def imported(name: str, tokenizer_name: str | None, reporter: Reporter) -> str:
         return with_its_base(locate(name, "model"), reporter) or name
     with file.open("rb") as opened:
         header = np.frombuffer(opened.read(_LLMC_HEADER_BYTES).ljust(_LLMC_HEADER_BYTES), "<i4")
+    if header.tobytes().startswith(GGUF_MAGIC):
+        return _imported_export(file, reporter)
     is_llmc = header[0] == _LLMC_MAGIC
     if not is_llmc and not header.tobytes().startswith(_TORCH_MAGICS):
         raise InputError(
@@ -54,6 +57,15 @@ def imported(name: str, tokenizer_name: str | None, reporter: Reporter) -> str:
     reporter.phase("reading the model", opaque=True)
     tokenizer = tokenizer_name and named_tokenizer(tokenizer_name, reporter).name
     return str(cached("model", [checksum(file), tokenizer], file.name, make, reporter)[0])
+
+
+def _imported_export(file: Path, reporter: Reporter) -> str:
+    def make(folder: Path) -> Manifest:
+        reporter.phase("converting the model", opaque=True)
+        write_stock_folder(file, folder)
+        return {}
+
+    return str(cached("model", [checksum(file)], file.name, make, reporter)[0])
 
 
 def _shapes(context: int, vocabulary: int, layers: int, width: int) -> list[tuple[str, tuple[int, ...]]]:

@@ -19,6 +19,7 @@ class ModelKind:
     generates: bool = False
     is_encoder_decoder: bool = False
     has_new_head: bool = False  # Its output layer is not the vocabulary's, and is added to any other kind of model.
+    onnx_output: str | None = None  # The stock model's output that an ONNX export gives, if it has one.
 
     def architectures(self) -> set[str]:
         """Returns the `model_type` of every stock model of this kind."""

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,13 @@ def relocated(run: RunFolder) -> TrainOptions:
         return moved if _exists(moved) else name
 
     return build(AllOptions, options.model_dump(exclude_unset=True), _changed_paths(options, found_again))
+
+
+def reading_from_run(options: TrainOptions, given: Sequence[Path], run: RunFolder) -> TrainOptions:
+    """Returns the options with the run's own copy in place of each of these temporary files."""
+    copies = {str(file): str(run.path.absolute() / file.name) for file in given}
+    paths = _changed_paths(options, lambda name: copies.get(name, name))
+    return build(AllOptions, options.model_dump(exclude_unset=True), paths)
 
 
 def is_moved(before: str | None, now: str | None) -> bool:

@@ -1,9 +1,11 @@
 """Writes the README of a model folder. It holds no path of the machine that trained the model, and no credential."""
 
 import json
+import math
 import re
 import shlex
-from pathlib import PureWindowsPath
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from lmkiln import __version__
@@ -12,6 +14,7 @@ from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import Plan
 from lmkiln.config.units import format_count, format_seconds
 from lmkiln.data.reading.languages import split_language
+from lmkiln.data.tokenizers.frames import Framing
 from lmkiln.hub.names import HUB_NAME
 from lmkiln.runs.state import TrainState
 from lmkiln.tasks import AllOptions
@@ -31,11 +34,9 @@ def model_card(task: PreparedTask, plan: Plan, state: TrainState, metrics: dict[
     facts |= {f"Validation {name.replace('_', ' ')}": f"{value:.4g}" for name, value in metrics.items()}
     rows = "\n".join(f"| {_escaped(name)} | {_escaped(value)} |" for name, value in facts.items())
     arch = plan.model.arch
-    usage = _own_usage(arch) if own_code.is_own(arch) else task.recipe.usage()
-    pipeline = f"pipeline_tag: {task.spec.pipeline}\n" if task.spec.pipeline else ""
+    usage = _own_usage(arch) if own_code.is_own(arch) else task.recipe.usage(plan.model.context)
     card = f"""---
-library_name: {task.spec.library}
-{pipeline}tags: [lmkiln]
+{_metadata(task, given, metrics)}
 ---
 
 # A language model trained with lmkiln
@@ -53,6 +54,44 @@ To train it again with lmkiln {__version__}, with the data at hand:
 {_fenced("sh", _command(given))}
 """
     return card.encode(errors="replace").decode()  # A file's name may not be UTF-8.
+
+
+def _metadata(task: PreparedTask, given: dict[str, Any], metrics: dict[str, float]) -> str:
+    """Returns the YAML that the Hub reads, with a line of JSON for each field."""
+    spec = task.spec
+    scores = {name: metrics[name] for name in (*spec.scores, "loss") if math.isfinite(metrics.get(name, math.nan))}
+    result = {
+        "task": {"type": spec.pipeline or "other"},
+        "dataset": {"name": "Validation data", "type": "custom", "split": "validation"},
+        "metrics": [{"type": name, "value": round(value, 4)} for name, value in scores.items()],
+    }
+    fields = {
+        "library_name": spec.library,
+        "pipeline_tag": spec.pipeline,
+        "tags": ["lmkiln"],
+        **_inherited(task.asked.base),
+        "model-index": scores and [{"name": "model", "results": [result]}],
+    }
+    frames = Framing.of(task.data.tokenizer.folder).frames
+    languages = [given.get("language"), *(code for frame in frames for code in (frame.source, frame.target))]
+    if any(languages):
+        fields["language"] = list(dict.fromkeys(re.split("[_-]", code)[0] for code in languages if code))
+    return "\n".join(f"{name}: {json.dumps(value, default=str)}" for name, value in fields.items() if value)
+
+
+def _inherited(base: str | None) -> dict[str, Any]:
+    """Returns the base's name on the Hub. Of a local base, it returns what its own card says of its origin."""
+    if not base:
+        return {}
+    if not Path(base).exists():
+        return {"base_model": base.partition("@")[0]} if HUB_NAME.fullmatch(base) else {}
+    from huggingface_hub import metadata_load
+
+    for card in (Path(base) / "README.md", Path(base) / "model" / "README.md"):
+        with suppress(Exception):  # A card is someone's own text, and no reason to lose a model.
+            fields = metadata_load(card) or {}
+            return {name: fields[name] for name in ("base_model", "license", "language") if name in fields}
+    return {}
 
 
 def _facts(task: PreparedTask, given: dict[str, Any], plan: Plan, state: TrainState, device: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Takes a folder for a run and records its options, so that a command that is refused leaves no trace."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,12 +29,19 @@ def check_folder(run: RunFolder) -> None:
 
 
 @contextmanager
-def recording_options(run: RunFolder, options: TrainOptions, reporter: Reporter) -> Iterator[None]:
-    """Writes the options to run.toml. If the block is refused before it takes a step, the folder is put back."""
+def recording_options(
+    run: RunFolder, options: TrainOptions, reporter: Reporter, given: Sequence[Path] = ()
+) -> Iterator[None]:
+    """Writes the options to run.toml. If the block is refused before it takes a step, the folder is put back.
+
+    The `given` files hold data from memory. The run keeps a copy, so that it can go on without the caller's process.
+    """
     is_ours = run.is_lmkilns()
     had_plan = run.plan() is not None
     logged = _bytes_logged(run)
     earlier = {path: path.read_bytes() if path.exists() else None for path in (run.config, run.marker)}
+    copies = {run.path / file.name: file for file in given}
+    earlier = {path: None for path in copies if not path.exists()} | earlier
     kept = None  # Where the user's own run.toml has been copied to.
     if not (is_ours and had_plan and _is_recorded(run, options)):
         if run.started and not (is_ours and run.has_unedited_config()):
@@ -43,6 +51,9 @@ def recording_options(run: RunFolder, options: TrainOptions, reporter: Reporter)
             run.mark()
         run.write_options(options)
     run.mark()
+    for path, file in copies.items():
+        with staged(path) as staging:
+            shutil.copyfile(file, staging)
     try:
         yield
     except InputError:

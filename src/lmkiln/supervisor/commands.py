@@ -3,7 +3,7 @@
 import itertools
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from lmkiln.config.units import parse_duration
 from lmkiln.runs.checkpoints import Checkpoints, step_of
 from lmkiln.runs.claims import claim
 from lmkiln.runs.folder import RunFolder
-from lmkiln.runs.locations import anchored, relocated
+from lmkiln.runs.locations import anchored, reading_from_run, relocated
 from lmkiln.runs.options import check_folder, recording_options
 from lmkiln.runs.report.page import write_report
 from lmkiln.supervisor import slurm
@@ -37,13 +37,17 @@ def run_in_scratch_folder(kind: str, options: TrainOptions, launch: Launch) -> d
         return dict(supervise(kind, run, launch))
 
 
-def start(options: TrainOptions, launch: Launch) -> dict[str, Any]:
-    """Starts a run, or goes on with the same one in its folder. Returns the summary, or with Slurm the job's state."""
+def start(options: TrainOptions, given: Sequence[Path], launch: Launch) -> dict[str, Any]:
+    """Starts a run, or goes on with the same one in its folder. Returns the summary, or with Slurm the job's state.
+
+    `given` are the temporary files that hold data from memory.
+    """
     submits = options.launcher == "slurm"
     if submits:
         slurm.check_cluster()
     options = anchored(options)
     run = RunFolder(Path(options.out).expanduser() if options.out else new_folder(options.task))
+    options = reading_from_run(options, given, run)
     if submits and (job := _live_job(run, launch)):
         return job
     is_new = not (options.out and run.path.exists())
@@ -59,7 +63,7 @@ def start(options: TrainOptions, launch: Launch) -> dict[str, Any]:
         elif run.is_lmkilns():
             run.mark()
             run.clear()  # An attempt that ended before it had a plan holds nothing worth keeping.
-        with _writing_report(run, launch), recording_options(run, options, Reporter(launch.sink)):
+        with _writing_report(run, launch), recording_options(run, options, Reporter(launch.sink), given):
             own_code.remember(run.path, launch.code)
             if not submits or run.is_finished():
                 return _train_unless_finished(run, launch, check_data=True)

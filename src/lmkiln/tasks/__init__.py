@@ -7,6 +7,7 @@ from typing import Any
 
 from lmkiln.config.loader import merged_options
 from lmkiln.config.options import TrainOptions
+from lmkiln.models.kind import ModelKind
 from lmkiln.tasks import causal, chat, classify, denoise, embed, masked, prefer, seq2seq, simplify, tag
 from lmkiln.tasks.base import BaseTask, ExampleTask, Task
 from lmkiln.tasks.example_batches import OwnExampleBatches
@@ -16,7 +17,17 @@ from lmkiln.tasks.text_batches import TEXT_OPTIONS, TextBatches
 from lmkiln.util import own_code
 from lmkiln.util.errors import InputError, did_you_mean
 
-__all__ = ["DEFAULT_TASK", "SEARCH_TASK", "TASKS", "AllOptions", "ExampleTask", "Task", "find_task", "suite_named"]
+__all__ = [
+    "DEFAULT_TASK",
+    "SEARCH_TASK",
+    "TASKS",
+    "AllOptions",
+    "ExampleTask",
+    "Task",
+    "find_task",
+    "spec_of_kind",
+    "suite_named",
+]
 
 # A finished model is used through the first of these that trains its kind.
 TASKS: dict[str, TaskSpec] = {
@@ -48,6 +59,11 @@ def find_task(name: str) -> TaskSpec:
             f"{problem} The tasks are: {', '.join(TASKS)}, or FILE.py:Class. For example: lmkiln train causal books/"
         )
     return TASKS[name]
+
+
+def spec_of_kind(kind: ModelKind) -> TaskSpec | None:
+    """Returns the first built-in task that trains this kind of model."""
+    return next((spec for spec in TASKS.values() if spec.kind == kind), None)
 
 
 def _spec_of_class(task: type[BaseTask]) -> TaskSpec:

@@ -1,23 +1,26 @@
 """What `generate`, `predict` and `evaluate` do with a finished model. A task overrides those that it can serve."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 import torch
 
 from lmkiln.config.commands import EmbedOptions, EvaluateOptions, GenerateOptions, PredictOptions
-from lmkiln.config.loader import build
 from lmkiln.data.batching.batch import Batch
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.models.builder import Model
 from lmkiln.models.configs import context_of
 from lmkiln.models.forward.objective import eval_step
 from lmkiln.models.forward.whole_batch import evaluated_loss
+from lmkiln.models.generation.exported import Facts
 from lmkiln.scoring.findings import dumped
 from lmkiln.tasks import AllOptions
 from lmkiln.tasks.base import BaseTask, ExampleTask
+from lmkiln.tasks.completions import Completion
 from lmkiln.tasks.kinds import DECODER, ENCODER_DECODER
 from lmkiln.tasks.prediction import record_predictions, records_of
 from lmkiln.tasks.spec import TaskSpec
@@ -28,6 +31,32 @@ from lmkiln.util.events import Reporter
 
 Prompt = str | Sequence[Mapping[str, Any]]  # Text, or for a chat model a list of messages.
 Replier = Callable[[Prompt, Callable[[str], None]], str]  # It shows a reply as it comes, and returns it.
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class About:
+    """Says how a model is used. The server's page offers what this lists."""
+
+    use: Literal["predict", "complete", "converse", "rewrite", "vectors"]
+    texts: int = 1  # In one input.
+    has_probabilities: bool = False
+    takes_records: bool = False  # An input may be a dict of fields.
+    example: str = ""
+    directions: Sequence[tuple[str | None, str | None]] = ()  # The languages of the source and the target.
+    controls: Mapping[str, float] = field(default_factory=dict)  # With their defaults.
+
+
+class ExportedHead(torch.nn.Module):
+    """Adds outputs and files to a model's ONNX export. Most models need none."""
+
+    outputs: Sequence[str] = ()
+
+    def forward(self, output: torch.Tensor, attention_mask: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return ()
+
+    def add_files(self, folder: Path) -> None:
+        pass
 
 
 class ModelCommands:
@@ -35,6 +64,20 @@ class ModelCommands:
         self.spec = spec
         self.place = place
         self.reporter = reporter
+        self.is_export = Facts.at(place) is not None  # CTranslate2 runs it.
+        self._kept: dict[tuple[str, str], Any] = {}
+
+    def open(self, device: str) -> None:
+        """Loads the model now, so that the first call doesn't have to."""
+        self.load(device)
+
+    def about(self, device: str) -> About:
+        """Returns what a server needs to know of the model."""
+        return About("predict", takes_records=True)
+
+    def complete(self, completions: Sequence[Completion], options: GenerateOptions) -> None:
+        """Writes the completions in one batch, and ends each of them."""
+        raise wrong_kind(self.place, DECODER)
 
     def generate(
         self, prompts: Iterable[Prompt | None], targets: Iterable[str] | None, options: GenerateOptions
@@ -68,6 +111,13 @@ class ModelCommands:
         """Yields a vector for each input, in order, as arrays of some rows each. Only one task is ever asked."""
         raise NotImplementedError
 
+    def count_tokens(self, texts: Sequence[str], options: EmbedOptions) -> list[int]:
+        """Returns how many tokens `embed` reads of each text."""
+        raise NotImplementedError
+
+    def exported_head(self, model: Model) -> ExportedHead:
+        return ExportedHead()
+
     def compares_with_base(self, corpus: Corpus | None) -> bool:
         """Tells whether evaluating on this data also needs the model that a run began from."""
         return False
@@ -81,7 +131,13 @@ class ModelCommands:
         raise wrong_kind(self.place, ENCODER_DECODER)
 
     def load(self, device: str) -> Loaded:
-        return load(self.place, self.spec.kind, device, self.reporter)
+        return self.kept("model", device, lambda: load(self.place, self.spec.kind, device, self.reporter))
+
+    def kept(self, name: str, device: str, make: Callable[[], T]) -> T:
+        """Returns what `make` returned the first time, for a model that is called again and again."""
+        if (name, device) not in self._kept:
+            self._kept[name, device] = make()
+        return cast(T, self._kept[name, device])
 
 
 def evaluate_task(spec: TaskSpec, loaded: Loaded, corpus: Corpus, options: EvaluateOptions) -> dict[str, Any]:
@@ -141,7 +197,7 @@ class _EvaluationContext:
     def __init__(
         self, spec: TaskSpec, loaded: Loaded, options: EvaluateOptions | PredictOptions, reporter: Reporter
     ) -> None:
-        self.options = build(AllOptions, {"data": options.data.model_dump(exclude_unset=True)})
+        self.options = AllOptions.model_validate({"data": options.data.model_dump(exclude_unset=True)})
         self.reporter = reporter
         self._spec = spec
         self._tokenizer = loaded.tokenizer

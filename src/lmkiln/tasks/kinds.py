@@ -42,6 +42,7 @@ CLASSIFIER = ModelKind(
     not_in=(_TWO_SIDED,),
     tokenizer=TokenizerNeeds("classifier", pads=True),
     has_new_head=True,
+    onnx_output="logits",
 )
 TAGGER = replace(
     CLASSIFIER,
@@ -52,7 +53,12 @@ TAGGER = replace(
 )
 # It is a backbone with no head, which any other kind of model can give.
 EMBEDDER = replace(
-    CLASSIFIER, name="embedder", noun="embedding model", auto_class="AutoModel", table="MODEL_MAPPING_NAMES"
+    CLASSIFIER,
+    name="embedder",
+    noun="embedding model",
+    auto_class="AutoModel",
+    table="MODEL_MAPPING_NAMES",
+    onnx_output="last_hidden_state",
 )
 ENCODER_DECODER = ModelKind(
     name="seq2seq",
@@ -84,7 +90,7 @@ def kind_named(role: str) -> ModelKind:
             f'There is no role {role!r}.{did_you_mean(role, [*KINDS, *vars(modeling_auto)])} Give "decoder", '
             '"encoder", "classifier", or an Auto class of transformers, such as "AutoModelForTokenClassification".'
         )
-    return replace(CLASSIFIER, name=role, noun=f"model for {role}", auto_class=role, table=table)
+    return replace(CLASSIFIER, name=role, noun=f"model for {role}", auto_class=role, table=table, onnx_output=None)
 
 
 def kind_of(config: "Config") -> ModelKind | None:

@@ -48,6 +48,8 @@ def records_of(inputs: Iterable[Any] | Corpus) -> Iterator[dict[str, Any]]:
     for each in inputs:
         if isinstance(each, str):
             yield {"text": each} if each.strip() else {}
+        elif not isinstance(each, Iterable):
+            raise InputError(f"An input is {str(each)[:40]}, which is not text.")
         else:
             yield dict(each) if isinstance(each, Mapping) else {"texts": list(each)}
 
@@ -82,7 +84,9 @@ def checked(inputs: Iterable[str | Sequence[str]], counts: Sequence[int]) -> Ite
     """Yields each input as a tuple of texts, of which the model takes one of these `counts`."""
     takes_pairs_only = list(counts) == [2]
     for number, each in enumerate(inputs, 1):
-        texts = (each,) if isinstance(each, str) else tuple(each)
+        texts = tuple(each) if isinstance(each, list | tuple) else (each,)
+        if not all(isinstance(text, str) for text in texts):
+            raise InputError(f"Input {number} is {str(each)[:40]}, which is neither a text nor a pair of texts.")
         if takes_pairs_only and len(texts) == 1:
             texts = tuple(texts[0].split("\t"))
         if not "".join(texts).strip():

@@ -12,6 +12,7 @@ from lmkiln.hub.names import locate
 from lmkiln.scoring.findings import Section
 from lmkiln.tasks.base import BaseTask, ExampleTask, Metrics
 from lmkiln.tasks.batch_source import BatchSource, EvalStep
+from lmkiln.tasks.card_code import generation_limits, with_pipeline
 from lmkiln.tasks.example_batches import ExampleBatches
 from lmkiln.tasks.kinds import DECODER, ENCODER, KINDS, config_of_kind
 from lmkiln.tasks.review import Review
@@ -253,13 +254,14 @@ class Recipe:
     def add_files(self, folder: Path) -> None:
         """Adds the task's own files to a model folder that is being written."""
 
-    def usage(self) -> str:
+    def usage(self, context: int) -> str:
         """Returns Python for the model card, which uses the model with stock transformers from inside its folder."""
         if self.kind == ENCODER:
-            return with_pipeline(
-                "fill-mask", 'print(model(f"It was a {model.tokenizer.mask_token} day.")[0]["sequence"])'
-            )
-        return with_pipeline("text-generation", 'print(model("Once", max_new_tokens=12)[0]["generated_text"])')
+            use = 'text = f"It was a {model.tokenizer.mask_token} day. A dog runs in the park."\n'
+            use += 'print(model(text, tokenizer_kwargs={"truncation": True})[0]["sequence"])'
+            return with_pipeline("fill-mask", context, use)
+        use = f'text = "A dog runs in the park."\nprint(model(text, {generation_limits(context)})[0]["generated_text"])'
+        return with_pipeline("text-generation", context, use)
 
 
 class OwnExampleRecipe(Recipe):
@@ -296,14 +298,12 @@ class OwnExampleRecipe(Recipe):
     def results(self) -> dict[str, Any]:
         return {"code": own_code.place_of(self.options.task)}
 
-    def usage(self) -> str:
+    def usage(self, context: int) -> str:
         name = self.kind.auto_class
         return (
             f"from transformers import {name}, AutoTokenizer\n\n"
             f'tokenizer = AutoTokenizer.from_pretrained(".")\nmodel = {name}.from_pretrained(".")\n'
-            'print(model(**tokenizer("An example.", return_tensors="pt")).keys())'
+            'text = "A dog runs in the park."\n'
+            f'inputs = tokenizer(text, truncation=True, max_length={context}, return_tensors="pt")\n'
+            "print(model(**inputs).keys())"
         )
-
-
-def with_pipeline(pipeline: str, use: str) -> str:
-    return f'from transformers import pipeline\n\nmodel = pipeline("{pipeline}", model=".")\n{use}'

@@ -15,6 +15,7 @@ from lmkiln.models.configs import Config, context_of, read_config
 from lmkiln.models.frozen_base import load_to_fit
 from lmkiln.models.generation.exported import Facts
 from lmkiln.models.kind import ModelKind
+from lmkiln.models.onnx_model import OnnxModel, is_onnx_export
 from lmkiln.tasks.embed.modules import has_pooling
 from lmkiln.tasks.kinds import EMBEDDER, KINDS, config_of_kind, kind_named, kind_of
 from lmkiln.util.errors import InputError
@@ -65,6 +66,8 @@ def load(place: str, kind: ModelKind, device: str, reporter: Reporter, may_narro
             )
         folder = local_folder(place, reporter, weights=True)
         reporter.phase("loading the model")
+        if is_onnx_export(folder):
+            return Loaded(_exported(folder, config, kind, device), tokenizer)
         if may_narrow:
             model, new = load_to_fit(folder, config, kind, Device(name), reporter)
         else:
@@ -75,6 +78,14 @@ def load(place: str, kind: ModelKind, device: str, reporter: Reporter, may_narro
         if kind.name in KINDS and not _gives_numbers(model, kind):  # Other kinds may need inputs of other shapes.
             raise diverged_error(place, "gives NaN or infinite outputs")
         return Loaded(model, tokenizer)
+
+
+def _exported(folder: str, config: Config, kind: ModelKind, device: str) -> Model:
+    if kind != kind_at(folder):
+        raise InputError(f"{folder} is an export of another kind of model. Use the model that it was made from.")
+    if device not in ("auto", "cpu"):
+        raise InputError("lmkiln runs an ONNX export on the CPU. Leave out --device.")
+    return OnnxModel(Path(folder), config).eval()
 
 
 @torch.no_grad()

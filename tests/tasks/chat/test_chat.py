@@ -83,7 +83,9 @@ def test_other_layouts_and_long_conversations_are_counted(tmp_path, capsys):
     run, batch, tokenizer = first_step(tmp_path, rows, data={"length": 40}, tokenizer="bytes", batch_tokens=80)
     ledger = read_json(run / "summary.json")["ledger"]
     assert (ledger["kept"], ledger["truncated"], ledger["dropped"]) == (2, 1, {"too_long": 1, "no_reply": 1})
-    assert "<|user|>Turn\n\nabc<|assistant|>cba" in "".join(tokenizer.decode(row["input_ids"]) for row in batch)
+    assert "<|user|>\nTurn\n\nabc<|end|>\n<|assistant|>\ncba" in "".join(
+        tokenizer.decode(row["input_ids"]) for row in batch
+    )
     assert sum(row["labels"].count(tokenizer.convert_tokens_to_ids("<|end|>")) for row in batch) == 1
     for bad, told in [
         ({"messages": [{"role": "robot", "content": "x"}]}, "line 1: the role 'robot'"),

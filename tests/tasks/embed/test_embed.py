@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from servers import page_of, try_on
 from support import (
     assert_card_runs,
     assert_close_runs,
@@ -197,3 +198,37 @@ def test_mistakes_are_named(kiln, searcher, reference, text):
     listed = read_json(base / "modules.json")
     (base / "modules.json").write_text(json.dumps([*listed, {"type": "my.Module", "path": ""}]), encoding="utf-8")
     assert "unsupported: Transformer, Pooling, Normalize, my.Module" in refusal("train", "embed", text, "--base", base)
+
+
+def test_the_server_gives_the_same_vectors(serve, searcher, browser):
+    server = serve(searcher)
+    wanted = lmkiln.embed(searcher, TEXTS[:3])
+    for options in ({}, {"encoding_format": "float"}):  # The client asks for base64 unless it is told not to.
+        found = server.openai.embeddings.create(model="run", input=TEXTS[:3], **options)
+        assert np.allclose([each.embedding for each in found.data], wanted, atol=1e-5) and found.usage.total_tokens > 24
+    page = page_of(browser, server)
+    page.get_by_label("Second text").fill(TEXTS[3])
+    query = lmkiln.embed(searcher, TEXTS[0], prompt_name="query")[0]
+    passage = lmkiln.embed(searcher, TEXTS[3], prompt_name="document")[0]
+    cosine = query @ passage / np.linalg.norm(query) / np.linalg.norm(passage)
+    assert try_on(page, TEXTS[0]).inner_text() == f"Similarity {cosine:.3f}"
+
+
+def test_a_loaded_model_gives_the_same_vectors(searcher):
+    model = lmkiln.load(searcher)
+    for prompt_name in ("query", "document"):
+        wanted = lmkiln.embed(searcher, TEXTS, prompt_name=prompt_name)
+        assert np.array_equal(model.embed(TEXTS, prompt_name=prompt_name), wanted)
+
+
+def test_an_onnx_export_gives_the_finished_vector(plain_bert, tmp_path):
+    import onnxruntime
+
+    model = stock(plain_bert)
+    model.save(str(tmp_path / "model"), create_model_card=False)
+    lmkiln.export(tmp_path / "model", to="onnx", out=tmp_path / "onnx")
+    texts = TEXTS[:3]
+    inputs = model.tokenizer(texts, padding=True, truncation=True, return_tensors="np")
+    (vectors,) = onnxruntime.InferenceSession(tmp_path / "onnx/model.onnx").run(["sentence_embedding"], dict(inputs))
+    np.testing.assert_allclose(vectors, model.encode(texts), atol=1e-4)
+    np.testing.assert_allclose(lmkiln.embed(tmp_path / "onnx", texts), vectors, atol=1e-4)

@@ -1,6 +1,7 @@
 import random
 
 import pytest
+from servers import page_of, try_on
 from support import assert_card_runs, read_json, sentences, train_here, write_lines
 
 import lmkiln
@@ -94,3 +95,14 @@ def test_controls_are_measured_once_with_a_parser_given_by_path(tmp_path, capsys
     assert len(controls) == 4 and controls["length"] == 0.7
     with pytest.raises(lmkiln.InputError, match="not a dependency parser for fr"):
         train_here("simplify", **options, language="fr", out=tmp_path / "wrong")
+
+
+def test_the_servers_page_has_sliders(serve, simplifier, browser):
+    page = page_of(browser, serve(simplifier))
+    text = "The big cat sees the old dog in the garden."
+    for length in (0.5, 1.0):
+        page.get_by_label("length").fill(f"{length:g}")
+        with page.expect_request("**/predict") as sent:
+            shown = try_on(page, text)
+        assert sent.value.post_data_json["control"]["length"] == length
+        assert shown.inner_text() == lmkiln.generate(simplifier, text, control={"length": length})

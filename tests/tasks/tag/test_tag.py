@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from servers import MARKUP, page_of, try_on
 from support import assert_card_runs, assert_close_runs, assert_same_run, read_json, train_here, write_lines
 
 import lmkiln
@@ -227,3 +228,16 @@ def test_the_fast_pass_over_frozen_layers_gives_the_stock_loss():
     stock_loss, stock_logits = TaggerLoss(model, Setup()).eval_step(batch)
     is_real = torch.from_numpy(batch.extra["attention_mask"]) > 0
     torch.testing.assert_close((loss, logits[is_real]), (stock_loss, stock_logits[is_real]), atol=1e-4, rtol=1e-4)
+
+
+def test_an_onnx_export_is_served_with_its_entities_marked(serve, tagger, browser, tmp_path):
+    lmkiln.export(tagger, to="onnx", out=tmp_path / "onnx")
+    server = serve(tmp_path / "onnx")
+    text = f"{MARKUP} Ada Lovelace lived in London."
+    (wanted,) = lmkiln.predict(tagger, text)
+    close = [each | {"confidence": pytest.approx(each["confidence"], abs=1e-4)} for each in wanted["entities"]]
+    assert close and server.predict(text) == [{"entities": close}]
+    shown = try_on(page_of(browser, server), text)
+    assert shown.locator("mark").all_text_contents() == [each["text"] + each["label"] for each in wanted["entities"]]
+    shown.locator("small").evaluate_all("labels => labels.forEach(label => label.remove())")
+    assert shown.text_content() == text

@@ -18,11 +18,17 @@ from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import name_for, read_json
 
-__all__ = ["REPLY_END", "ROLE_TOKENS", "START", "TEMPLATE", "ChatFormat", "Message", "template_of"]
+__all__ = ["FIRST_TEMPLATE", "REPLY_END", "ROLE_TOKENS", "START", "TEMPLATE", "ChatFormat", "Message", "template_of"]
 
 ROLE_TOKENS = {role: f"<|{role}|>" for role in ("system", "user", "assistant", "tool")}
 REPLY_END = "<|end|>"
+# Unless it is given --jinja, llama.cpp writes any template that has these tokens as Phi-3's. So this is laid out alike.
 TEMPLATE = (
+    "{% for message in messages %}{{ '<|' + message['role'] + '|>\\n' + message['content'] + '<|end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+)
+# Models of format version 1 have this one, and keep it.
+FIRST_TEMPLATE = (
     "{% for message in messages %}{{ '<|' + message['role'] + '|>' + message['content'] }}"
     "{% if message['role'] == 'assistant' %}{{ '<|end|>' }}{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"
@@ -58,8 +64,8 @@ class ChatFormat:
             if name.endswith("_token") and isinstance(value, str | dict)
         }
         self.name = name_for(template, variables)
-        # With lmkiln's own template both versions give the same, and share what is cached.
-        if not is_version_1 and template not in (TEMPLATE, START + TEMPLATE):
+        # With the first template both versions give the same, and share what is cached.
+        if not is_version_1 and template not in (FIRST_TEMPLATE, START + FIRST_TEMPLATE):
             self.name = name_for(self.name, "from the generation prompt")
         self._backend: Tokenizer = loaded_backend(tokenizer.folder / "tokenizer.json")
         self._backend.post_processor = None  # It would trim the offsets.

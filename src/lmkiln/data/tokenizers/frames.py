@@ -75,7 +75,7 @@ class Framer:
     """Makes the frames of a tokenizer's directions, as its family of models expects them."""
 
     def __init__(self, tokenizer: TextTokenizer) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self.framing = Framing.of(tokenizer.folder)
         self._tags = tags_of(tokenizer)
 
@@ -109,9 +109,9 @@ class Framer:
 
     def frame(self, direction: Direction, directions: list[Direction], prefix: str | None) -> Frame:
         """Returns the frame of one of a run's directions. Without a new prefix, one that was trained with is kept."""
-        tokenizer = self._tokenizer
+        tokenizer = self.tokenizer
         family = self.framing.family
-        template = self._tokenizer.single
+        template = self.tokenizer.single
         if prefix is None and len(directions) <= len(self.framing.frames):
             for frame in self.framing.frames:
                 if (frame.source, frame.target) == direction:
@@ -163,7 +163,7 @@ class Framer:
             raise InputError(f"This model has several directions: {', '.join(names)}. Choose with --target-language.")
         direction = found[0].source, found[0].target
         frame = found[0] if prefix is None else self.frame(direction, [(f.source, f.target) for f in frames], prefix)
-        return frame.controlled(found[0].controls, self._tokenizer)
+        return frame.controlled(found[0].controls, self.tokenizer)
 
     def _published(self, source: str | None, target: str | None, prefix: str | None) -> Frame:
         """Returns the frame for a model that lmkiln has not trained, which needs the languages that its family does."""

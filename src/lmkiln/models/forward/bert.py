@@ -16,6 +16,7 @@ from lmkiln.models.configs import Config, own_class_of
 from lmkiln.models.forward.dropout import quick_dropout
 from lmkiln.models.forward.projections import Projector
 from lmkiln.models.kernels.unpadded import FusedUnpaddedAttention, Packing, UnpaddedAttention
+from lmkiln.models.onnx_model import OnnxModel
 
 __all__ = ["FastEncoder", "Packing", "fast_encoder", "is_bert_like"]
 
@@ -37,6 +38,8 @@ def fast_encoder(model: Model, setup: Setup | None = None) -> "FastEncoder | Non
     Accelerators and torch.compile want few shapes, and FSDP gathers weights as modules are called, so they get None.
     """
     setup = setup or Setup()
+    if isinstance(model, OnnxModel):
+        return None
     is_on_cpu = setup.device == "cpu" and model.device.type == "cpu"
     if not is_on_cpu or setup.is_sharded or setup.compiler == "torch.compile" or not is_bert_like(model.config):
         return None

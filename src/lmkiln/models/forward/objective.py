@@ -190,18 +190,21 @@ class FastObjective(Objective):
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
     """Turns off dropout and gradients inside the block, for the tiny passes that find out how a model behaves."""
     was_training = model.training
-    model.eval()
+    if was_training:  # Going through all the modules takes as long as a small model's pass.
+        model.eval()
     try:
         with torch.no_grad():
             yield
     finally:
-        model.train(was_training)
+        if was_training:
+            model.train()
 
 
 @torch.no_grad()
 def eval_step(objective: Objective, reporter: Reporter, batch: Batch) -> tuple[float, np.ndarray]:
     """Runs the objective's `eval_step` in micro-batches, and returns the summed loss and the joined outputs."""
-    objective.eval()
+    if objective.training or objective.model.training:
+        objective.eval()
     results = []
     for part in batch.split(objective.setup.micro_batch_tokens):
         results.append(objective.eval_step(part))

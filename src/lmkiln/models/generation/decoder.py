@@ -13,10 +13,10 @@ from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.models.builder import Model
 from lmkiln.models.configs import context_of, own_class_of
 
-# It is called with each new token of the first prompt. A stock model stops writing if it returns True.
-OnToken = Callable[[int], bool | None] | None
+# It is called with a prompt's number and each of its new tokens. That text ends if it returns True.
+OnToken = Callable[[int, int], bool | None] | None
 _USUAL_BEAMS = 8  # The default batch sizes leave memory for this many.
-_DEFAULT_NEW_TOKENS = 100
+DEFAULT_NEW_TOKENS = 100
 
 
 class Decoder(Protocol):
@@ -44,14 +44,19 @@ def search_of(options: GenerateOptions) -> tuple[int, bool]:
 
 
 class _TokenCallback(StoppingCriteria):
-    """Passes on each new token, and stops all the texts if it is told to."""
+    """Passes on each new token, and stops a text if it is told to."""
 
-    def __init__(self, on_token: Callable[[int], bool | None]) -> None:
+    def __init__(self, on_token: Callable[[int, int], bool | None]) -> None:
         self._on_token = on_token
 
     def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
-        stops = bool(self._on_token(int(input_ids[0, -1])))
-        return torch.full((len(input_ids),), stops, device=input_ids.device)
+        stops = [bool(self._on_token(row, token)) for row, token in enumerate(input_ids[:, -1].tolist())]
+        return torch.tensor(stops, device=input_ids.device)
+
+
+def for_rows(on_token: OnToken, rows: Sequence[int]) -> OnToken:
+    """Returns the callback for a batch that holds only these of the prompts."""
+    return (lambda row, token: on_token(rows[row], token)) if on_token else None
 
 
 @contextmanager
@@ -94,7 +99,7 @@ class StockDecoder:
         longest = max(map(len, windows))
         is_own = bool(own_class_of(model.config))  # Such a model may know nothing of caches or padding.
         if is_own and len(windows) > 1:
-            return [self.extend([window], count, options, on_token)[0] for window in windows]
+            return [self.extend([x], count, options, for_rows(on_token, [row]))[0] for row, x in enumerate(windows)]
         ids = [[tokenizer.end_id] * (longest - len(window)) + window for window in windows]
         mask = [[0] * (longest - len(window)) + [1] * len(window) for window in windows]
         beams, samples = search_of(options)
@@ -116,7 +121,7 @@ class StockDecoder:
             **settings,
         )
         with only_settings(model, config):
-            output = model.eval().generate(
+            output = (model.eval() if model.training else model).generate(
                 input_ids=torch.tensor(ids, device=model.device),
                 attention_mask=torch.tensor(mask, device=model.device),
                 stopping_criteria=StoppingCriteriaList([_TokenCallback(on_token)] if on_token else []),
@@ -136,15 +141,24 @@ def continue_ids(
 ) -> list[list[int]]:
     """Returns each prompt's new ids. When a text fills the context, the model goes on from the later half of it."""
     context = decoder.context
-    new_tokens = options.max_new_tokens or _DEFAULT_NEW_TOKENS
+    new_tokens = options.max_new_tokens or DEFAULT_NEW_TOKENS
     texts = [_Text(list(ids), len(ids) + new_tokens, max(0, len(ids) - context + 1)) for ids in prompts]
-    while active := [text for text in texts if len(text.ids) < text.wanted]:
+    stopped = set()
+
+    def watch(row: int, token: int) -> bool:
+        if on_token and on_token(row, token):
+            stopped.add(row)
+        return row in stopped
+
+    while rows := [row for row, text in enumerate(texts) if len(text.ids) < text.wanted and row not in stopped]:
+        active = [texts[row] for row in rows]
         for text in active:
             if len(text.ids) - text.first_seen >= context:
                 text.first_seen = len(text.ids) - context // 2
         count = min(min(text.wanted, text.first_seen + context) - len(text.ids) for text in active)
         windows = [text.ids[text.first_seen :] for text in active]
-        for text, new in zip(active, decoder.extend(windows, count, options, on_token), strict=True):
+        extended = decoder.extend(windows, count, options, for_rows(watch if on_token else None, rows))
+        for text, new in zip(active, extended, strict=True):
             end = next((index for index, token in enumerate(new) if token in decoder.stops), None)
             text.ids += new[:end]
             if end is not None or not new:

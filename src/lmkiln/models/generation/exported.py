@@ -110,7 +110,7 @@ class ExportedDecoder(_Exported):
     ) -> list[list[int]]:
         beams, samples = search_of(options)
         found = []
-        for window in windows:  # In a batch, it would count the longer prompts' tokens as new ones.
+        for row, window in enumerate(windows):  # In a batch, it would count the longer prompts' tokens as new ones.
             (result,) = self._runtime.generate_batch(
                 [self._names(window)],
                 beam_size=beams,
@@ -121,7 +121,7 @@ class ExportedDecoder(_Exported):
                 end_token=sorted(self.stops),
                 return_end_token=True,
                 suppress_sequences=[[name] for name in self._names(self._unused)],
-                callback=(lambda step: bool(on_token(step.token_id))) if on_token else None,
+                callback=(lambda step, row=row: bool(on_token(row, step.token_id))) if on_token else None,
                 **self._sampling(options.model_dump(include={"temperature", "top_k", "top_p"}) if samples else None),
             )
             found.append(result.sequences_ids[0])

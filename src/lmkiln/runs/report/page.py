@@ -2,17 +2,27 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from lmkiln.config.loader import flag
+from lmkiln.runs.comparison import compare, setting_text
 from lmkiln.runs.folder import RunFolder
 from lmkiln.runs.report.charts import COLOURS
 from lmkiln.runs.report.curves import curves
 from lmkiln.runs.report.markup import cells, table, text
 from lmkiln.runs.report.reported_run import ReportedRun
 from lmkiln.runs.report.tables import tables
-from lmkiln.util.files import written
+from lmkiln.util.events import Reporter
+from lmkiln.util.files import set_aside, written
 
 
-def write_report(folders: Sequence[RunFolder], out: Path) -> None:
+def keep_anothers_file(out: Path, reporter: Reporter) -> None:
+    """Sets aside a file at a report's default place, unless it is an earlier report."""
+    if out.is_file() and b" - lmkiln</title>" not in out.read_bytes():
+        reporter.notice(f"{out} is not a report of lmkiln's, so it is kept as {set_aside(out)}.")
+
+
+def write_report(folders: Sequence[RunFolder], out: Path, by: str | None = None) -> None:
     """Writes the page of one run, or a page that compares several."""
     runs = list(map(ReportedRun.read, folders, _names(folders)))
     if len(runs) == 1:
@@ -21,7 +31,7 @@ def write_report(folders: Sequence[RunFolder], out: Path) -> None:
         details = tables(runs[0])
     else:
         title = f"{len(runs)} runs"
-        overview = _comparison(runs)
+        overview = _comparison(runs, compare(folders, by))
         details = "".join(f"<details><summary>{text(run.name)}</summary>{tables(run)}</details>" for run in runs)
     style = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
     page = f"""<!doctype html>
@@ -57,12 +67,16 @@ def _overview(run: ReportedRun) -> str:
     return f'<div class="faint">{text(" · ".join(about))}</div><dl>{cards}</dl>'
 
 
-def _comparison(runs: Sequence[ReportedRun]) -> str:
+def _comparison(runs: Sequence[ReportedRun], compared: dict[str, Any]) -> str:
+    """Returns a table of the runs, with the settings that differ and then the figures."""
     figures = [run.figures() for run in runs]
     titles = list(dict.fromkeys(title for each in figures for title in each))
     rows = []
-    for number, run in enumerate(runs):
+    verdict = ""
+    for number, (run, row) in enumerate(zip(runs, compared["runs"], strict=True)):
         name = f'<td><b class="c{number % COLOURS}">● {text(run.name)}</b></td>'
-        values = [figures[number].get(title, "") for title in titles]
+        values = [*map(setting_text, row["settings"].values()), *(figures[number].get(title, "") for title in titles)]
         rows.append(f"<tr>{name}{cells([*values, run.state])}</tr>")
-    return table(["Run", *titles, "State"], rows, "compared")
+        if row["run"] == compared["best"]:
+            verdict = f'<p id="best">Best by {text(compared["by"].replace("_", " "))}: <b>{text(run.name)}</b></p>'
+    return verdict + table(["Run", *map(flag, compared["runs"][0]["settings"]), *titles, "State"], rows, "compared")

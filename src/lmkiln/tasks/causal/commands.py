@@ -1,23 +1,26 @@
 """Uses a finished decoder: to continue text, to chat, or to be scored."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any
 
 from lmkiln.config.commands import EvaluateOptions, GenerateOptions
 from lmkiln.config.loader import flag
 from lmkiln.data.reading.corpus import Corpus
-from lmkiln.data.tokenizers.chat_template import template_of
+from lmkiln.data.tokenizers.chat_template import ChatFormat, template_of
 from lmkiln.data.tokenizers.long_texts import portions
 from lmkiln.models.builder import quiet_transformers
 from lmkiln.models.generation.decoder import Decoder, StockDecoder, continue_texts, inputs_at_once, seen_ids
-from lmkiln.models.generation.exported import ExportedDecoder, Facts
+from lmkiln.models.generation.exported import ExportedDecoder
 from lmkiln.tasks import chat
+from lmkiln.tasks.causal.completing import complete
 from lmkiln.tasks.causal.multiple_choice import choose_endings, is_multiple_choice
 from lmkiln.tasks.causal.task import CausalBatches
 from lmkiln.tasks.chat.reader import holds_conversations
 from lmkiln.tasks.chat.replies import ChatReplier
-from lmkiln.tasks.commands import ModelCommands, Prompt, Replier, evaluate_task, plain_text, row_length, seed_of
+from lmkiln.tasks.commands import About, ModelCommands, Prompt, Replier, evaluate_task, plain_text, row_length, seed_of
+from lmkiln.tasks.completions import Completion
 from lmkiln.tasks.prefer.evaluation import evaluate_pairs
 from lmkiln.tasks.prefer.recognition import holds_pairs
 from lmkiln.util.errors import InputError
@@ -28,6 +31,16 @@ _PROMPTS_AT_ONCE = 16
 
 class DecoderCommands(ModelCommands):
     """Serves `generate` and `evaluate` for a decoder."""
+
+    def open(self, device: str) -> None:
+        self._decoder(device)
+
+    def about(self, device: str) -> About:
+        _, replier = self._open(GenerateOptions(device=device))
+        return About("converse" if replier else "complete")
+
+    def complete(self, completions: Sequence[Completion], options: GenerateOptions) -> None:
+        complete(*self._open(options), completions, options)
 
     def generate(
         self, prompts: Iterable[Prompt | None], targets: Iterable[str] | None, options: GenerateOptions
@@ -59,11 +72,7 @@ class DecoderCommands(ModelCommands):
         given += [f"control.{name}" for name in options.control.values()]
         if given:
             raise InputError(f"{flag(given[0])} is for an encoder-decoder, which {self.place} is not. Leave it out.")
-        decoder: Decoder
-        if Facts.at(self.place):
-            decoder = ExportedDecoder(Path(self.place), options.device, self.reporter)
-        else:
-            decoder = StockDecoder(*self.load(options.device))
+        decoder = self._decoder(options.device)
         decoder.seed(seed_of(options))
         has_template = bool(template_of(decoder.tokenizer.folder))
         chats = options.chat
@@ -73,7 +82,17 @@ class DecoderCommands(ModelCommands):
             raise InputError(
                 "This model has no chat template. Leave out --chat, --system and --tools, or see `lmkiln train chat`."
             )
-        return decoder, ChatReplier(decoder, options, self.reporter) if chats else None
+        if not chats:
+            return decoder, None
+        chat_format = self.kept("format", options.device, lambda: ChatFormat(decoder.tokenizer, self.reporter))
+        decoder = copy(decoder)  # A reply ends at more tokens than plain text does.
+        decoder.stops = decoder.stops | set(chat_format.stops)
+        return decoder, ChatReplier(decoder, chat_format, options)
+
+    def _decoder(self, device: str) -> Decoder:
+        if self.is_export:
+            return self.kept("export", device, lambda: ExportedDecoder(Path(self.place), device, self.reporter))
+        return StockDecoder(*self.load(device))
 
     def compares_with_base(self, corpus: Corpus | None) -> bool:
         return corpus is not None and holds_pairs(corpus)

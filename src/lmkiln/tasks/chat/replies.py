@@ -14,24 +14,22 @@ from lmkiln.models.generation.decoder import Decoder, continue_ids
 from lmkiln.tasks.chat.messages import messages_of, tools_of
 from lmkiln.tasks.commands import Prompt
 from lmkiln.util.errors import InputError
-from lmkiln.util.events import Reporter
 
-_LONGEST_REPLY = 512  # Unless --max-new-tokens is given.
+LONGEST_REPLY = 512  # Unless --max-new-tokens is given.
 _PROMPT_SHARE = 0.75  # Old turns are left out until the prompt takes no more of the context than this.
 
 
 class ChatReplier:
     """Answers prompts or conversations, and counts those that it has to cut."""
 
-    def __init__(self, decoder: Decoder, options: GenerateOptions, reporter: Reporter) -> None:
+    def __init__(self, decoder: Decoder, chat_format: ChatFormat, options: GenerateOptions) -> None:
         self._decoder = decoder
-        self._format = ChatFormat(decoder.tokenizer, reporter)
+        self._format = chat_format
         self._tools = _read_tools(options.tools) if options.tools else []
-        self._options = options.model_copy(update={"max_new_tokens": options.max_new_tokens or _LONGEST_REPLY})
-        decoder.stops.update(self._format.stops)
+        self._options = options.model_copy(update={"max_new_tokens": options.max_new_tokens or LONGEST_REPLY})
         self.cut_prompts = 0
 
-    def _ids(self, prompt: Prompt) -> list[int]:
+    def prompt_ids(self, prompt: Prompt) -> list[int]:
         """Returns the ids that a reply follows. The oldest turns go first, when a conversation outgrows the context."""
         try:
             messages = [Message("user", prompt)] if isinstance(prompt, str) else messages_of(list(prompt))
@@ -64,7 +62,7 @@ class ChatReplier:
         return ids_from(starts[bisect_left(starts[:-1], True, key=fits)])
 
     def replies(self, prompts: Sequence[Prompt]) -> list[str]:
-        found = continue_ids(self._decoder, list(map(self._ids, prompts)), self._options)
+        found = continue_ids(self._decoder, list(map(self.prompt_ids, prompts)), self._options)
         return list(map(self._text, found))
 
     def _text(self, ids: list[int]) -> str:
@@ -76,7 +74,7 @@ class ChatReplier:
         ids: list[int] = []
         shown = 0
 
-        def on_token(token: int) -> None:
+        def on_token(row: int, token: int) -> None:
             nonlocal shown
             ids.append(token)
             # A letter of which only some bytes have come waits for the rest.
@@ -86,7 +84,7 @@ class ChatReplier:
 
         options = self._options.model_copy(update={"beams": None})
         with quiet_transformers():
-            (reply,) = continue_ids(self._decoder, [self._ids(prompt)], options, on_token)
+            (reply,) = continue_ids(self._decoder, [self.prompt_ids(prompt)], options, on_token)
         return self._text(reply)
 
 

@@ -11,9 +11,10 @@ from lmkiln.data.tokenizers.chat_replies import shared_start
 from lmkiln.data.tokenizers.chat_template import REPLY_END, ROLE_TOKENS, template_of
 from lmkiln.data.tokenizers.factory import named_tokenizer
 from lmkiln.scoring.findings import Cell, Section
+from lmkiln.tasks.card_code import generation_limits, with_pipeline
 from lmkiln.tasks.chat.replies_task import RepliesTask
 from lmkiln.tasks.chat.samples import Exchange, Reply, greedy_replies
-from lmkiln.tasks.recipe import Recipe, with_pipeline
+from lmkiln.tasks.recipe import Recipe
 from lmkiln.tasks.review import Allowance, Review
 
 if TYPE_CHECKING:
@@ -118,11 +119,13 @@ class RepliesRecipe(Recipe):
         text = self.task.tokenizer.decode(ids[opening : len(ids) - closing], keep_special=True).strip()
         return text if len(text) <= _PROMPT_CHARACTERS else f"… {text[-_PROMPT_CHARACTERS:]}"
 
-    def usage(self) -> str:
+    def usage(self, context: int) -> str:
         if not self.chats:
-            return super().usage()
+            return super().usage(context)
         return with_pipeline(
             "text-generation",
+            context,
             'messages = [{"role": "user", "content": "A dog runs in the park."}]\n'
-            'print(model(messages, max_new_tokens=60, do_sample=False)[0]["generated_text"][-1]["content"])',
+            f"output = model(messages, {generation_limits(context)}, do_sample=False)\n"
+            'print(output[0]["generated_text"][-1]["content"])',
         )

@@ -38,7 +38,7 @@ def greedy_replies(
     count = min(count, decoder.context - min(max(map(len, prompts)), decoder.context // 2))
     windows = [prompt[count - decoder.context :] for prompt in prompts]
     replies = []
-    for ids in decoder.extend(windows, count, GenerateOptions(greedy=True), lambda _: not has_time()):
+    for ids in decoder.extend(windows, count, GenerateOptions(greedy=True), lambda *_: not has_time()):
         end = next((number for number, token in enumerate(ids) if token in decoder.stops), None)
         replies.append(Reply(ids[:end], end is not None))
     return replies

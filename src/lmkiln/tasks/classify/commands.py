@@ -11,15 +11,17 @@ from lmkiln.config.limits import MAX_TEXT_CHARACTERS
 from lmkiln.config.plan import Setup
 from lmkiln.data.preparing.ragged import Ragged
 from lmkiln.data.reading.corpus import Corpus
+from lmkiln.models.builder import Model
 from lmkiln.models.configs import context_of
+from lmkiln.models.forward.bert import fast_encoder
 from lmkiln.models.forward.objective import eval_step
 from lmkiln.tasks.classify.batches import ClassifyBatches
 from lmkiln.tasks.classify.labels import Labels
-from lmkiln.tasks.classify.loss import ClassifierLoss
+from lmkiln.tasks.classify.loss import ClassifierLoss, FastClassifierLoss
 from lmkiln.tasks.classify.predicted_table import own_rows, predicted_table, probabilities_of
 from lmkiln.tasks.classify.reader import LabelledRecords
 from lmkiln.tasks.classify.task import columns_of, labelled_batch, template_for
-from lmkiln.tasks.commands import ModelCommands
+from lmkiln.tasks.commands import About, ModelCommands
 from lmkiln.tasks.prediction import Texts, checked, lines_of, predictions, texts_of
 from lmkiln.tasks.trained_model import Loaded
 from lmkiln.util.errors import InputError
@@ -29,13 +31,22 @@ Inputs = Iterable[str | Sequence[str]] | Corpus
 
 
 class ClassifierCommands(ModelCommands):
+    def about(self, device: str) -> About:
+        config = self.load(device).model.config
+        return About("predict", len(columns_of(config)) or 1, has_probabilities=bool(Labels.of_model(config).classes))
+
+    def _predictor(self, options: PredictOptions) -> "_Predictor":
+        loaded = self.load(options.device)
+        objective = self.kept("objective", options.device, lambda: _quickest_pass(loaded.model))
+        return _Predictor(loaded, objective, options.probabilities, self.reporter)
+
     def predict(self, inputs: Inputs, options: PredictOptions) -> Iterator[Any]:
-        predictor = _Predictor(self.load(options.device), options.probabilities, self.reporter)
+        predictor = self._predictor(options)
         for logits in predictor.logits(predictor.texts(inputs)):
             yield None if logits is None else _result(logits, predictor.labels, options.probabilities)
 
     def predict_table(self, inputs: Inputs, options: PredictOptions) -> Iterator[Sequence[Any]]:
-        predictor = _Predictor(self.load(options.device), options.probabilities, self.reporter)
+        predictor = self._predictor(options)
         texts = predictor.texts(inputs)
         if table := predictor.table(inputs):
             headings, rows = own_rows(table)
@@ -45,6 +56,13 @@ class ClassifierCommands(ModelCommands):
             cells = (each if len(headings) == 2 else ["\t".join(each)] for each in again)
             rows = (dict(zip(headings, each, strict=False)) for each in cells)
         return predicted_table(headings, rows, predictor.logits(texts), predictor.labels, options.probabilities)
+
+
+def _quickest_pass(model: Model) -> ClassifierLoss:
+    """The fast pass does no work for padding, and in the last layer only what the first token needs."""
+    if encoder := fast_encoder(model, Setup(device=model.device.type)):
+        return FastClassifierLoss(model, Setup(), encoder, frozen_layers=0).eval()
+    return ClassifierLoss(model, Setup()).eval()
 
 
 def _result(logits: np.ndarray, labels: Labels, with_probabilities: bool) -> Any:
@@ -61,12 +79,14 @@ def _result(logits: np.ndarray, labels: Labels, with_probabilities: bool) -> Any
 class _Predictor:
     """Finds the logits of texts or pairs, a batch at a time, and tells of those that it has to cut."""
 
-    def __init__(self, loaded: Loaded, gives_probabilities: bool, reporter: Reporter) -> None:
+    def __init__(
+        self, loaded: Loaded, objective: ClassifierLoss, gives_probabilities: bool, reporter: Reporter
+    ) -> None:
         self.labels = Labels.of_model(loaded.model.config)
         self.columns = columns_of(loaded.model.config)
         self._tokenizer = loaded.tokenizer
         self._reporter = reporter
-        self._objective = ClassifierLoss(loaded.model, Setup())
+        self._objective = objective
         self.length = min(context_of(loaded.model.config), ClassifyBatches.longest_default_row)
         self.cut = 0
         if gives_probabilities and not self.labels.classes:

@@ -12,11 +12,12 @@ from lmkiln.data.batching.batch import Batch
 from lmkiln.hub.names import locate
 from lmkiln.tasks.base import Metrics
 from lmkiln.tasks.batch_source import EvalStep, Results
+from lmkiln.tasks.card_code import with_pipeline
 from lmkiln.tasks.classify.batches import ClassifyBatches
 from lmkiln.tasks.classify.labels import Labels
 from lmkiln.tasks.classify.task import Classify
 from lmkiln.tasks.kinds import kind_of
-from lmkiln.tasks.recipe import HEAD_TRAITS, NEW_HEAD_RATE_SCALE, Recipe, with_pipeline
+from lmkiln.tasks.recipe import HEAD_TRAITS, NEW_HEAD_RATE_SCALE, Recipe
 from lmkiln.util.errors import InputError
 
 if TYPE_CHECKING:
@@ -180,16 +181,18 @@ class ClassifyRecipe(Recipe):
 
         return calibrate_output_layer(model, **calibration)
 
-    def usage(self) -> str:
-        example = '"An example."' if len(self.task.columns) == 1 else '{"text": "One.", "text_pair": "Another."}'
+    def usage(self, context: int) -> str:
+        example = (
+            '"A dog runs in the park."' if len(self.task.columns) == 1 else '{"text": "One.", "text_pair": "Another."}'
+        )
         if not self.task.labels.is_multi:
-            return with_pipeline("text-classification", f"print(model({example}))")
+            return with_pipeline("text-classification", context, f"print(model({example}, truncation=True))")
         use = (
             'thresholds = getattr(model.model.config, "label_thresholds", {})\n'
-            f"scores = model([{example}], top_k=None)[0]\n"
+            f"scores = model([{example}], top_k=None, truncation=True)[0]\n"
             'print([each for each in scores if each["score"] > thresholds.get(each["label"], 0.5)])'
         )
-        return with_pipeline("text-classification", use)
+        return with_pipeline("text-classification", context, use)
 
 
 def _has_like_units(base: "Config", bias: Any, scores: Labels) -> bool:

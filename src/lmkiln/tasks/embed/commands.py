@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,14 @@ from lmkiln.config.commands import EmbedOptions, EvaluateOptions, PredictOptions
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.preparing.ledger import Ledger
 from lmkiln.data.reading.corpus import Corpus
+from lmkiln.hub.snapshots import local_folder
+from lmkiln.models.builder import Model
 from lmkiln.tasks.batch_source import nothing_to_evaluate
-from lmkiln.tasks.commands import ModelCommands
+from lmkiln.tasks.commands import About, ExportedHead, ModelCommands
 from lmkiln.tasks.embed.embedder import Embedder
 from lmkiln.tasks.embed.evaluation import Scores, pair_scores, search_scores
+from lmkiln.tasks.embed.exported_head import PoolingHead
+from lmkiln.tasks.embed.modules import Modules
 from lmkiln.tasks.embed.plain_text import passage_words
 from lmkiln.tasks.embed.reader import PairRecords, TextPair
 from lmkiln.tasks.prediction import lines_of
@@ -25,8 +30,27 @@ class EmbedCommands(ModelCommands):
     def compares_with_base(self, corpus: Corpus | None) -> bool:
         return True
 
+    def open(self, device: str) -> None:
+        self._embedder(device)
+
+    def about(self, device: str) -> About:
+        return About("vectors", texts=2)
+
+    def _embedder(self, device: str) -> Embedder:
+        embedder = self.kept("embedder", device, lambda: Embedder(self.place, device, self.reporter))
+        embedder.reporter = self.reporter
+        return embedder
+
+    def count_tokens(self, texts: Sequence[str], options: EmbedOptions) -> list[int]:
+        embedder = self._embedder(options.device)
+        return [len(text.ids) for text in embedder.reader.read(texts, embedder.modules.prompt(options.prompt_name))]
+
+    def exported_head(self, model: Model) -> ExportedHead:
+        modules = Modules.read(Path(local_folder(self.place, self.reporter, weights=False)))
+        return PoolingHead(modules, model.config.hidden_size)
+
     def embed(self, inputs: Iterable[str] | Corpus, options: EmbedOptions) -> Iterator[np.ndarray]:
-        embedder = Embedder(self.place, options.device, self.reporter)
+        embedder = self._embedder(options.device)
         prompt = embedder.modules.prompt(options.prompt_name)
         if options.prompt_name is None and not prompt and embedder.modules.query_prompt:
             self.reporter.notice("This model has prompts for searching. Give --prompt-name query or document.")

@@ -28,7 +28,7 @@ class Embedder:
 
     def __init__(self, place: str, device: str, reporter: Reporter, length: int | None = None) -> None:
         self._place = place
-        self._reporter = reporter
+        self.reporter = reporter
         self.modules = Modules.read(Path(local_folder(place, reporter, weights=False)))
         model, self._tokenizer = load(place, EMBEDDER, device, reporter)
         context = context_of(model.config)
@@ -39,6 +39,10 @@ class Embedder:
         self._batch_tokens = _CPU_BATCH_TOKENS if model.device.type == "cpu" else _BATCH_TOKENS
         self._width = self._encoder.vectors([[self._tokenizer.end_id]], 0, 0).shape[1]
         self._cut = 0
+
+    @property
+    def reader(self) -> TextReader:
+        return TextReader(self._tokenizer, self.modules, self.length)
 
     def stream(self, texts: Iterable[str], prompt: str) -> Iterator[np.ndarray]:
         """Yields the texts' vectors in order, some rows at a time. The first array is empty, and shows their width."""
@@ -51,10 +55,11 @@ class Embedder:
 
     def report_cuts(self) -> None:
         if self._cut:
-            self._reporter.notice(f"Texts longer than {self.length} tokens: {self._cut:,}. Their ends were not read.")
+            self.reporter.notice(f"Texts longer than {self.length} tokens: {self._cut:,}. Their ends were not read.")
+        self._cut = 0
 
     def _vectors(self, texts: Sequence[str], prompt: str) -> np.ndarray:
-        reader = TextReader(self._tokenizer, self.modules, self.length)
+        reader = self.reader
         read = reader.read(texts, prompt)
         self._cut += sum(text.is_cut for text in read)
         vectors = np.zeros((len(texts), self._width), np.float32)  # A text with no tokens at all keeps these.
@@ -64,7 +69,7 @@ class Embedder:
             rows, order = order[:count], order[count:]
             ids = [read[row].ids for row in rows]
             vectors[rows] = self._encoder.vectors(ids, reader.unpooled(prompt), self._tokenizer.pad_id)
-            self._reporter.progress()
+            self.reporter.progress()
         if not np.isfinite(vectors).all():
             raise diverged_error(self._place, "gives NaN or infinite outputs")
         return vectors

@@ -34,8 +34,7 @@ class TextEncoder:
 
     def __init__(self, model: Model, modules: Modules, setup: Setup) -> None:
         self.model = model
-        self._modules = modules
-        self._dense = nn.Sequential(*map(_dense_layer, modules.dense)).requires_grad_(False)
+        self._pooler = Pooler(modules)
         self._least_fill = _LEAST_FILL_ON_A_CPU if model.device.type == "cpu" else _LEAST_FILL
         self._fast = fast_encoder(model, setup)
         # Under FSDP every rank must call the model equally often. The fused kernels do no work for padding.
@@ -51,12 +50,9 @@ class TextEncoder:
             rows = order[group]
             is_real = mask[rows, :width]
             states = self._states(batch.input_ids[rows, :width], is_real)
-            pooled.append(self._pooled(states, is_real, batch.extra["unpooled"][rows]))
+            pooled.append(self._pooler.pooled(states, is_real, batch.extra["unpooled"][rows]))
         with torch.autocast(mask.device.type, enabled=False):
-            vectors: Tensor = self._dense.to(mask.device)(torch.cat(pooled)[order.argsort()])
-        if self._modules.normalises:
-            vectors = F.normalize(vectors, dim=1)
-        return vectors[:, : self._modules.dimensions]
+            return self._pooler.to(mask.device).finished(torch.cat(pooled)[order.argsort()])
 
     def vectors(self, texts: Sequence[Ids], unpooled: int | np.ndarray, pad_id: int) -> np.ndarray:
         """Returns the vectors of a few texts, with no dropout and no gradients."""
@@ -82,17 +78,32 @@ class TextEncoder:
                 start = row
         yield slice(start, None), falling_lengths[start]
 
-    def _pooled(self, states: Tensor, is_real: Tensor, unpooled: Tensor) -> Tensor:
+
+class Pooler(nn.Module):
+    """Turns a text's states into its vector."""
+
+    def __init__(self, modules: Modules) -> None:
+        super().__init__()
+        self._settings = modules
+        self.dense = nn.Sequential(*map(_dense_layer, modules.dense)).requires_grad_(False)
+
+    def pooled(self, states: Tensor, is_real: Tensor, unpooled: Tensor) -> Tensor:
         positions = torch.arange(states.shape[1], device=states.device)
         is_pooled = is_real.bool() & (positions >= unpooled[:, None])
-        return torch.cat([_pool(mode, states, is_pooled, positions) for mode in self._modules.pooling], 1)
+        return torch.cat([_pool(mode, states, is_pooled, positions) for mode in self._settings.pooling], 1)
+
+    def finished(self, pooled: Tensor) -> Tensor:
+        vectors: Tensor = self.dense(pooled)
+        if self._settings.normalises:
+            vectors = F.normalize(vectors, dim=1)
+        return vectors[:, : self._settings.dimensions]
 
 
 def _pool(mode: str, states: Tensor, is_pooled: Tensor, positions: Tensor) -> Tensor:
     """Returns [rows, width] from states of [rows, length, width]."""
     if mode in ("cls", "lasttoken"):
         columns = (is_pooled * (positions + 1 if mode == "lasttoken" else 1)).argmax(1)
-        return states[torch.arange(len(states), device=states.device), columns]
+        return states[torch.arange(states.shape[0], device=states.device), columns]
     if mode == "max":
         return states.masked_fill(~is_pooled[..., None], -torch.inf).amax(1)
     weights = (is_pooled * (positions + 1 if mode == "weightedmean" else 1)).float()

@@ -63,7 +63,7 @@ class EmbedRecipe(Recipe):
         usual = min(context_of(config), modules.length or self.batches.longest_default_row)
         replace(modules, length=max(usual, self.task.length)).write(folder, config.hidden_size)
 
-    def usage(self) -> str:
+    def usage(self, context: int) -> str:
         return (
             "from sentence_transformers import SentenceTransformer\n\n"
             'model = SentenceTransformer(".")\n'

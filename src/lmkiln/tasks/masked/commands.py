@@ -7,7 +7,7 @@ from typing import Any
 from lmkiln.config.commands import PredictOptions
 from lmkiln.config.limits import MAX_DOCUMENT_CHARACTERS
 from lmkiln.data.reading.corpus import Corpus
-from lmkiln.tasks.commands import ModelCommands
+from lmkiln.tasks.commands import About, ModelCommands
 from lmkiln.tasks.masked.mask_filler import fill_masks
 from lmkiln.tasks.prediction import Texts, checked, lines_of, predictions, rounded, texts_of
 from lmkiln.tasks.trained_model import Loaded
@@ -15,6 +15,9 @@ from lmkiln.util.errors import InputError
 
 
 class EncoderCommands(ModelCommands):
+    def about(self, device: str) -> About:
+        return About("predict", has_probabilities=True, example="It was a [MASK] day.")
+
     def predict(self, inputs: Iterable[str | Sequence[str]] | Corpus, options: PredictOptions) -> Iterator[Any]:
         filler = _Filler(self.load(options.device), options.probabilities)
         texts = texts_of(lines_of(inputs)) if isinstance(inputs, Corpus) else inputs

@@ -8,16 +8,39 @@ from typing import Any
 from lmkiln.config.commands import DecodingOptions, EvaluateOptions, GenerateOptions
 from lmkiln.config.loader import flag
 from lmkiln.data.reading.corpus import Corpus
-from lmkiln.data.tokenizers.frames import Direction, Frame, Framer
-from lmkiln.data.tokenizers.tokenizer import TextTokenizer
-from lmkiln.models.generation.exported import ExportedTranslator, Facts
-from lmkiln.tasks.commands import ModelCommands, Prompt, plain_text, seed_of
+from lmkiln.data.tokenizers.frames import Direction, Frame, Framer, Framing
+from lmkiln.models.generation.exported import ExportedTranslator
+from lmkiln.tasks.commands import About, ModelCommands, Prompt, plain_text, seed_of
+from lmkiln.tasks.completions import Completion
 from lmkiln.tasks.seq2seq.reader import Part, PartFinder
 from lmkiln.tasks.seq2seq.translation import StockTranslator, Translation, Translator
 from lmkiln.util.errors import InputError
 
 
 class EncoderDecoderCommands(ModelCommands):
+    def open(self, device: str) -> None:
+        self._translator(device)
+
+    def about(self, device: str) -> About:
+        frames = Framing.of(self._translator(device).tokenizer.folder).frames
+        directions = [(frame.source, frame.target) for frame in frames if frame.target]
+        return About("rewrite", directions=directions, controls=frames[0].controls if frames else {})
+
+    def complete(self, completions: Sequence[Completion], options: GenerateOptions) -> None:
+        """A search has no text until it ends, so each comes in one piece. Of a conversation, the last turn is read."""
+        tokenizer = self._translator(options.device).tokenizer
+        for limit in dict.fromkeys(each.max_tokens for each in completions):
+            alike = [each for each in completions if each.max_tokens == limit]
+            texts = [each.prompt if isinstance(each.prompt, str) else each.prompt[-1]["content"] for each in alike]
+            outputs = self.generate(texts, None, options.model_copy(update={"max_new_tokens": limit, "chat": None}))
+            for completion, source, text in zip(alike, texts, list(outputs), strict=True):
+                completion.prompt_tokens = len(
+                    tokenizer.first_ids([source], self._translator(options.device).context)[0]
+                )
+                completion.tokens = len(tokenizer.ids([text], target=True)[0])
+                completion.is_cut = bool(limit and completion.tokens >= limit)
+                completion.update(text, is_whole=True)
+
     def generate(
         self, prompts: Iterable[Prompt | None], targets: Iterable[str] | None, options: GenerateOptions
     ) -> Iterator[Any]:
@@ -26,7 +49,8 @@ class EncoderDecoderCommands(ModelCommands):
             raise InputError(f"--chat and --system are for a decoder, which {self.place} is not. Leave them out.")
         translator = self._translator(options.device)
         translator.seed(seed_of(options))
-        frame = _requested_frame(translator.tokenizer, options)
+        framer = self.kept("framer", options.device, lambda: Framer(translator.tokenizer))
+        frame = _requested_frame(framer, options)
         asked = options.model_dump(include={"temperature", "top_k", "top_p"})
         if options.temperature == 0:
             options = options.model_copy(update={"greedy": True})
@@ -59,7 +83,7 @@ class EncoderDecoderCommands(ModelCommands):
         source_language, target_language = parts[0].direction
         records = [record.texts for part in parts for record in part.read() if record.texts]
         translator = self._translator(options.device)
-        frame = _requested_frame(translator.tokenizer, options, parts[0].direction)
+        frame = _requested_frame(Framer(translator.tokenizer), options, parts[0].direction)
         translation = Translation(translator, frame, options, self.reporter)
         self.reporter.phase("evaluating")
         language = frame.target or target_language
@@ -72,8 +96,8 @@ class EncoderDecoderCommands(ModelCommands):
         return {**scores, "loss": loss, "examples": len(records)}
 
     def _translator(self, device: str) -> Translator:
-        if Facts.at(self.place):
-            return ExportedTranslator(Path(self.place), device, self.reporter)
+        if self.is_export:
+            return self.kept("export", device, lambda: ExportedTranslator(Path(self.place), device, self.reporter))
         return StockTranslator(*self.load(device))
 
 
@@ -83,9 +107,8 @@ def _default_metrics(frame: Frame, translates: bool) -> Sequence[str]:
     return ["bleu", "chrf"] if translates else ["bleu", "chrf", "rouge"]
 
 
-def _requested_frame(tokenizer: TextTokenizer, options: DecodingOptions, hint: Direction = (None, None)) -> Frame:
+def _requested_frame(framer: Framer, options: DecodingOptions, hint: Direction = (None, None)) -> Frame:
     """`hint` is what the files' names say. It counts only where the model has languages to choose from."""
-    framer = Framer(tokenizer)
     frames = framer.framing.frames
     has_choice = any(frame.target for frame in frames) if frames else framer.framing.family != "plain"
     source, target = hint if has_choice else (None, None)
@@ -94,7 +117,7 @@ def _requested_frame(tokenizer: TextTokenizer, options: DecodingOptions, hint: D
     if unknown := given.keys() - frame.controls.keys():
         has = ", ".join(flag(f"control.{name}") for name in frame.controls) or "none: see `lmkiln train simplify`"
         raise InputError(f"This model has no {flag(f'control.{min(unknown)}')}. Its controls are {has}.")
-    return frame.controlled(frame.controls | given, tokenizer)
+    return frame.controlled(frame.controls | given, framer.tokenizer)
 
 
 def _line_by_line(sources: Iterable[str | None], targets: Iterable[str]) -> Iterator[tuple[str, str]]:

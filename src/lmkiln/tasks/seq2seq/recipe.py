@@ -86,7 +86,7 @@ class Seq2SeqRecipe(Recipe):
         score = metrics.get(MAIN_FIGURE[self.task.metric], 0) if all(self.task.is_paired) else 0
         return -score if score >= _LEAST_MEANINGFUL_SCORE else 0, metrics["loss"]
 
-    def usage(self) -> str:
+    def usage(self, context: int) -> str:
         spelt = {}
         for frame in map(self.task.frame, range(len(self.task.frames))):
             parts = (frame.before, frame.after, frame.prompt)
@@ -101,6 +101,7 @@ directions = {{
 {table}}}
 text, direction = "A dog runs in the park.", {next(iter(spelt))!r}
 before, after, start = map(tokenizer.convert_tokens_to_ids, directions[direction])
-ids = torch.tensor([before + tokenizer(text, add_special_tokens=False)["input_ids"] + after])
+words = tokenizer(text, add_special_tokens=False)["input_ids"][: {context} - len(before + after)]
+ids = torch.tensor([before + words + after])
 output = model.generate(ids, decoder_input_ids=torch.tensor([start]), decoder_start_token_id=start[0])
 print(tokenizer.decode(output[0, len(start) :], skip_special_tokens=True))"""

@@ -9,8 +9,9 @@ import numpy as np
 from lmkiln.config.plan import Plan, Setup, Shape, Traits
 from lmkiln.hub.names import locate
 from lmkiln.tasks.base import Metrics
+from lmkiln.tasks.card_code import with_pipeline
 from lmkiln.tasks.kinds import kind_of
-from lmkiln.tasks.recipe import OwnExampleRecipe, with_pipeline
+from lmkiln.tasks.recipe import OwnExampleRecipe
 from lmkiln.tasks.tag.batches import TagBatches
 from lmkiln.tasks.tag.tags import OUTSIDE, tags_of
 from lmkiln.tasks.tag.task import Tag
@@ -94,7 +95,7 @@ class TagRecipe(OwnExampleRecipe):
     def results(self) -> dict[str, Any]:
         return super().results() if own_code.is_own(self.options.task) else {}
 
-    def usage(self) -> str:
-        strategy = "simple" if self.task.tags.mark_entities else "none"
-        use = f'print(model("Ada Lovelace lived in London.", aggregation_strategy="{strategy}"))'
-        return with_pipeline("token-classification", use)
+    def usage(self, context: int) -> str:
+        windows = f', aggregation_strategy="simple", stride={context // 4}' if self.task.tags.mark_entities else ""
+        use = f'print(model("Ada Lovelace lived in London."{windows}))'
+        return with_pipeline("token-classification", context, use)

@@ -16,11 +16,13 @@ from lmkiln.util.files.contents import read_json, sampled_checksum
 STAGING_PREFIX = ".staging-"
 RUN_MARKER = ".lmkiln-run.json"
 FOLDER_RECORD = ".lmkiln-files.json"
+GIVEN_DATA = re.compile(r"given-[0-9a-f]{16}\.jsonl")
 
 # The names in a run folder that a run writes or replaces.
 RUN_NAMES = re.compile(
     r"run\.toml|(plan|data|hub|summary)\.json|(metrics|history|notices|stream-\d+)\.jsonl|held-out\.bin|report\.html"
     r"|(worker(-\d+)?|tensorboard|wandb)\.log|wandb-id|model|tokenizer|checkpoints"
+    f"|{GIVEN_DATA.pattern}"
 )
 # Other programs add files to these for a run. They may be the user's too.
 _SHARED_RUN_FOLDERS = ("slurm", "tensorboard", "wandb")
@@ -31,6 +33,11 @@ _IN_A_RUN_FOLDER = re.compile(
 _STAGED = re.compile(re.escape(STAGING_PREFIX) + r"[0-9a-f]{12,}")
 _NOTES_OF_RANKS = re.compile(r"(.*/)?\.ranks(-[0-9a-f]{20})?/((request|answer)-\d+-)?[0-9a-f]{32}(/[^/]+)?", re.DOTALL)
 _DOWNLOADED = re.compile(r"index\.json|[0-9a-f]{24}|.*\.[0-9a-f]{8}\.part")
+
+
+def given_data_name(digest: str) -> str:
+    """Returns the name of a run's copy of data that was given in memory."""
+    return f"given-{digest[:16]}.jsonl"
 
 
 def is_ours(file: Path) -> bool:

@@ -6,6 +6,7 @@ import math
 import re
 import zipfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,8 @@ def workbook_members(container: Container) -> Iterator[Member]:
     visible = python_calamine.SheetVisibleEnum.Visible
     sheets = sorted(book.sheets_metadata, key=lambda sheet: sheet.visible != visible)
     tables = [sheet.name for sheet in sheets if sheet.typ == python_calamine.SheetTypeEnum.WorkSheet]
-    names = [name for name in tables if book.get_sheet_by_name(name).height]
+    cells = partial(book.get_sheet_by_name, load_merged_cells=False)
+    names = [name for name in tables if cells(name).height]
     if not names:
         return
     wanted = container.options.split
@@ -38,7 +40,7 @@ def workbook_members(container: Container) -> Iterator[Member]:
         raise Unreadable("other_sheets", f"has no sheet {wanted!r}. Choose one with --data.split: {listed}.")
     if not chosen and len(names) > 1:
         container.left_out(f"has the sheets {listed}. Only the first is read: --data.split chooses another.")
-    rows = book.get_sheet_by_name(chosen or names[0]).to_python()
+    rows = cells(chosen or names[0]).to_python()
     yield Member("", map(_csv_line, rows), "csv")
 
 
