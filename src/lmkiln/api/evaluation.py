@@ -100,12 +100,11 @@ def _take_lists(options: dict[str, Any]) -> dict[str, list[str]]:
 
     for name in options.keys() & {"hypotheses", "sources"}:
         options[name] = named(name, options[name])
-    if _is_in_memory(references := options.get("references")):
-        items = (
-            [references]
-            if is_table(references)
-            else [each if isinstance(each, os.PathLike) else plain(each) for each in peeked(references)[1]]
-        )
+    references: Data = options.get("references")
+    if _is_in_memory(references):
+        items: list[Any] = [references]
+        if not is_table(references):
+            items = [each if isinstance(each, os.PathLike) else plain(each) for each in peeked(references)[1]]
         hypotheses = lists.get(options.get("hypotheses", ""))
         if hypotheses is not None and len(items) == len(hypotheses) and all(map(_is_in_memory, items)):
             items = _by_file(list(map(list, items)))

@@ -75,10 +75,10 @@ def sweep(
     # A run that was refused has left no folder to read its settings from.
     found = {row["run"]: row for row in result["runs"]}
     rows = []
-    for run, settings in zip(runs, differences(every), strict=True):
+    for run, differing in zip(runs, differences(every), strict=True):
         name = str(run.path)
         failure = {"state": "failed", "error": str(errors[name])} if name in errors else {}
-        rows.append({"run": name, "scores": {}, **found.get(name, {}), "settings": settings, **failure})
+        rows.append({"run": name, "scores": {}, **found.get(name, {}), "settings": differing, **failure})
     return {"out": str(out), "report": str(report), **result, "runs": rows}
 
 

@@ -47,7 +47,8 @@ def parse(words: Sequence[str]) -> Invocation:
     varied: dict[str, list[str]] = {}
     if name == "sweep":
         varied, words = take_varied(words, flags)
-    given = vars(_parser(name, flags).parse_intermixed_args(_normalised(words, flags))) | varied
+    given = vars(_parser(name, flags).parse_intermixed_args(_normalised(words, flags)))
+    given.update(varied)
     arguments = given.pop("arguments")
     if given.pop("help", False):
         print(help_page(name, arguments))

@@ -74,7 +74,7 @@ def write(model: Model, tokenizer: TextTokenizer, model_kind: ModelKind, weight_
     unrounded = staging_path(file)
     try:
         _write(model, tokenizer, model_kind, "f16", unrounded)
-        command = [quantizer_for(weight_type), unrounded.absolute(), file.absolute(), weight_type.upper()]
+        command = [quantizer_for(weight_type), str(unrounded.absolute()), str(file.absolute()), weight_type.upper()]
         ran = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     finally:
         remove(unrounded)

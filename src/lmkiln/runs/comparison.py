@@ -23,7 +23,7 @@ def compare(runs: Sequence[RunFolder], by: str | None = None) -> dict[str, Any]:
     options = [run.options() for run in runs]
     scores = [_scores(run) for run in runs]
     rows: list[dict[str, Any]] = [
-        {"run": str(run.path), "state": "finished" if found else "not finished", "settings": settings, "scores": found}
+        {"run": str(run.path), "state": _state(run), "settings": settings, "scores": found}
         for run, settings, found in zip(runs, differences(options), scores, strict=True)
     ]
     finished = [row for row, found in zip(rows, scores, strict=True) if found]
@@ -52,6 +52,12 @@ def setting_text(value: Any) -> str:
     if value is None or value in ([], {}):
         return "default"
     return " ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _state(run: RunFolder) -> str:
+    if not run.is_finished():
+        return "not finished"
+    return "diverged" if read_json(run.summary).get("diverged") else "finished"
 
 
 def _scores(run: RunFolder) -> Scores:

@@ -132,4 +132,4 @@ def plain(value: Any) -> Any:
         if hasattr(value, method):
             return plain(getattr(value, method)())
     # The default text of any other object holds its address, which would make each reading another.
-    return None if type(value).__str__ is object.__str__ else str(value)
+    return None if type(value).__str__ is vars(object)["__str__"] else str(value)
