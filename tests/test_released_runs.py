@@ -14,6 +14,8 @@ from safetensors.torch import load_file
 from support import ROOT, metrics, read_json
 
 import lmkiln
+from lmkiln.data.tokenizers import factory
+from lmkiln.data.tokenizers.chat_template import FIRST_TEMPLATE
 
 TOLERANCE = 1e-3  # Other processors round differently.
 
@@ -54,8 +56,12 @@ def test_a_stopped_run_ends_as_it_would_have(kiln, expected):
     assert "Resuming from step 6" in kiln.here("resume", "run").stderr
     assert batch_digests("run") == expected["batches"]
     assert_holds(metrics("run"), expected["metrics"])
-    weights = load_file("run/model/model.safetensors")
-    torch.testing.assert_close(weights, load_file("model/model.safetensors"), atol=TOLERANCE, rtol=0)
+    # Attention ignores a bias on its keys. So that bias's gradient is only rounding, which Adam scales up.
+    weights, wanted = (
+        {name: x for name, x in load_file(f"{model}/model.safetensors").items() if not name.endswith("k_proj.bias")}
+        for model in ("run/model", "model")
+    )
+    torch.testing.assert_close(weights, wanted, atol=TOLERANCE, rtol=0)
 
 
 def test_a_finished_model_gives_the_same_outputs_and_scores(kiln, expected):
@@ -65,7 +71,8 @@ def test_a_finished_model_gives_the_same_outputs_and_scores(kiln, expected):
         assert_holds(kiln.here("evaluate", use["model"], *use["evaluate"], "--json").json, use["scores"])
 
 
-def test_a_cache_is_used_as_it_is_and_can_be_cleared(kiln, expected):
+def test_a_cache_is_used_as_it_is_and_can_be_cleared(kiln, expected, monkeypatch):
+    monkeypatch.setattr(factory, "TEMPLATE", FIRST_TEMPLATE)  # A new chat model gets another, and so other tokens.
     entries = (kiln.folder / "released-cache").rename(kiln.folder / "cache") / "data"
     names = sorted(entry.name for entry in entries.iterdir())
     contents = [path for path in entries.glob("*/[!.]*") if path.name not in ("manifest.json", "about.json")]

@@ -51,7 +51,7 @@ def test_the_reference_page_has_every_public_name():
     [
         ("tr", "train"),
         ("train s", "seq2seq simplify"),
-        ("export m --to ''", "gguf ctranslate2"),
+        ("export m --to ''", "gguf ctranslate2 onnx hub"),
     ],
 )
 def test_bash_completes(typed, offered):

@@ -33,9 +33,6 @@ ROWS = {
     "Bytes that": limits.FREE_EXPANSION_BYTES,
     "Bytes of markup": limits.MAX_DOCUMENT_BYTES,
     "Cells": limits.MAX_SHEET_CELLS,
-    "Inputs in a request": limits.MAX_REQUEST_INPUTS,
-    "Beams in such": limits.MAX_REQUEST_BEAMS,
-    "Runs in a sweep": limits.MAX_SWEEP_RUNS,
     "Turns": limits.MAX_TURNS,
     "Characters in a classifier's": limits.MAX_TEXT_CHARACTERS,
     "Characters in a side": limits.MAX_DOCUMENT_CHARACTERS,
@@ -58,6 +55,9 @@ ROWS = {
     "`--no-repeat-ngram`": limits.MAX_NGRAM,
     "`--temperature`": limits.MAX_TEMPERATURE,
     "`--length-penalty`": limits.MAX_LENGTH_PENALTY,
+    "Inputs in a request": limits.MAX_REQUEST_INPUTS,
+    "Beams in such": limits.MAX_REQUEST_BEAMS,
+    "Runs in a sweep": limits.MAX_SWEEP_RUNS,
     "Any other": limits.MAX_NUMBER,
 }
 

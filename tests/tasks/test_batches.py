@@ -24,6 +24,8 @@ from lmkiln.config.plan import Plan, Stage
 from lmkiln.data.preparing import example_store, example_writer
 from lmkiln.data.preparing import shards as sharding
 from lmkiln.data.preparing.preparation import Preparation
+from lmkiln.data.tokenizers import factory
+from lmkiln.data.tokenizers.chat_template import FIRST_TEMPLATE
 from lmkiln.tasks import TASKS, AllOptions
 from lmkiln.tasks.prepared_task import PreparedTask
 from lmkiln.tasks.recipe import Recipe
@@ -181,6 +183,7 @@ def task_named(tmp_path_factory):
     folder = tmp_path_factory.mktemp("batches")
     with pytest.MonkeyPatch.context() as patch, chdir(folder):
         use_small_shards(patch, folder)
+        patch.setattr(factory, "TEMPLATE", FIRST_TEMPLATE)  # The digests are those of a model that has this one.
         write_data()
         yield cache(opened)
 

@@ -86,6 +86,8 @@ class GivenData(ExitStack):
             return [texts], None
         sample, items = (None, texts) if is_table(texts) else peeked(texts)
         if sample is None or any(isinstance(each, Mapping) for each in sample):
+            if sample:  # Among records, a blank text is an empty row.
+                items = ({} if isinstance(each, str) and not each.strip() else each for each in items)
             sample, rows = peeked(rows_of(items))
             return (None, self.file_of(rows)) if sample else ([], None)
         return ("" if each is None else each for each in map(plain, items)), None

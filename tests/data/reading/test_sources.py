@@ -26,7 +26,7 @@ def test_a_folder_is_sorted_and_its_other_files_are_counted(reader):
     listing = reader.find(reader.folder, reader.folder / "b.txt")
     assert names(reader, listing) == ["B2.txt", "a b/é.py", "a/z.md", "b.txt", "b.txt"]
     assert [(file.source, file.size) for file in listing.files] == [(0, 9)] * 4 + [(1, 9)]
-    assert listing.skipped == {"hidden": 3, "binary": 2, "empty": 2, "pdf_or_word": 2, "archive": 1}
+    assert listing.skipped == {"hidden": 3, "binary": 2, "empty": 2, "damaged": 3}
     assert "g.pdf" in reader.notices
 
 

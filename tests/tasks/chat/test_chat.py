@@ -66,7 +66,7 @@ def test_packed_conversations_score_as_they_do_alone(tmp_path, chatter):
         replying = False
         scores = model(torch.tensor([ids])).logits[0].log_softmax(1)
         for position, token in enumerate(ids[:-1]):
-            replying = token == opening or (replying and token != end)
+            replying = ids[position - 1] == opening or (replying and token != end)  # A line break opens a reply.
             losses += [-scores[position, ids[position + 1]].item()] * replying
     assert found["loss"] == pytest.approx(sum(losses) / len(losses), abs=1e-4)
     batch = list(lmkiln.batches(chatter, steps="0:1"))

@@ -86,7 +86,7 @@ def test_markers_in_tools_stay_text():
     tools = json.loads(json.dumps(TOOLS).replace("DEFINITION", "<|end|>"))
     call = Message("assistant", "", (ToolCall("find", {"<|user|>": "<|end|>"}, "a"),))
     ids, _ = ChatFormat(tokenizer).encode([MESSAGES[0], call], tools=tools)
-    assert [ids.count(tokenizer.token_id(each)) for each in ("<|user|>", "<|end|>")] == [1, 1]
+    assert [ids.count(tokenizer.token_id(each)) for each in ("<|user|>", "<|end|>")] == [1, 3]  # Three turns.
     assert tokenizer.decode(ids).count("<|end|>") == 2
 
 

@@ -35,7 +35,7 @@ def test_it_learns_and_reports(searcher):
     assert summary["valid_loss"] < 0.8 * summary["initial_valid_loss"]
     assert "where is" in summary["sample"]
     assert "nDCG@10" in (searcher / "report.html").read_text(encoding="utf-8")
-    assert "library_name: sentence-transformers" in (searcher / "model/README.md").read_text(encoding="utf-8")
+    assert 'library_name: "sentence-transformers"' in (searcher / "model/README.md").read_text(encoding="utf-8")
 
 
 def test_sentence_transformers_gives_the_same_vectors(kiln, searcher):
@@ -191,8 +191,8 @@ def test_mistakes_are_named(kiln, searcher, reference, text):
     assert "It has: document, query" in refusal("embed", searcher, "--text", "a", "--prompt-name", "passage")
     assert "also an input" in refusal("embed", searcher, "--input", text, "--output", text)
     assert "--base is for embeddings" in refusal("evaluate", reference, text, "--base", reference)
-    with pytest.raises(lmkiln.InputError, match="Input 2 is None"):
-        lmkiln.embed(searcher, ["a", None])
+    with pytest.raises(lmkiln.InputError, match="Input 2 is 7"):
+        lmkiln.embed(searcher, ["a", 7])
 
     base = shutil.copytree(searcher.parent / "base", kiln.folder / "base")
     listed = read_json(base / "modules.json")

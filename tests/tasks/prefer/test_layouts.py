@@ -101,7 +101,7 @@ def test_pairs_that_teach_nothing_are_counted_and_long_ones_are_cut(tmp_path, ca
     assert "'output' holds text that is not used" in capsys.readouterr().err
     tokenizer = AutoTokenizer.from_pretrained(run / "model")
     targets = [tokenizer.decode([x for x in row["labels"] if x >= 0]) for row in lmkiln.batches(run)]
-    assert targets == ["owl.<|end|>", "hen.<|end|>", "The owl owl owl", "No.<|end|>"]
+    assert targets == ["owl.<|end|>\n", "hen.<|end|>\n", "The owl owl", "No.<|end|>\n"]
 
 
 def test_two_whole_texts_are_read_without_a_template(tmp_path, tiny_chat_models):

@@ -37,8 +37,17 @@ def greedy_replies(
     decoder.stops.update(stops)
     count = min(count, decoder.context - min(max(map(len, prompts)), decoder.context // 2))
     windows = [prompt[count - decoder.context :] for prompt in prompts]
+    is_late = False
+
+    def stops_here(row: int, _token: int) -> bool:
+        """All rows stop at the same token. One that stopped sooner would be padded, and seem to have ended itself."""
+        nonlocal is_late
+        if not row:
+            is_late = not has_time()
+        return is_late
+
     replies = []
-    for ids in decoder.extend(windows, count, GenerateOptions(greedy=True), lambda *_: not has_time()):
+    for ids in decoder.extend(windows, count, GenerateOptions(greedy=True), stops_here):
         end = next((number for number, token in enumerate(ids) if token in decoder.stops), None)
         replies.append(Reply(ids[:end], end is not None))
     return replies
