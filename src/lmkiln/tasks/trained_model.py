@@ -74,7 +74,7 @@ def load(place: str, kind: ModelKind, device: str, reporter: Reporter, may_narro
             model, new = load_model(folder, config, kind)
         if new and kind != EMBEDDER:  # That has no use for BERT's pooler, which is all that it can lack.
             raise InputError(f"The weights in {place} lack its classifier's head. Train it: lmkiln train classify")
-        model.to(name).eval()
+        model.to(name).eval().requires_grad_(False)
         if kind.name in KINDS and not _gives_numbers(model, kind):  # Other kinds may need inputs of other shapes.
             raise diverged_error(place, "gives NaN or infinite outputs")
         return Loaded(model, tokenizer)

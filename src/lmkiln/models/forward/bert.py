@@ -18,7 +18,7 @@ from lmkiln.models.forward.projections import Projector
 from lmkiln.models.kernels.unpadded import FusedUnpaddedAttention, Packing, UnpaddedAttention
 from lmkiln.models.onnx_model import OnnxModel
 
-__all__ = ["FastEncoder", "Packing", "fast_encoder", "is_bert_like"]
+__all__ = ["FastEncoder", "Packing", "fast_encoder", "is_bert_like", "kept_encoder"]
 
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert", "data2vec-text")
 _FAMILIES = ("bert", "distilbert", "electra", *_ROBERTAS)
@@ -44,6 +44,14 @@ def fast_encoder(model: Model, setup: Setup | None = None) -> "FastEncoder | Non
     if not is_on_cpu or setup.is_sharded or setup.compiler == "torch.compile" or not is_bert_like(model.config):
         return None
     return FastEncoder(model, setup)
+
+
+def kept_encoder(model: Model) -> "FastEncoder | None":
+    """Does the same for a finished model, which keeps the result, and so its packed weights, from call to call."""
+    if not hasattr(model, "kept_encoder"):
+        model.kept_encoder = fast_encoder(model)
+    encoder: FastEncoder | None = model.kept_encoder
+    return encoder
 
 
 class _Parts(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lmkiln.config.plan import Setup
 from lmkiln.devices.device import DTYPES
 from lmkiln.models import frozen, lora
-from lmkiln.models.kernels.matmuls import Matmuls, Packed, matmuls_for
+from lmkiln.models.kernels.matmuls import Matmuls, Packed, PrepackedMatmuls, matmuls_for
 from lmkiln.models.kernels.reference import apply
 from lmkiln.util import machine
 
@@ -74,6 +74,9 @@ class Projector:
         self._matmuls = matmuls_for(setup.precision)
         self._dtype = DTYPES[setup.precision]
         self._keeps_copies = copy_bytes(sum(each.numel() for each in model.parameters()), setup) > 0
+        is_only_used = not any(each.requires_grad for each in model.parameters())
+        if is_only_used and self._keeps_copies and setup.precision == "fp32" and PrepackedMatmuls.is_available():
+            self._matmuls = PrepackedMatmuls()
         self._kept: dict[tuple[int, ...], tuple[list[tuple[int, int]], FrozenMatrix]] = {}
 
     def __call__(self, hidden: Tensor, *linears: Any) -> Tensor:

@@ -1,6 +1,7 @@
 """Matrix multiplication: torch's own, or through matmuls.cpp in 16-bit integers."""
 
 import ctypes
+import platform
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from lmkiln.config.plan import Precision
 from lmkiln.models.kernels.build import load_library
 
+_USUAL_ROWS = 64  # A hint for oneDNN's layout, which serves any number.
 _LEAST_WIDTH = 64  # An estimate: for narrower layers, such as LoRA's, rounding costs more than it saves.
 
 
@@ -55,6 +57,25 @@ class Matmuls:
 
     def install(self, model: nn.Module) -> None:
         """Has a stock model's linear layers use these matmuls."""
+
+
+class PrepackedMatmuls(Matmuls):
+    """Keeps weights in oneDNN's own layout, as torch.compile does for a frozen model. It has no backward pass.
+
+    torch's usual matmul lays the weights out anew at each call, which for one short text takes as long as the product.
+    """
+
+    @staticmethod
+    def is_available() -> bool:
+        return platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
+
+    def prepare(self, b: Tensor) -> Tensor:
+        packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(b.T, _USUAL_ROWS)
+        return packed
+
+    def multiply_prepared(self, a: Tensor, b: Tensor | Packed, bias: Tensor | None = None) -> Tensor:
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(a.contiguous(), b, bias, "none", [], "")
+        return product
 
 
 class IntegerMatmuls(Matmuls):

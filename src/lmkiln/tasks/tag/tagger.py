@@ -14,6 +14,7 @@ from lmkiln.data.reading.rows import Unusable, text_of
 from lmkiln.data.reading.types import Row
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.models.builder import Model
+from lmkiln.models.forward.bert import FastEncoder
 from lmkiln.models.forward.objective import in_eval_mode
 from lmkiln.tasks.example_batches import EVALUATION_BATCH_TOKENS
 from lmkiln.tasks.prediction import rounded
@@ -48,12 +49,21 @@ def words_in(record: Mapping[str, Any], column: str | None) -> Input:
 class Tagger:
     """Gives each word the likeliest tag of its first token, as validation does."""
 
-    def __init__(self, model: Model, tokenizer: TextTokenizer, length: int, reporter: Reporter) -> None:
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: TextTokenizer,
+        length: int,
+        reporter: Reporter,
+        encoder: FastEncoder | None = None,
+    ) -> None:
+        """An `encoder` takes the place of the stock backbone."""
         self._model = model
         self._tokenizer = tokenizer
         self._length = length
         self._reporter = reporter
         self._tags = tags_of(model.config)
+        self._encoder = encoder
 
     def predictions(self, inputs: Sequence[Input]) -> Iterator[dict[str, Any]]:
         """Yields each text's entities, or with a model of word classes its words."""
@@ -93,9 +103,14 @@ class Tagger:
     def _probabilities(self, rows: list[np.ndarray]) -> np.ndarray:
         batch = padded_examples([{"input_ids": row} for row in rows], self._tokenizer.pad_id)
         arrays = {"input_ids": batch.input_ids, **batch.extra}
+        inputs = {name: torch.from_numpy(x).to(self._model.device) for name, x in arrays.items()}
         with in_eval_mode(self._model):
-            output = self._model(**{name: torch.from_numpy(x).to(self._model.device) for name, x in arrays.items()})
-        return np.asarray(output.logits.float().softmax(-1).cpu())
+            if encoder := self._encoder:
+                packing = encoder.pack(**inputs)
+                logits = self._model.classifier(encoder.unpack(encoder.run(encoder.embed(packing), packing), packing))
+            else:
+                logits = self._model(**inputs).logits
+        return np.asarray(logits.float().softmax(-1).cpu())
 
 
 def _described(entity: Entity, words: Words, chances: np.ndarray) -> dict[str, Any]:

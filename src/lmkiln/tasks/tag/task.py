@@ -82,10 +82,11 @@ class Tag(ExampleTask):
         return metrics
 
     def predict(self, model: "Model", records: Sequence[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+        from lmkiln.models.forward.bert import kept_encoder
         from lmkiln.tasks.tag.tagger import Tagger, words_in
 
         texts = [words_in(record, self.options.data.column) for record in records]
-        return Tagger(model, self.tokenizer, self.length, self.reporter).predictions(texts)
+        return Tagger(model, self.tokenizer, self.length, self.reporter, kept_encoder(model)).predictions(texts)
 
     def sample(self, model: "Model") -> str:
         """Returns some validation texts, with what the model finds in brackets."""
