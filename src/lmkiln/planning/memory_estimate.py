@@ -25,7 +25,8 @@ def fixed_bytes(plan: Plan) -> int:
     if shape.base_precision:
         held = _frozen_bytes(plan) + _kept_copies(plan) + 4 * (1 + copies) * trained
     else:
-        held = 4 * (2 * shape.parameters + copies * trained)
+        working = 0.5 if plan.setup.device == "cpu" else 1  # A CPU's optimizer makes no copy of all weights at once.
+        held = 4 * ((1 + working) * shape.parameters + copies * trained)
     if plan.setup.is_sharded:
         each = BYTES[plan.setup.frozen] if shape.base_precision else 4
         whole_at_once = 2 * each * (shape.parameters / shape.layers + shape.width * shape.vocab_size)
@@ -76,7 +77,8 @@ def pass_bytes(plan: Plan, device: Device, per_token: float, tokens: int, is_rec
     if is_widened_on_use(plan.setup):
         size = DTYPES[plan.setup.precision].itemsize
         in_layer += size * (shape.parameters - shape.table_parameters) / shape.layers
-        in_output += size * shape.width * shape.vocab_size
+        copies = 2.5 if plan.setup.precision == "int16" else 1  # It adds three packed ones, of half the size.
+        in_output += copies * size * shape.width * shape.vocab_size
     return round(_HEADROOM * kept + max(_HEADROOM * in_layer, in_output))
 
 

@@ -20,6 +20,7 @@ from lmkiln.runs.state import TrainState
 from lmkiln.tasks.base import Metrics
 from lmkiln.tasks.prepared_task import PreparedTask
 from lmkiln.training.evaluator import Evaluator
+from lmkiln.util import machine
 from lmkiln.util.events import Reporter
 from lmkiln.util.files import finish_publishing, published, remove, remove_leftovers, set_aside
 
@@ -108,6 +109,7 @@ class ModelSaver:
         name = base.peft_name(str(task.asked.base))
         adapter.write(inner, name, base.kind.auto_class, task.options.lora.dropout, base.backbone_name())
         if task.options.lora.merge:
+            machine.return_freed_memory()
             # Rounded or divided weights are no use here, so the base's files are read again.
             is_whole = plan.setup.frozen != "nf4" and not plan.setup.is_sharded
             frozen = model if is_whole else base.load(plan.model.base_precision or "fp32")[0]

@@ -37,6 +37,7 @@ from lmkiln.training.step import Stepper
 from lmkiln.training.timetable import Timetable
 from lmkiln.training.validation import Validator
 from lmkiln.training.writer import RunWriter
+from lmkiln.util import machine
 from lmkiln.util.clock import AwakeClock
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
@@ -137,6 +138,7 @@ class Startup:
             task.recipe.freeze(model, plan)
             if plan.model.base_precision:
                 frozen.hold(model, setup.frozen, device.torch)
+                machine.return_freed_memory()
             if plan.setup.is_sharded:  # It reaches the device a layer at a time, as it is split.
                 task.recipe.initialise_from_data(model, plan)
             else:

@@ -111,6 +111,12 @@ def keep_freed_memory() -> None:
         library.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The upper limit that mallopt(3) gives for 64 bits.
 
 
+def return_freed_memory() -> None:
+    """Has glibc give back what it has kept, before work that needs its memory in other sizes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def find_compiler() -> str | None:
     """Returns the path of a C++ compiler, if there is one."""
     names = [os.environ["CXX"]] if os.environ.get("CXX") else ["g++", "clang++"]
