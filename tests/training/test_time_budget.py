@@ -39,3 +39,20 @@ def test_a_translation_budget_is_used_nearly_whole_and_never_overrun(tmp_path, m
     options = {"model": {"layers": 1, "width": 32}, "batch_tokens": 128, "precision": "fp32", "compile": False}
     run = train_here("seq2seq", source=files["en"], target=files["de"], budget="45s", out=tmp_path / "run", **options)
     assert 0.95 * 45 <= read_json(run / "summary.json")["train_seconds"] <= 45
+
+
+def test_a_conversation_that_is_too_long_for_the_time_left_is_passed_over(tmp_path, monkeypatch):
+    clock = SimpleNamespace(seconds=0.0)
+    gradients = Stepper.gradients
+
+    def timed_gradients(stepper, batch, step, *rest):
+        clock.seconds += (batch.tokens / 64) ** 1.1 if step else 0
+        return gradients(stepper, batch, step, *rest)
+
+    monkeypatch.setattr(AwakeClock, "now", lambda _: clock.seconds)
+    monkeypatch.setattr(Stepper, "gradients", timed_gradients)
+    rows = [{"prompt": f"Say {number}", "response": "ab " * (300 if number % 8 == 5 else 16)} for number in range(200)]
+    options = {"model": {"layers": 1, "width": 32}, "batch_tokens": 64, "precision": "fp32", "compile": False}
+    settings = {"tokenizer": "bytes", "data": {"shuffle": False}, "valid": rows[:2], "out": tmp_path / "run"}
+    run = train_here("chat", rows[2:], budget="20s", **settings, **options)
+    assert 18 <= read_json(run / "summary.json")["train_seconds"] <= 20

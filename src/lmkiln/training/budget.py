@@ -9,6 +9,8 @@ from lmkiln.tasks.prepared_task import PreparedTask
 
 _REWARM_SHARE = 0.05  # Of a later leg. An estimate, of the order of a first leg's warm-up.
 _FEW_STEPS = 10
+# A long row needs more attention for each token, and new memory. On a CPU, that has taken half as long again.
+_LONG_STEP_MARGIN = 1.6
 
 
 class Budget:
@@ -85,9 +87,14 @@ class Budget:
         if state.epochs >= self._most_passes:
             return True
         if self.total.is_time:
-            end = self.total.amount - self._reserved_seconds
-            return state.step > 0 and state.seconds + self.next_step_size * self.step_seconds >= end
+            return not self.has_time_for(self.next_step_size)
         return state.used(self.total.unit) >= self.total.amount
+
+    def has_time_for(self, size: float) -> bool:
+        """Tells whether a step of so many times the usual tokens would end in time. The first is always taken."""
+        state = self._state
+        seconds = size * self.step_seconds * (_LONG_STEP_MARGIN if size > 2 else 1)
+        return not state.step or state.seconds + seconds < self.total.amount - self._reserved_seconds
 
     def closing_notices(self) -> list[str]:
         """Returns what to tell the user of a budget that proved too short, or too long for the data."""

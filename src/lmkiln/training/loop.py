@@ -28,6 +28,7 @@ from lmkiln.util.errors import LmkilnError
 from lmkiln.util.events import Reporter
 
 _MOST_NOTICES_OF_SKIPPING = 10
+_MOST_STEPS_PASSED_OVER = 8
 
 
 @dataclass(kw_only=True)
@@ -220,8 +221,21 @@ class Trainer:
     def _is_spent(self) -> bool:
         self.budget.reserve(self.timetable.reserved_seconds() + self.final_model.review_seconds())
         if self.budget.total.is_time:
+            self._pass_over_long_examples()
             self.budget.next_step_size = self.task.batches.step_size(self.plan, self.state.position)
         return self.budget.is_spent()
+
+    def _pass_over_long_examples(self) -> None:
+        """An example that is too long for the time left would overrun the budget, or end the run early."""
+        batches = self.task.batches
+        if not self.budget.has_time_for(1):
+            return
+        position = self.state.position
+        for _ in range(_MOST_STEPS_PASSED_OVER):
+            if self.budget.has_time_for(batches.step_size(self.plan, position)):
+                self.state.position = position
+                return
+            position += batches.blocks_in_step(self.plan, position, self.plan.batch_tokens)
 
     def _rows(self, blocks: int, length: int) -> Batch:
         """Returns this rank's share of the next step. If the data can't be read, the run saves before it gives up."""
