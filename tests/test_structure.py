@@ -13,6 +13,7 @@ SOURCE = ROOT / "src/lmkiln"
 # These have another meaning there: a word in cache keys, and a kernel's argument.
 OTHER_MEANINGS = {("data/tokenizers/needs.py", "decoder"), ("models/kernels/gpu/short_attention.py", "causal")}
 OTHER_MEANINGS.add(("serving/openai_routes.py", "chat"))  # The option --chat of `generate`.
+OTHER_MEANINGS |= {("config/values.py", "encoder"), ("config/values.py", "decoder")}  # Parts that --freeze takes.
 # These name the command and the function `lmkiln embed`, and not the task.
 OTHER_MEANINGS |= {(name, "embed") for name in ("__init__.py", "api/__init__.py", "cli/catalog.py", "cli/commands.py")}
 

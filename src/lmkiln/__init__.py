@@ -8,6 +8,7 @@ from lmkiln.util.errors import InputError, LmkilnError, Stopped
 if TYPE_CHECKING:
     from lmkiln.api import (
         LoadedModel,
+        backtranslate,
         batches,
         cache,
         demo,
@@ -42,6 +43,7 @@ __all__ = [
     "LoadedModel",
     "Stopped",
     "Task",
+    "backtranslate",
     "batches",
     "cache",
     "demo",

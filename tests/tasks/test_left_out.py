@@ -88,3 +88,12 @@ def test_what_a_tokenizer_leaves_out_is_named_if_the_data_has_it(kiln, reference
 
     assert "line breaks, U+200D zero width joiner." in told("\na\u200db", "lossy.json")
     assert "leaves" not in told(" A b", "lossy.json") + told("\na\u200db", "bytes")
+
+
+def test_spelt_end_tokens_are_named_and_can_part_documents(kiln):
+    stories = [f"Story {number}.\n\nThe end." for number in range(20)]
+    (kiln.folder / "stories.txt").write_text("\n<|endoftext|>\n".join(stories), encoding="utf-8")
+    command = ["prepare", "causal", "stories.txt", "--tokenizer", "bytes"]
+    assert "give --data.documents endoftext" in kiln.here(*command).stderr
+    assert "endoftext" not in kiln.here(*command, "--data.documents", "endoftext").stderr
+    assert [row["text"] for row in kiln.here("records", "stories.txt", "--data.documents", "endoftext").rows] == stories

@@ -3,7 +3,18 @@
 Options are keyword arguments, named like the flags: `batch_tokens=4096`, `model={"layers": 4}`.
 """
 
-from lmkiln.api import artifacts, embedding, evaluation, generation, inspection, loading, prediction, sweeps, training
+from lmkiln.api import (
+    artifacts,
+    back_translation,
+    embedding,
+    evaluation,
+    generation,
+    inspection,
+    loading,
+    prediction,
+    sweeps,
+    training,
+)
 from lmkiln.supervisor.failures import explained
 
 batches = explained(inspection.batches)
@@ -26,10 +37,12 @@ score = explained(evaluation.score)
 load = explained(loading.load)
 serve = explained(loading.serve)
 sweep = explained(sweeps.sweep)
+backtranslate = explained(back_translation.backtranslate)
 LoadedModel = loading.LoadedModel
 
 __all__ = [
     "LoadedModel",
+    "backtranslate",
     "batches",
     "cache",
     "demo",

@@ -9,13 +9,13 @@ from lmkiln.api.display import display
 from lmkiln.api.given_data import GivenData, texts_in
 from lmkiln.api.training import train
 from lmkiln.config.commands import EvaluateOptions, ScoreOptions
+from lmkiln.config.languages import language_of
 from lmkiln.config.loader import build
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.reading.in_memory import are_paths, is_table, peeked, plain
-from lmkiln.data.reading.languages import language_of
 from lmkiln.scoring.texts import text_metrics
 from lmkiln.supervisor.commands import new_folder
-from lmkiln.tasks import suite_named
+from lmkiln.tasks import procedure_named
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 
@@ -42,7 +42,7 @@ def _evaluate(model: Location, sources: list[str], settings: EvaluateOptions) ->
     if settings.suite:
         if sources or not settings.suite_data or settings.data.model_fields_set:
             raise InputError("A suite brings its own data. Give only its folder: --suite glue --suite-data FOLDER")
-        return suite_named(settings.suite)(place, settings, train, evaluate, new_folder)
+        return dict(procedure_named(settings.suite)(place, settings, train, evaluate, new_folder))
     if settings.suite_data or settings.budget or settings.out:
         raise InputError("--suite-data, --budget and --out are for a suite. Add --suite glue, or leave them out.")
     with display() as sink:

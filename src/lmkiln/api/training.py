@@ -15,11 +15,11 @@ from lmkiln.api.display import display
 from lmkiln.api.given_data import GivenData
 from lmkiln.api.train_options import needs_this_process, train_options
 from lmkiln.config.commands import DemoOptions, ResumeOptions
+from lmkiln.config.languages import split_language
 from lmkiln.config.loader import build, flatten
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.units import parse_duration
 from lmkiln.data.reading.corpus import Corpus
-from lmkiln.data.reading.languages import split_language
 from lmkiln.distributed.ranks import launched_rank_info
 from lmkiln.runs.folder import RunFolder
 from lmkiln.runs.locations import DATA_OPTIONS

@@ -42,6 +42,13 @@ COMMANDS = {
         "Train for each combination of values, as in --seed 0,1, and name the best.",
         by="The metric that decides which run is best. By default the task's main one.",
     ),
+    "backtranslate": Command(
+        "PAIRS...",
+        "Train a translator on pairs and on text in the target language.",
+        "lmkiln.tasks:BackTranslationOptions",
+        0,
+        math.inf,
+    ),
     "generate": Command(
         "MODEL",
         "Continue, answer, translate or simplify text.",

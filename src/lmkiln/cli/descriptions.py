@@ -172,6 +172,7 @@ def _describe_cache(result: Result) -> str:
 _DESCRIBERS: dict[str, Callable[[Result], str]] = {
     "train": _describe_run,
     "resume": _describe_run,
+    "backtranslate": _describe_run,
     "demo": _describe_demo,
     "prepare": _describe_prepared,
     "evaluate": _describe_scores,

@@ -96,7 +96,9 @@ def _check_data(options: TrainOptions) -> str | None:
 def _check_tokenizer(options: TrainOptions) -> str | None:
     if options.base and options.tokenizer in TRAINED_TOKENIZERS:
         return f"--tokenizer {options.tokenizer} trains a new tokenizer, but --base needs its own. Leave out one."
-    other = "--tokenizer" if options.tokenizer else "--base"
+    if options.teacher and options.tokenizer in TRAINED_TOKENIZERS:
+        return "A student needs the tokenizer of its --teacher. Leave out --tokenizer."
+    other = options.source_of_tokenizer
     if (options.vocab_size or options.lowercase) and options.named_tokenizer:
         option = "--vocab-size sizes" if options.vocab_size else "--lowercase is for"
         return f"{option} a new tokenizer, but {other} brings its own. Leave out one of them."
@@ -121,6 +123,10 @@ def _check_shape(options: TrainOptions) -> str | None:
         return f"--model.{shape[0]} can't change the shape of --base {options.base}. Leave out one of them."
     if options.freeze and not options.base:
         return "--freeze keeps layers of a trained model as they are. Name one with --base, or leave out --freeze."
+    if (model.keep_layers or model.keep_decoder_layers) and (options.lora.rank or not options.base):
+        return "--model.keep-layers makes a smaller model of --base. Name one, and leave out --lora.rank."
+    if options.teacher_weight != TrainOptions.model_fields["teacher_weight"].default and not options.teacher:
+        return "--teacher-weight needs a --teacher."
     if model.size and model.layers and model.width:
         return "--model.size has nothing to choose once --model.layers and --model.width are given. Drop it."
     if model.width and model.width % (2 * (model.heads or 1)):

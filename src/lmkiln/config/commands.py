@@ -70,7 +70,7 @@ class ControlValues(Options):
 
 class DecodingOptions(Options):
     max_new_tokens: Annotated[Count, at_most(limits.MAX_NEW_TOKENS)] | None = option(
-        None, "The most tokens to add: by default 100, or for an encoder-decoder three times its input's and 10."
+        None, "The most tokens to add: by default 100, or for an encoder-decoder enough for its kind of target."
     )
     greedy: bool = option(False, "Always take the likeliest token.")
     beams: Beams | None = option(None, "Beam search's width: by default 4 for an encoder-decoder, and else off.")
@@ -79,6 +79,9 @@ class DecodingOptions(Options):
     )
     no_repeat_ngram: Annotated[int, Field(ge=0), at_most(limits.MAX_NGRAM)] = option(
         0, "Never repeat a run of this many tokens; 0 for off."
+    )
+    repetition_penalty: Annotated[float, Field(ge=0.1, le=10)] = option(
+        1.0, "Above 1, tokens that the text has already are less likely; 1.2 is usual."
     )
     source_language: Language | None = option(None, "A language code, such as en.")
     target_language: Language | None = option(None, "A language code, such as de.")
@@ -110,7 +113,7 @@ class ScoreOptions(Options):
     hypotheses: Location | None = option(None, "A file of outputs, one a line.")
     references: Locations = option([], "Files of right answers, line by line.")
     sources: Location | None = option(None, "For SARI, the file of inputs.")
-    target_language: Language | None = option(None, "A language code. BLEU splits zh, ja, ko and th by character.")
+    target_language: Language | None = option(None, "A language code, which decides how BLEU splits the text.")
 
 
 class EvaluateOptions(DecodingOptions):
@@ -122,7 +125,9 @@ class EvaluateOptions(DecodingOptions):
     base: Location | None = option(
         None, "For embeddings or preferences, the model to compare with, or none. By default, its run's base."
     )
-    suite: Literal["glue"] | None = option(None, "Instead of scoring DATA, fine-tune on each task of a suite.")
+    suite: Literal["glue", "superglue"] | None = option(
+        None, "Instead of scoring DATA, fine-tune on each task of a suite."
+    )
     suite_data: Location | None = option(None, "The folder that holds the suite's tasks.")
     budget: Amount | None = option(None, "The budget for each task of a suite (default: 3epochs).")
     out: Location | None = option(None, "Where a suite's runs go. By default a new folder under runs/.")

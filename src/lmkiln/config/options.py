@@ -28,6 +28,7 @@ from lmkiln.config.values import (
 Length = Annotated[Count, at_most(limits.MAX_CONTEXT)]
 BatchTokens = Annotated[Count, at_most(limits.MAX_BATCH_TOKENS)]
 Rate = Annotated[Positive, at_most(limits.MAX_RATE)]
+Layers = Annotated[str, BeforeValidator(values.layer_numbers)]
 Processes = Annotated[Count, at_most(limits.MAX_PROCESSES)]
 
 
@@ -41,7 +42,9 @@ def _shallow_enough(fields: dict[str, Any]) -> dict[str, Any]:
 
 class ReadOptions(Options):
     format: Format = option("auto", "How the files are laid out. By default, told from content and name.")
-    documents: Literal["file", "paragraph", "line"] = option("file", "What one record is in a text file.")
+    documents: Literal["file", "paragraph", "line", "endoftext"] = option(
+        "file", "What one record is in a text file. With endoftext, lines of <|endoftext|> part them."
+    )
     column: Column | None = option(None, "The column or JSON field that holds the text. For pairs, give two.")
     encoding: Annotated[str, AfterValidator(values.encoding_name)] | None = option(None, "The files' text encoding.")
     skip_damaged: bool = option(False, "Skip and count damaged records instead of stopping.")
@@ -85,6 +88,8 @@ class ModelOptions(Options):
     heads: Annotated[Count, at_most(limits.MAX_HEADS)] | None = option(None, "Number of attention heads.")
     context: Length | None = option(None, "The longest input that the model takes, in tokens.")
     dropout: Share | None = option(None, "Dropout rate.")
+    keep_layers: Layers | None = option(None, "Start from only these layers of --base: half, or such as 0,2,5.")
+    keep_decoder_layers: Layers | None = option(None, "Other layers than those, for an encoder-decoder's decoder.")
     set: Annotated[dict[str, Any], BeforeValidator(values.assignments), AfterValidator(_shallow_enough)] = option(
         {}, "KEY=VALUE for any field of the stock config. Repeatable."
     )
@@ -151,9 +156,11 @@ class TrainOptions(Options):
     base: Location | None = option(
         None, "Start from this run folder, model folder or Hub model (NAME[@REVISION]).", "model"
     )
-    freeze: Annotated[int, Field(ge=0)] | None = option(
-        None, "Leave this many of the lowest layers of --base, and its embeddings, as they are."
+    freeze: Annotated[int | str, BeforeValidator(values.frozen)] | None = option(
+        None, "Leave so many of the lowest layers of --base as they are, or its encoder, decoder or embeddings."
     )
+    teacher: Location | None = option(None, "Also learn what this trained model predicts (distillation).", "model")
+    teacher_weight: Annotated[float, Field(gt=0, le=1)] = option(0.5, "The teacher's share of each target.")
     tokenizer: Location | None = option(None, "bpe, wordpiece, unigram, bytes, or a tokenizer's name or path.", "model")
     lowercase: bool = option(False, "Make a new tokenizer that lower-cases its input.")
     vocab_size: Count | None = option(None, "The size of a new tokenizer's vocabulary.")
@@ -185,6 +192,10 @@ class TrainOptions(Options):
     )
     checkpoint_every: Amount | None = option(None, "Interval between checkpoints, in any budget unit.")
     keep_checkpoints: Count = option(2, "How many checkpoints to keep.")
+    keep_every: Amount | None = option(None, "Keep a model in RUN/milestones at this interval, in any budget unit.")
+    questions: Locations = option(
+        [], "Files of multiple-choice questions or minimal pairs, to score in each validation.", "validation data"
+    )
     evaluate_every: Amount | None = option(None, "Interval between validations, in any budget unit.")
     dry_run: bool = option(False, "Print the plan, take one real step, and write no run.")
     plan_for: Annotated[str, AfterValidator(values.cards)] | None = option(
@@ -201,4 +212,11 @@ class TrainOptions(Options):
     @property
     def named_tokenizer(self) -> str | None:
         """The tokenizer to load, or None if one is to be trained."""
-        return None if self.tokenizer in TRAINED_TOKENIZERS else self.tokenizer or self.base
+        return None if self.tokenizer in TRAINED_TOKENIZERS else self.tokenizer or self.base or self.teacher
+
+    @property
+    def source_of_tokenizer(self) -> str:
+        """The flag that names that tokenizer."""
+        if self.tokenizer:
+            return "--tokenizer"
+        return "--base" if self.base else "--teacher"

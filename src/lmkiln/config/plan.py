@@ -74,6 +74,7 @@ class Shape(BaseModel):
     parameters: int
     trained_parameters: int | None = None  # If only some are.
     frozen_layers: int = 0  # The lowest ones, which are not trained. If there are any, nor are the embeddings.
+    frozen_parts: list[str] = []  # Those that --freeze names instead.
     table_parameters: int = 0  # Those in embeddings and in the vocabulary's output layer.
     base_precision: FilePrecision | None = None  # Of a base under adapters. Older runs took every base for fp32.
     output_share: float = 1.0  # The share of positions that go through the vocabulary's output layer.
@@ -256,7 +257,7 @@ class Plan(BaseModel):
             "labels": model.labels,
             "start": f"counts of {format_count(self.bigram_tokens)} tokens" if self.bigram_tokens else None,
             "head": f"solved on up to {self.head_examples:,} examples" if self.head_examples else None,
-            "frozen": f"{model.frozen_layers} layers" if model.frozen_layers else None,
+            "frozen": f"{model.frozen_layers} layers" if model.frozen_layers else ", ".join(model.frozen_parts) or None,
             "context": f"{model.context:,}",
             "rows": ramp([stage.length for stage in self.stages]),
             "batch": ramp([stage.tokens for stage in self.stages]) + " tokens",

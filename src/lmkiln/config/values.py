@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
 from lmkiln.config.hardware import parse_cards, parse_hardware
+from lmkiln.config.languages import LANGUAGE_PATTERN
 from lmkiln.config.limits import MAX_NUMBER, at_most
 from lmkiln.config.units import parse_count, parse_duration
 from lmkiln.util.own_code import name_of
@@ -134,6 +135,25 @@ def _names(value: Any) -> Any:
     return str(value) if type(value) is int else value
 
 
+def frozen(value: Any) -> int | str:
+    """Checks what is to be frozen: a number of layers, or names of parts."""
+    text = str(_names(value)).strip()
+    if text.isdecimal():
+        return int(text)
+    if not set(text.split(",")) < set(MODEL_PARTS):
+        raise ValueError(f"give a number of layers, or one or two of {', '.join(MODEL_PARTS)}, with a comma between.")
+    return text
+
+
+def layer_numbers(value: Any) -> str:
+    """Checks a choice of layers: `half`, or rising numbers from 0."""
+    text = str(_names(value)).replace(" ", "")
+    numbers = [int(part) for part in text.split(",") if part.isdecimal()]
+    if text != "half" and (len(numbers) <= text.count(",") or numbers != sorted(set(numbers))):
+        raise ValueError("give half, or the layers' numbers from 0 in rising order, such as 0,2,5.")
+    return text
+
+
 def percentages(value: Any) -> str:
     """Checks three percentages, such as 80/10/10."""
     parts = str(value).strip().split("/")
@@ -157,9 +177,10 @@ Parallel = Literal["auto", "ddp", "fsdp"]
 SlurmWord = Annotated[str, BeforeValidator(_names), Field(pattern=r"^[\w.,:@&|*()\[\]-]+$")]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
-Language = Annotated[str, Field(pattern=r"^[a-z]{2,3}([_-][A-Za-z]{2,4})?$")]
+Language = Annotated[str, Field(pattern=LANGUAGE_PATTERN)]
 TextMetric = Literal["bleu", "chrf", "rouge", "sari"]
 TextMetrics = Annotated[list[TextMetric], BeforeValidator(listed)]
+MODEL_PARTS = ("encoder", "decoder", "embeddings")
 TRAINED_TOKENIZERS = ("bpe", "wordpiece", "unigram")
 Format = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet", "llmc", "uint16", "int32"]
 

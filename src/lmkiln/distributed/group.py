@@ -35,13 +35,15 @@ class Group:
         self.rank = self.rank_info.rank
         self.size = self.rank_info.size
         self.is_leader = self.rank == 0
+        self.store: Any = None  # Once the ranks have met.
 
     def join(self, device: torch.device, reporter: Reporter) -> None:
         """Starts the process group, and checks a sum across it."""
         if self.size == 1:
             return
         reporter.phase("meeting the other ranks")
-        store = _meet(self.rank_info)
+        self.store = _meet(self.rank_info)
+        store = distributed.PrefixStore("group", self.store)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and distributed.is_nccl_available() else "gloo"
         distributed.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=_NO_DEADLINE)
         reporter.phase("checking the ranks' links")
@@ -134,8 +136,7 @@ class Group:
 def _meet(rank_info: RankInfo) -> Any:
     """Returns a store that all ranks share. Rank 0 listens on a port that the system picks, and posts it."""
     if rank_info.rank == 0:
-        is_one_machine = rank_info.local_size == rank_info.size
-        listener = socket.create_server(("127.0.0.1" if is_one_machine else "", 0), backlog=rank_info.size)
+        listener = _listener(rank_info)
         host = rank_info.leader_host
         port = listener.getsockname()[1]
         settings: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach(), **_STORE}
@@ -147,17 +148,33 @@ def _meet(rank_info: RankInfo) -> Any:
         host, port = address
         store = distributed.TCPStore(host, port, rank_info.size, False, _NO_DEADLINE, **_STORE)
     # A machine's own name often means its loopback, so the other machines say where the leader really is.
-    store.set(f"leader-for-{rank_info.rank}", socket.gethostbyname(host))
+    store.set(f"leader-for-{rank_info.rank}", _address_of(host))
     seen = [store.get(f"leader-for-{rank}").decode() for rank in range(rank_info.size)]
     leader = min(seen, key=lambda each: ip_address(each).is_loopback)
     if interface := _interface_towards(leader, port):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    return distributed.PrefixStore("group", store)
+    return store
+
+
+def _listener(rank_info: RankInfo) -> socket.socket:
+    """Returns a socket on a free port: on loopback for one machine, and otherwise for IPv4 and any IPv6."""
+    if rank_info.local_size == rank_info.size:
+        return socket.create_server(("127.0.0.1", 0), backlog=rank_info.size)
+    has_both = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if has_both else socket.AF_INET
+    return socket.create_server(("", 0), family=family, backlog=rank_info.size, dualstack_ipv6=has_both)
+
+
+def _address_of(host: str) -> str:
+    """Returns the host's IPv4 address, or if it has none its IPv6 address."""
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return min((str(address[0]) for *_, address in found), key=lambda address: ip_address(address).version)
 
 
 def _interface_towards(address: str, port: int) -> str | None:
     """Returns the name of the network interface through which this machine reaches the address."""
-    with socket.socket(type=socket.SOCK_DGRAM) as route:
+    family = socket.AF_INET6 if ip_address(address).version == 6 else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as route:
         route.connect((address, port))  # This sends nothing.
         own = route.getsockname()[0]
     return next((name for name, found in psutil.net_if_addrs().items() if own in [x.address for x in found]), None)

@@ -74,7 +74,7 @@ def _from_torchrun(environment: Mapping[str, str]) -> RankInfo:
         size=int(environment["WORLD_SIZE"]),
         local_rank=int(environment.get("LOCAL_RANK", 0)),
         local_size=int(environment.get("LOCAL_WORLD_SIZE", 1)),
-        leader_host=environment.get("MASTER_ADDR") or socket.gethostname(),
+        leader_host=environment.get("MASTER_ADDR", "").strip("[]") or socket.gethostname(),
     )
 
 

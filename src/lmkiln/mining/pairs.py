@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any, BinaryIO
 
 from lmkiln.config.commands import MineOptions
+from lmkiln.config.languages import same_language
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.hub.names import locate
 from lmkiln.mining.neighbours import index_kind, nearest
@@ -29,7 +30,8 @@ _LEAST_DIFFERENCE = 0.2
 def mine(corpus: Corpus, excluded: Corpus | None, options: MineOptions, output: BinaryIO) -> dict[str, Any]:
     """Writes the corpus's paraphrase pairs to `output` as JSON Lines, and returns the counts."""
     reporter = corpus.reporter
-    place = locate(options.model or (_ENGLISH_MODEL if options.language == "en" else _MULTILINGUAL_MODEL), "model")
+    is_english = same_language(options.language, "en")
+    place = locate(options.model or (_ENGLISH_MODEL if is_english else _MULTILINGUAL_MODEL), "model")
     with closing(split(corpus, excluded, options)) as passages:
         if len(passages) < 2:
             raise InputError(

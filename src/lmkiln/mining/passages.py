@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lmkiln.config.commands import MineOptions
+from lmkiln.config.languages import base_language
 from lmkiln.data.cache.entries import cached
 from lmkiln.data.cache.manifest import Manifest
 from lmkiln.data.reading.corpus import Corpus
@@ -74,7 +75,7 @@ def split(corpus: Corpus, excluded: Corpus | None, options: MineOptions) -> Pass
             database.commit()
         return manifest
 
-    language = (options.language or "en")[:2]
+    language = base_language(options.language or "en")
     key = [corpus.name, excluded and excluded.name, language, options.sentences, options.min_length, options.max_length]
     return Passages(*cached("passages", key, corpus.about, make, corpus.reporter))
 

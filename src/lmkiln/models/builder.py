@@ -1,6 +1,5 @@
 """Makes a stock transformers model: new with our initialisation or its own, or loaded from a folder or the Hub."""
 
-import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +24,7 @@ from lmkiln.models.configs import (
 )
 from lmkiln.models.frozen import widen_all_but_frozen_matrices
 from lmkiln.models.initialisation import initialise_mbart, initialise_untied
+from lmkiln.models.kept_layers import whole_config, with_kept_layers
 from lmkiln.models.kind import ModelKind
 from lmkiln.models.text_part import TEXT_NAMES, holds_more_than
 from lmkiln.util.errors import InputError
@@ -112,7 +112,8 @@ def load_model(
     An earlier adapter is not merged, and the weights that it holds whole count as new.
     """
     torch.manual_seed(seed)
-    config = copy.deepcopy(config)
+    wanted = config
+    config = whole_config(config)
     source = config.__dict__.pop("lmkiln_adapter", None)
     if source:
         place = source["base_folder"]
@@ -135,7 +136,7 @@ def load_model(
     if source:
         whole = Adapter.read(source["folder"]).apply_to(model, merges=not frozen_in, may_drop_head=kind.has_new_head)
         new = list({*new, *whole} if frozen_in else set(new) - set(whole))
-    return _with_fused_gelu(model), new
+    return _with_fused_gelu(with_kept_layers(model, wanted, kind)), new
 
 
 def vocabulary_parameters(model: Model) -> list[Any]:

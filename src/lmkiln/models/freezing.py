@@ -1,4 +1,4 @@
-"""Leaves a trained model's lowest layers as they are."""
+"""Leaves a trained model's lowest layers, or whole parts of it, as they are."""
 
 from collections.abc import Iterable
 from itertools import takewhile
@@ -23,6 +23,19 @@ def freeze_layers(model: Model, count: int, with_embeddings: bool) -> None:
     model.frozen_by_plan = [parameter for parameter in lowest if parameter.requires_grad]
     for parameter in model.frozen_by_plan:
         parameter.requires_grad_(False)
+
+
+def freeze_parts(model: Model, names: Iterable[str]) -> None:
+    """Stops training these too. The embeddings are a part of their own, with any output layer that is tied to them."""
+    in_layers = {module for layer in layers_of(model) for module in layer.modules()}
+    embeddings = {each.weight for each in model.modules() if isinstance(each, nn.Embedding) and each not in in_layers}
+    for name in names:
+        part = embeddings
+        if name != "embeddings":
+            part = set(getattr(model, f"get_{name}")().parameters()) - embeddings
+        for parameter in part:
+            if parameter.requires_grad:
+                model.frozen_by_plan.append(parameter.requires_grad_(False))
 
 
 def _below_layers(model: Model, layers: list[nn.Module]) -> list[nn.Parameter]:

@@ -57,6 +57,9 @@ class FineTuningRules:
         """Returns how many of the lowest layers to leave as they are. `shape` has none frozen yet."""
         given = self.options.freeze
         layers = shape.layers + shape.decoder_layers
+        if isinstance(given, str):
+            self.reasons["frozen"] = "given"
+            return 0
         if given is not None:
             has_head = not self.traits.output_share
             most = layers if has_head else layers - 1
@@ -81,6 +84,18 @@ class FineTuningRules:
                 return layers - 1
         self.reasons["frozen"] = "a short budget does more with more steps of the upper layers"
         return shape.layers // 2
+
+    def frozen_parts(self, shape: Shape) -> list[str]:
+        """Returns the parts that --freeze names, if it gives no number."""
+        given = self.options.freeze
+        if not isinstance(given, str):
+            return []
+        if given != "embeddings" and not shape.decoder_layers:
+            raise InputError(
+                f"--freeze {given} is for an encoder-decoder. For this model, give embeddings, or a number of its "
+                f"{shape.layers} layers."
+            )
+        return given.split(",")
 
     def plan(self, shape: Shape, tokens: float) -> FineTuning:
         """Returns the remaining choices, once the shape says how many layers are frozen."""

@@ -68,6 +68,7 @@ class Planner:
         shape.dropout = optimization.dropout()
         shape = self.resolve_shape(shape)
         shape.frozen_layers = frozen_layers
+        shape.frozen_parts = tuning.frozen_parts(shape)
         fine_tuning = tuning.plan(shape, tokens) if self.base and self.traits.freezes else None
         if longest > shape.context:
             raise InputError(f"Rows of {longest} tokens are longer than the model's context of {shape.context}.")

@@ -127,8 +127,8 @@ def refuse_other_base(state: TrainState, frozen: str | None) -> None:
     """Raises an error unless the frozen weights are those that the checkpoint was trained with."""
     if state.frozen != frozen:
         raise InputError(
-            "The weights of --base have changed since this run started, and its checkpoints hold only what it "
-            "trains.\nPut that model back to resume, or give another --out for a new run."
+            "The weights of --base or --teacher have changed since this run started, and its checkpoints hold only "
+            "what it trains.\nPut that model back to resume, or give another --out for a new run."
         )
 
 

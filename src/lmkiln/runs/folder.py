@@ -59,6 +59,10 @@ class RunFolder:
         return self.path / "model"
 
     @property
+    def milestones(self) -> Path:
+        return self.path / "milestones"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 

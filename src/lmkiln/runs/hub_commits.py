@@ -14,7 +14,7 @@ from lmkiln.util.files import read_json, reading, write_json
 
 
 def pinned(run: RunFolder, options: TrainOptions, reporter: Reporter, read_only: bool) -> dict[str, Snapshot]:
-    """Returns a snapshot for each of the options "base" and "tokenizer" that names something on the Hub.
+    """Returns a snapshot for each of the options "base", "teacher" and "tokenizer" that names something on the Hub.
 
     Unless `read_only`, it records them in the run, so that resuming uses the same commits.
     """
@@ -24,6 +24,8 @@ def pinned(run: RunFolder, options: TrainOptions, reporter: Reporter, read_only:
     snapshots = {}
     if options.base and is_on_hub(locate(options.base, "model")):
         snapshots["base"] = _pin(options.base, "model", has_begun, reporter)
+    if options.teacher and is_on_hub(locate(options.teacher, "model")):
+        snapshots["teacher"] = _pin(options.teacher, "model", has_begun, reporter)
     # A run that has begun has its own copy of the tokenizer, and only a base model is compared with the original.
     name = options.tokenizer if options.base or not has_begun else None
     if name and name not in ("bytes", *TRAINED_TOKENIZERS) and is_on_hub(locate(name, "tokenizer")):

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from lmkiln.config.languages import split_language
 from lmkiln.config.loader import build, flatten, keys_naming
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.values import TRAINED_TOKENIZERS
-from lmkiln.data.reading.languages import split_language
 from lmkiln.runs.folder import RunFolder
 from lmkiln.tasks import TASKS, AllOptions
 from lmkiln.util import own_code

@@ -9,11 +9,11 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from lmkiln import __version__
+from lmkiln.config.languages import base_language, split_language
 from lmkiln.config.loader import flag, flatten, keys_naming
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import Plan
 from lmkiln.config.units import format_count, format_seconds
-from lmkiln.data.reading.languages import split_language
 from lmkiln.data.tokenizers.frames import Framing
 from lmkiln.hub.names import HUB_NAME
 from lmkiln.runs.state import TrainState
@@ -75,7 +75,7 @@ def _metadata(task: PreparedTask, given: dict[str, Any], metrics: dict[str, floa
     frames = Framing.of(task.data.tokenizer.folder).frames
     languages = [given.get("language"), *(code for frame in frames for code in (frame.source, frame.target))]
     if any(languages):
-        fields["language"] = list(dict.fromkeys(re.split("[_-]", code)[0] for code in languages if code))
+        fields["language"] = list(dict.fromkeys(base_language(code) for code in languages if code))
     return "\n".join(f"{name}: {json.dumps(value, default=str)}" for name, value in fields.items() if value)
 
 

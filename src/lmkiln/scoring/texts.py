@@ -5,12 +5,16 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any
 
+from lmkiln.config.languages import base_language
 from lmkiln.config.limits import MAX_DOCUMENT_CHARACTERS
 from lmkiln.scoring.simplicity import sari, surface_figures
 from lmkiln.util.errors import InputError
 
 # sacreBLEU's own choices for Japanese and Korean need MeCab.
-_BLEU_TOKENIZERS = {"zh": "zh", "ja": "char", "ko": "char", "th": "char"}
+_BLEU_TOKENIZERS = {"zh": "zh", "yue": "zh", **dict.fromkeys(("ja", "ko", "th", "lo", "km", "my", "bo"), "char")}
+_HAN = re.compile(r"[\u3400-\u9fff]")
+_OTHER_UNSPACED = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff]")  # Thai to Burmese, Khmer, and kana.
+_LINES_LOOKED_AT = 1000
 _ROUGE_WORD = re.compile(
     r"[\u2e80-\ua4cf]|(?:[^\W_\u2e80-\ua4cf]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff\u0e31-\u0e4e])+"
 )
@@ -55,9 +59,21 @@ def _sacre(
     from sacrebleu.metrics.bleu import BLEU
     from sacrebleu.metrics.chrf import CHRF
 
-    metric = CHRF() if name == "chrf" else BLEU(force=True, tokenize=_BLEU_TOKENIZERS.get((language or "")[:2], "13a"))
+    metric = CHRF() if name == "chrf" else BLEU(force=True, tokenize=_bleu_tokenizer(language, references))
     score = metric.corpus_score(hypotheses, list(zip(*references, strict=True))).score
     return {name: score, f"{name}_signature": str(metric.get_signature())}
+
+
+def _bleu_tokenizer(language: str | None, references: Sequence[Sequence[str]]) -> str:
+    """With no language, the references' script decides. Split at spaces, a line of Chinese would be one word."""
+    if language:
+        return _BLEU_TOKENIZERS.get(base_language(language), "13a")
+    text = "".join(wanted[0] for wanted in references[:_LINES_LOOKED_AT])
+    han = len(_HAN.findall(text))
+    others = len(_OTHER_UNSPACED.findall(text))
+    if 2 * (han + others) <= sum(map(str.isalpha, text)):
+        return "13a"
+    return "zh" if han > 10 * others else "char"
 
 
 class _AnyScript:

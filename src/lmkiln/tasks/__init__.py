@@ -8,10 +8,11 @@ from typing import Any
 from lmkiln.config.loader import merged_options
 from lmkiln.config.options import TrainOptions
 from lmkiln.models.kind import ModelKind
-from lmkiln.tasks import causal, chat, classify, denoise, embed, masked, prefer, seq2seq, simplify, tag
+from lmkiln.tasks import causal, chat, choose, classify, denoise, embed, masked, prefer, seq2seq, simplify, tag
 from lmkiln.tasks.base import BaseTask, ExampleTask, Task
 from lmkiln.tasks.example_batches import OwnExampleBatches
 from lmkiln.tasks.recipe import OwnExampleRecipe, Recipe
+from lmkiln.tasks.seq2seq.options import BackTranslationOptions
 from lmkiln.tasks.spec import TaskSpec
 from lmkiln.tasks.text_batches import TEXT_OPTIONS, TextBatches
 from lmkiln.util import own_code
@@ -22,11 +23,12 @@ __all__ = [
     "SEARCH_TASK",
     "TASKS",
     "AllOptions",
+    "BackTranslationOptions",
     "ExampleTask",
     "Task",
     "find_task",
+    "procedure_named",
     "spec_of_kind",
-    "suite_named",
 ]
 
 # A finished model is used through the first of these that trains its kind.
@@ -35,6 +37,7 @@ TASKS: dict[str, TaskSpec] = {
     "masked": masked.SPEC,
     "classify": classify.SPEC,
     "tag": tag.SPEC,
+    "choose": choose.SPEC,
     "chat": chat.SPEC,
     "prefer": prefer.SPEC,
     "seq2seq": seq2seq.SPEC,
@@ -77,7 +80,7 @@ def _spec_of_class(task: type[BaseTask]) -> TaskSpec:
     return TaskSpec(task, TextBatches, Recipe, shared_options=TEXT_OPTIONS, pipeline=pipeline)
 
 
-def suite_named(name: str) -> Callable[..., dict[str, Any]]:
-    suites = {each: path for spec in TASKS.values() for each, path in spec.suites.items()}
-    suite: Callable[..., dict[str, Any]] = pkgutil.resolve_name(suites[name])
-    return suite
+def procedure_named(name: str) -> Callable[..., Any]:
+    procedures = {each: path for spec in TASKS.values() for each, path in spec.procedures.items()}
+    procedure: Callable[..., Any] = pkgutil.resolve_name(procedures[name])
+    return procedure

@@ -25,6 +25,12 @@ if TYPE_CHECKING:
     from lmkiln.models.configs import Config
 
 EvalStep = Callable[[Batch], tuple[float, np.ndarray]]  # It gives a batch's summed loss, and the other outputs.
+# It returns `work(items)`, a JSON value for each item, of which each rank works out a share.
+Divided = Callable[[Callable[[list[Any]], list[Any]], list[Any]], list[Any]]
+
+
+def undivided(work: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
+    return work(items)
 
 
 class Results:

@@ -11,7 +11,7 @@ from lmkiln.data.tokenizers.factory import named_tokenizer
 from lmkiln.hub.names import locate
 from lmkiln.scoring.findings import Section
 from lmkiln.tasks.base import BaseTask, ExampleTask, Metrics
-from lmkiln.tasks.batch_source import BatchSource, EvalStep
+from lmkiln.tasks.batch_source import BatchSource, Divided, EvalStep
 from lmkiln.tasks.card_code import generation_limits, with_pipeline
 from lmkiln.tasks.example_batches import ExampleBatches
 from lmkiln.tasks.kinds import DECODER, ENCODER, KINDS, config_of_kind
@@ -70,6 +70,7 @@ class Recipe:
     def config(self, shape: Shape | None) -> "Config":
         """Returns the config of a model of this shape. With no shape, it is that of --base."""
         from lmkiln.models import configs
+        from lmkiln.models.kept_layers import keep_layers
 
         options = self.options
         if options.base:
@@ -79,6 +80,7 @@ class Recipe:
                 config.__dict__.pop(name, None)
             if not configs.own_class_of(config):
                 config.__dict__.pop("lmkiln_role", None)
+            keep_layers(config, options.model)
         else:
             assert shape is not None
             config = configs.new_config(shape, self.task.tokenizer, options.model.set, self.kind)
@@ -159,11 +161,15 @@ class Recipe:
 
     def freeze(self, model: "Model", plan: Plan) -> None:
         """Freezes the layers that the plan names, and turns off dropout where it has none."""
-        from lmkiln.models.freezing import freeze_layers, switch_off_dropout
+        from lmkiln.models.freezing import freeze_layers, freeze_parts, switch_off_dropout
 
         count = plan.model.frozen_layers
-        has_new_tokens = bool(count) and self.task.tokenizer.size > self.config(None).vocab_size
+        parts = plan.model.frozen_parts
+        has_new_tokens = bool(count or parts) and self.task.tokenizer.size > self.config(None).vocab_size
+        if has_new_tokens and "embeddings" in parts:
+            raise InputError("This data adds tokens to --base, which frozen embeddings can't learn. Change --freeze.")
         freeze_layers(model, count, with_embeddings=not has_new_tokens)
+        freeze_parts(model, parts)
         if plan.fine_tuning and not plan.fine_tuning.has_dropout:
             switch_off_dropout([model])
 
@@ -202,6 +208,15 @@ class Recipe:
         if plan and plan.model.has_tuning_pass:
             return LlamaLoss(model, setup, dropout)
         return (decoder_loss if self.kind == DECODER else encoder_loss)(model, setup, dropout)
+
+    def teacher_objective(self, model: "Model", setup: Setup) -> "Objective":
+        """Returns the module that runs the model of --teacher, once that has been found to suit the task."""
+        from lmkiln.models.forward.decoder import decoder_loss
+
+        return decoder_loss(model, setup)
+
+    def divide_work(self, divided: Divided) -> None:
+        """Is told how the ranks share what validation does with the model itself, such as decoding."""
 
     def initialise_from_data(self, model: "Model", plan: Plan) -> None:
         """Sets the weights that can be learnt without steps. It is called once, before the first checkpoint."""

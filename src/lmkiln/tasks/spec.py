@@ -42,7 +42,7 @@ class TaskSpec:
     next_command: str = 'generate {} --prompt "The"'
     # These two are given by name, because their modules import torch.
     commands: str = "lmkiln.tasks.commands:ModelCommands"
-    suites: Mapping[str, str] = field(default_factory=dict)
+    procedures: Mapping[str, str] = field(default_factory=dict)  # Jobs of several runs, such as a suite.
 
     @property
     def kind(self) -> ModelKind:

@@ -1,7 +1,7 @@
 """Runs the model that is being trained without training it: for validation, samples and saving."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -41,6 +41,16 @@ class Evaluator:
             loss = sum(each for each, _ in found)
             joined = np.array([row for _, rows in found for row in rows])
         return evaluated_loss(self._objective, batch, loss, joined), joined
+
+    def divided(self, work: Callable[[list[Any]], list[Any]], items: list[Any]) -> list[Any]:
+        """Returns `work(items)`, of which each rank does a share. Sharded weights need all ranks in every pass."""
+        group = self.group
+        if group.size == 1 or self._objective.setup.is_sharded:
+            return work(items)
+        results: list[Any] = [None] * len(items)
+        for rank, share in enumerate(group.gather(work(items[group.rank :: group.size]))):
+            results[rank :: group.size] = share
+        return results
 
     def mean_loss(self, batch: Batch) -> float:
         loss, _ = self.eval_step(batch)

@@ -84,11 +84,12 @@ def open_data(folder: RunFolder, options: TrainOptions, reporter: Reporter, *, r
     snapshots = pinned(folder, options, reporter, read_only)
     asked = options.model_copy(update={option: each.name for option, each in snapshots.items()})
     options = asked
-    if options.base:
+    if options.base or options.teacher:
         folders = {option: each.fetch_settings(reporter) for option, each in snapshots.items()}
         if "base" in snapshots and ADAPTER_SETTINGS in snapshots["base"].files:
             snapshots["base"].fetch_weights(reporter)  # They are small, and may tell the vocabulary's size.
         options = options.model_copy(update=folders)
+    if options.base:
         options = options.model_copy(update={"base": imported(str(options.base), options.tokenizer, reporter)})
     if own_code.is_own(options.task) and not known:  # A run that has begun can always go on.
         refuse_unread_options(spec, options)
@@ -96,13 +97,15 @@ def open_data(folder: RunFolder, options: TrainOptions, reporter: Reporter, *, r
 
 
 def _fetch_weights(folder: RunFolder, task: PreparedTask, reporter: Reporter) -> bool:
-    """Downloads the base model's weights if it is the Hub's, and tells whether it is.
+    """Downloads the weights of a base model or teacher that is the Hub's, and tells whether there is one.
 
     This comes last, so that a mistake costs no large download.
     """
-    base = pinned(folder, task.asked, reporter, read_only=True).get("base")
-    if not base:
-        return False
+    snapshots = pinned(folder, task.asked, reporter, read_only=True)
+    if teacher := snapshots.get("teacher"):
+        teacher.fetch_weights(reporter)
+    if not (base := snapshots.get("base")):
+        return bool(teacher)
     try:
         task.recipe.base_shape()
     except InputError as error:

@@ -19,6 +19,7 @@ from lmkiln.training.clock import RunClock
 from lmkiln.training.evaluator import Evaluator
 from lmkiln.training.final_model import FinalModel
 from lmkiln.training.look_ahead import LookAhead
+from lmkiln.training.model_saver import ModelSaver
 from lmkiln.training.rollback import Rollback
 from lmkiln.training.step import Stepper
 from lmkiln.training.timetable import Timetable
@@ -50,6 +51,7 @@ class Trainer:
     rollback: Rollback
     checkpointer: Checkpointer
     writer: RunWriter
+    saver: ModelSaver
     final_model: FinalModel
     reporter: Reporter
 
@@ -94,6 +96,9 @@ class Trainer:
             row = self.step()
             if state.guard.bad_in_a_row >= guard.BAD_STEPS_BEFORE_ROLLBACK:
                 self.rollback.recover(row)
+            if self.timetable.milestone_is_due(before):
+                self.saver.save_milestone(state)
+                self.reporter.phase("training", unsaved=True)
             if self._is_spent():
                 state.last_row = row  # It is recorded with the final validation.
                 break

@@ -43,6 +43,7 @@ class ModelSaver:
         if not self._group.is_leader:
             return
         remove_leftovers(self._run.path)
+        remove_leftovers(self._run.milestones)
         finish_publishing(self._run.model)
         if not is_resumed and any(self._run.model.rglob("*.safetensors")):
             aside = set_aside(self._run.model)
@@ -56,21 +57,30 @@ class ModelSaver:
             remove(self._run.model)
 
     def save(self, state: TrainState, metrics: Metrics) -> None:
-        """Saves the present weights."""
-        card = self._card(state, metrics)
+        """Saves the present weights as the run's model."""
+        self._save(self._run.model, self._card(state, metrics))
+
+    def save_milestone(self, state: TrainState) -> None:
+        """Saves the present weights in a folder of their own, which stays."""
+        if self._group.is_leader:
+            with explain_writing(self._run.milestones):
+                self._run.milestones.mkdir(exist_ok=True)
+        self._save(self._run.milestones / f"step-{state.step:08}", self._card(state, {}))
+
+    def _save(self, folder: Path, card: bytes) -> None:
         self._reporter.phase("saving", opaque=True, unsaved=True)
-        with explain_writing(self._run.model):
+        with explain_writing(folder):
             if has_adapters(self._evaluator.model):
                 trained = self._whole_weights(only_trained=True)
                 if self._group.is_leader:
-                    self._publish(card, partial(self._write_adapted, trained))
+                    self._publish(folder, card, partial(self._write_adapted, trained))
             elif self._plan.setup.is_sharded:
                 weights = self._whole_weights()
                 if self._group.is_leader:
-                    self._publish(card, partial(self._write, self._evaluator.model, weights))
+                    self._publish(folder, card, partial(self._write, self._evaluator.model, weights))
             elif self._group.is_leader:
                 with self._evaluator.plain_model() as model:
-                    self._publish(card, partial(self._write, model, None))
+                    self._publish(folder, card, partial(self._write, model, None))
 
     def update_card(self, state: TrainState, metrics: Metrics) -> None:
         """Writes the card again, for weights that are saved already."""
@@ -83,8 +93,7 @@ class ModelSaver:
     def _card(self, state: TrainState, metrics: Metrics) -> bytes:
         return model_card(self._task, self._plan, state, metrics, self._evaluator.device.describe()).encode()
 
-    def _publish(self, card: bytes, write: Callable[[Path], None]) -> None:
-        folder = self._run.model
+    def _publish(self, folder: Path, card: bytes, write: Callable[[Path], None]) -> None:
         # In a folder of format version 1, the card shows that the weights are lmkiln's.
         old_card = folder / "README.md"
         has_our_card = old_card.is_file() and b"trained with lmkiln" in old_card.read_bytes()

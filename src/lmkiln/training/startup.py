@@ -7,8 +7,10 @@ from itertools import chain
 
 from lmkiln.config.plan import Plan
 from lmkiln.config.units import format_bytes, parse_duration
+from lmkiln.data.batching.text_data import PreparedText
 from lmkiln.devices.device import Device, is_out_of_memory, moved
 from lmkiln.distributed.group import Group
+from lmkiln.distributed.shared_streams import share_streams
 from lmkiln.hub.names import locate
 from lmkiln.models import frozen
 from lmkiln.models.builder import Model
@@ -42,6 +44,8 @@ from lmkiln.util.clock import AwakeClock
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 
+_ONE_QUESTION_IN = 20
+
 
 @dataclass(frozen=True)
 class Startup:
@@ -62,10 +66,12 @@ class Startup:
         plan, stepper = self._resumed_plan(recorded, draft) if recorded else self._new_plan(draft)
         plan.reasons |= draft.reasons
         evaluator = Evaluator(stepper, self.reporter)
+        self.task.divide_work(evaluator.divided)
         validator = Validator(self.task, plan, evaluator, stepper.optimizer.parameters)
 
         self.reporter.phase("rehearsing", opaque=True, trying=draft.riskiest_choice())
         validation_seconds = take_dry_steps(self.task, plan, stepper, evaluator, self.stopwatch)
+        validation_seconds += self._seconds_for_questions(evaluator)
         self._keep_frozen_states(plan, stepper)
         self._record_plan(plan)
         if not recorded:
@@ -85,6 +91,8 @@ class Startup:
         if setup:
             restore_setup(draft, setup)
         self.group.join(draft.device.torch, self.reporter)
+        if isinstance(data := self.task.data, PreparedText):
+            share_streams(data.streams, data.tokenizer, self.group)
         return draft
 
     def _resumed_plan(self, plan: Plan, draft: SetupDraft) -> tuple[Plan, Stepper]:
@@ -144,6 +152,7 @@ class Startup:
             else:
                 model = moved(model, device.torch)
             objective = task.recipe.objective(model, plan)
+            objective.teacher = task.teacher(plan)
             build = partial(Stepper, objective, plan, device, task.options.seed, self.reporter, self.group)
             return build() if is_guess else build(task, on_shrink=partial(self._record_plan, plan))
         except Exception as error:
@@ -154,6 +163,15 @@ class Startup:
                 f"less than that free, of {format_bytes(device.memory())}.\n"
                 f"Close other programs. {memory.advice(plan)}"
             ) from error
+
+    def _seconds_for_questions(self, evaluator: Evaluator) -> float:
+        """Returns how long a validation will spend on --questions, from a few of them."""
+        if not (self.task.options.questions and parse_duration(self.task.options.budget).is_time):
+            return 0.0
+        started = self.stopwatch.now()
+        with evaluator.plain_model() as model:
+            self.task.question_metrics(model, _ONE_QUESTION_IN)
+        return self.group.broadcast(_ONE_QUESTION_IN * (self.stopwatch.now() - started))
 
     def _keep_frozen_states(self, plan: Plan, stepper: Stepper) -> None:
         """Names the rows that will come again. With several ranks, a row comes to another rank the next time."""
@@ -223,6 +241,7 @@ class Startup:
             rollback=Rollback(task, plan, state, evaluator, checkpointer, writer, reporter),
             checkpointer=checkpointer,
             writer=writer,
+            saver=saver,
             final_model=FinalModel(task, plan, state, clock, timetable, evaluator, validator, saver, reporter),
             reporter=reporter,
         )

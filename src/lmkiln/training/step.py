@@ -62,6 +62,8 @@ class Stepper:
         self.device = device
         self.group = group or Group()
         self.frozen = frozen_hash(self.model)
+        if objective.teacher:  # A run can't go on with another.
+            self.frozen = f"{self.frozen} {frozen_hash(objective.teacher.objective.model)}"
         self._setup = objective.setup
         self._seed = seed
         self._reporter = reporter

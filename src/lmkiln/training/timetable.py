@@ -97,6 +97,11 @@ class Timetable:
         interval = max(_LEAST_SECONDS_BETWEEN_CHECKPOINTS, self.save_seconds / _CHECKPOINT_SHARE)
         return self._state.seconds - self._saved_at >= interval
 
+    def milestone_is_due(self, before: TrainState) -> bool:
+        """Tells whether to keep a model after the step that began in the state `before`."""
+        interval = self._options.keep_every
+        return bool(interval) and _crossed(parse_duration(str(interval)), before, self._state)
+
     def sample_is_due(self, has_validated: bool) -> bool:
         """Tells whether to write a sample, which follows each validation and a few fixed points of the run."""
         state = self._state

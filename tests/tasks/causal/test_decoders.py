@@ -81,7 +81,7 @@ def test_multiple_choice_is_scored_plainly_and_by_length(reference, tmp_path):
         {"ctx": "1: The cat sees", "endings": ["the dog", "dog the", "zq qz"], "label": "0"},
     ]
     file = write_lines(tmp_path / "choices.jsonl", map(json.dumps, rows))
-    assert lmkiln.evaluate(reference, file) == {"accuracy": 0.5, "accuracy_norm": 1.0, "examples": 2}
+    assert lmkiln.evaluate(reference, file).items() >= {"accuracy": 0.5, "accuracy_norm": 1.0, "examples": 2}.items()
     write_lines(file, [json.dumps(rows[0]), json.dumps(rows[1] | {"label": ""})])
     with pytest.raises(lmkiln.InputError, match="line 2: 'label' must be"):
         lmkiln.evaluate(reference, file)

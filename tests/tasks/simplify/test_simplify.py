@@ -106,3 +106,15 @@ def test_the_servers_page_has_sliders(serve, simplifier, browser):
             shown = try_on(page, text)
         assert sent.value.post_data_json["control"]["length"] == length
         assert shown.inner_text() == lmkiln.generate(simplifier, text, control={"length": length})
+
+
+def test_near_copies_are_dropped_from_training_only(tmp_path):
+    copies = [{"complex": line, "simple": line} for line in SOURCES[:10]]
+    near = [{"complex": line, "simple": line[:-1] + "!"} for line in SOURCES[10:15]]
+    rewrites = [{"complex": line, "simple": line.split()[0]} for line in SOURCES[15:35]]
+    valid = [{"complex": line, "simple": line} for line in SOURCES[35:]]
+    options = {"language": "pt", "model": {"layers": 1, "width": 32}, "budget": "2steps", "out": tmp_path / "run"}
+    run = train_here("simplify", copies + near + rewrites, valid=valid, data={"least_change": 0.15}, **options)
+    summary = read_json(run / "summary.json")
+    assert (summary["ledger"]["kept"], summary["ledger"]["dropped"]) == (20, {"near_copy": 15})
+    assert summary["controls"]["length"] > 0.75

@@ -1,6 +1,6 @@
 """Blocks of a corpus that is tokenized while it is trained on. No tokens are written to disk.
 
-Two shards are in memory: the one in use, whose blocks are shuffled, and the next, which a thread is making.
+A few shards are in memory: the one in use, whose blocks are shuffled, and the next, which a thread is making.
 An index of where each shard starts lets resuming and replaying seek straight to any position.
 """
 
@@ -9,13 +9,15 @@ import queue
 import threading
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from lmkiln.data.batching.blocks import TokenBlocks
+from lmkiln.data.batching.recent_shards import RecentShards
 from lmkiln.data.preparing.ledger import Ledger
 from lmkiln.data.preparing.shards import Place, Shard, Sharder
 from lmkiln.util.errors import InputError, Unreachable
@@ -32,33 +34,33 @@ class _Entry(BaseModel):
 class _ReadAhead:
     """Makes the next shard in a thread. The thread is a daemon, so a slow source never delays a stop."""
 
-    def __init__(self, shards: Iterator[Shard], number: int) -> None:
+    def __init__(self, make: Callable[[], Shard | None], number: int) -> None:
         self.number = number
-        self._shards = shards
         self._result: queue.SimpleQueue[Shard | BaseException | None] = queue.SimpleQueue()
         self.has_given_up = False  # On a server, which may be back by the time that the shard is needed.
-        threading.Thread(target=self._make, daemon=True, name="stream").start()
+        threading.Thread(target=self._make, args=(make,), daemon=True, name="stream").start()
 
-    def _make(self) -> None:
+    def _make(self, make: Callable[[], Shard | None]) -> None:
         try:
-            self._result.put(next(self._shards, None))
+            self._result.put(make())
         except BaseException as error:
             self.has_given_up = isinstance(error, Unreachable)
             self._result.put(error)
 
-    def take(self) -> tuple[Shard | None, "_ReadAhead | None"]:
-        """Waits for the shard. Returns it, and the thread that has started on the next."""
+    def take(self) -> Shard | None:
+        """Waits for the shard."""
         result = self._result.get()
         if isinstance(result, BaseException):
             raise result
-        return result, _ReadAhead(self._shards, self.number + 1) if result else None
+        return result
 
 
 class TokenStream:
     """Gives a corpus's shards by number. With `record`, it adds each new one to the index file."""
 
     def __init__(self, sharder: Sharder, index_file: Path, *, record: bool = True) -> None:
-        self._sharder = sharder
+        self.sharder = sharder
+        self.shard_after: Callable[[Place], Shard | None] = RecentShards(sharder).after  # Or it asks another rank.
         self._index_file = index_file
         self._record = record
         self.entries = self._read_index()
@@ -89,11 +91,12 @@ class TokenStream:
         ahead = self._ahead
         self._ahead = None
         if not ahead or ahead.number != number or ahead.has_given_up:
-            ahead = _ReadAhead(self._sharder.shards(self.place_before(number)), number)
-        shard, self._ahead = ahead.take()
+            ahead = _ReadAhead(partial(self.shard_after, self.place_before(number)), number)
+        shard = ahead.take()
         if shard is None:
             self.complete = True
             return None
+        self._ahead = _ReadAhead(partial(self.shard_after, shard.after), number + 1)
         held_out = (shard.held_out.nbytes, zlib.crc32(shard.held_out.tobytes()))
         entry = _Entry(tokens=len(shard.tokens), after=shard.after, held_out=held_out)
         if number == len(self.entries):
@@ -103,7 +106,7 @@ class TokenStream:
                     file.write(entry.model_dump_json().encode() + b"\n")
         elif (entry.tokens, entry.after) != (self.entries[number].tokens, self.entries[number].after):
             raise InputError(
-                f"{self._sharder.corpus.files[entry.after.file].name} has changed since this run first read it. "
+                f"{self.sharder.corpus.files[entry.after.file].name} has changed since this run first read it. "
                 "Put the data back, or start a new run."
             )
         self._current = number, shard

@@ -50,7 +50,7 @@ class PreparedText(Prepared):
         # The id between documents. Token files are one continuous stream, and have none.
         self.separator = None if corpus.holds_tokens else self.tokenizer.end_id
         self.store: Store | None = None
-        self._streams: list[TokenStream] = []
+        self.streams: list[TokenStream] = []
 
         hold_out = HoldOut() if valid else HoldOut.for_corpus(surveyed.size, SHARD_BYTES if self.is_stream else 0)
         sharder = Sharder(corpus, self.tokenizer, options.clean, hold_out, reopen)
@@ -70,7 +70,7 @@ class PreparedText(Prepared):
             preparation.validate_on_training_data()
             if self.store:
                 self.valid = self.store.kept()
-            elif first := self._streams[0].first_shard():
+            elif first := self.streams[0].first_shard():
                 self.valid = first.tokens
         preparation.conclude(self, digests)
 
@@ -92,20 +92,20 @@ class PreparedText(Prepared):
         weights = self._options.data.weights
         run = preparation.run
         corpora = [sharder.corpus.only(source) for source in range(len(weights))] if weights else [sharder.corpus]
-        self._streams = [
+        self.streams = [
             TokenStream(
                 replace(sharder, corpus=corpus), run / f"stream-{number}.jsonl", record=not preparation.read_only
             )
             for number, corpus in enumerate(corpora)
         ]
         held_file = run / "held-out.bin"  # Kept, so that resuming doesn't go back to the first shard.
-        is_kept = held_file.exists() and all(stream.entries for stream in self._streams)
-        if is_kept and not is_held_out_by(self._streams, held_file.read_bytes()):
+        is_kept = held_file.exists() and all(stream.entries for stream in self.streams)
+        if is_kept and not is_held_out_by(self.streams, held_file.read_bytes()):
             preparation.reporter.notice(f"{held_file} was damaged, so it is being made again.")
             is_kept = False
         if not is_kept:
-            firsts = [stream.first_shard() for stream in self._streams]
-            for stream in self._streams:
+            firsts = [stream.first_shard() for stream in self.streams]
+            for stream in self.streams:
                 if stream.ledger.kept_tokens < 2:
                     raise nothing_left(sharder.corpus.about, stream.ledger)
             with staged(held_file) as staging:
@@ -117,7 +117,7 @@ class PreparedText(Prepared):
         total = Ledger()
         if self.store:
             total.add(self.store.ledger)
-        for stream in self._streams:
+        for stream in self.streams:
             total.add(stream.ledger)
         return total
 
@@ -133,7 +133,7 @@ class PreparedText(Prepared):
             )
             self.blocks(2).per_epoch()
         ledger = self.ledger
-        if all(stream.complete for stream in self._streams):
+        if all(stream.complete for stream in self.streams):
             return ledger.kept_tokens
         read = ledger.bytes.read or ledger.read
         return round(ledger.kept_tokens * max(1, self.basis.surveyed.size / read))
@@ -165,7 +165,7 @@ class PreparedText(Prepared):
                 tokens = self.store.kept(source if data.weights else None)
                 parts.append(TokenBlocks(tokens, length, self.separator, key))
             else:
-                parts.append(StreamBlocks(self._streams[source], length, self.separator, key))
+                parts.append(StreamBlocks(self.streams[source], length, self.separator, key))
         return MixedBlocks(parts, data.weights) if data.weights else parts[0]
 
 

@@ -14,7 +14,7 @@ from lmkiln.data.preparing.ledger import Ledger
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.reading.types import FirstReading
 from lmkiln.data.tokenizers.factory import named_tokenizer, new_tokenizer
-from lmkiln.data.tokenizers.lost_text import name_lost_text
+from lmkiln.data.tokenizers.lost_text import name_end_markers, name_lost_text
 from lmkiln.data.tokenizers.needs import TokenizerNeeds
 from lmkiln.data.tokenizers.survey import Survey
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
@@ -56,7 +56,7 @@ class Preparation:
 
     @property
     def first_reading(self) -> FirstReading | None:
-        return FirstReading(self.known.files, self.known.containers) if self.known else None
+        return FirstReading(self.known.files, self.known.containers, self.known.version) if self.known else None
 
     def readings(self, data: DataOptions | None = None) -> tuple[DataOptions, DataOptions]:
         """Returns the options to read the training data with, and those for the validation data."""
@@ -97,6 +97,7 @@ class Preparation:
         tokenizer, reason = self._make_tokenizer(surveyed, needs, languages)
         tokenizer = extend(tokenizer)
         name_lost_text(tokenizer, surveyed, self.reporter)
+        name_end_markers(tokenizer, surveyed, self.reporter)
         with published(self.run / "tokenizer", self.reporter.notice) as staging:
             tokenizer.copy_to(staging)
         return Basis(corpora, surveyed, tokenizer, reason, DataIdentity.of([*corpora, *valid]))
@@ -125,7 +126,7 @@ class Preparation:
                     f"--tokenizer {name} ({tokenizer.size} tokens) gives other ids than the tokenizer that "
                     f"--base was trained with ({base.size} tokens).\nLeave out --tokenizer."
                 )
-            return tokenizer, f"from {'--tokenizer' if options.tokenizer else '--base'}"
+            return tokenizer, f"from {options.source_of_tokenizer}"
         if options.vocab_size:
             size = options.vocab_size
             reason = "given"

@@ -1,6 +1,6 @@
 """Turns a corpus into shards of token ids. The cache stores them; a stream trains on them as they come."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,7 +40,7 @@ class Shard:
     after: Place
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sharder:
     """Holds all that decides a corpus's shards, and makes them."""
 
@@ -49,6 +49,7 @@ class Sharder:
     clean: CleanOptions
     hold_out: HoldOut
     reopen: bool = False  # After a document's end token, put what the tokenizer opens a text with.
+    encode: Callable[[Sequence[str]], list[bytes]] | None = None  # Does the tokenizer's work, on several ranks.
 
     def shards(self, place: Place, cleaner: Cleaner | None = None) -> Iterator[Shard]:
         """Yields every shard after `place`. They are the same whichever place the reading starts from."""
@@ -119,7 +120,8 @@ class _ShardBuilder:
         self.size += size
 
     def _encode_waiting(self) -> None:
-        encoded = self.tokenizer.encode([text for text, _, _ in self.waiting])
+        encode = self.sharder.encode or self.tokenizer.encode
+        encoded = encode([text for text, _, _ in self.waiting])
         for ids, (_, held, last) in zip(encoded, self.waiting, strict=True):
             destination = self.held if held else self.kept
             destination.extend(ids + self.end if last else ids)

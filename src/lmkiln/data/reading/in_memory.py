@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
+from lmkiln.config.languages import split_language
 from lmkiln.data.reading.columns import UNSPACED_SCRIPT
-from lmkiln.data.reading.languages import split_language
 from lmkiln.util.errors import InputError
 
 Row = dict[str, Any]

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from lmkiln.config.options import ReadOptions
+from lmkiln.config.plan import FORMAT_VERSION
 from lmkiln.data.reading import hub
 from lmkiln.data.reading.containers.kinds import available_kinds, require_kinds
 from lmkiln.data.reading.downloads import download
@@ -32,7 +33,7 @@ def find_files(
 
     A run that has begun gives what is `known` of its first reading, so that it goes on with the same data.
     """
-    known = known or FirstReading((), available_kinds())
+    known = known or FirstReading((), available_kinds(), FORMAT_VERSION)
     require_kinds(known.containers, "This run")
     # Whatever can be refused at once is refused before the first download.
     local = {source: _list_path(source) for source in sources if not _is_url(source)}

@@ -10,6 +10,8 @@ from lmkiln.data.reading.blocks import DAMAGE, MARK_LENGTH, Block, read_blocks
 from lmkiln.data.reading.types import BLANKS, PIECE_CHARACTERS, Cursor, Piece, SourceFile
 from lmkiln.util.events import Reporter
 
+END_OF_TEXT = "<|endoftext|>"
+
 
 def text_pieces(
     file: SourceFile, options: ReadOptions, reporter: Reporter, start: Sequence[int] | None
@@ -21,6 +23,8 @@ def text_pieces(
         pieces = _whole_file(blocks, done)
     elif options.documents == "line":
         pieces = line_pieces(blocks, done)
+    elif options.documents == "endoftext":
+        pieces = _paragraphs(map(_blank_if_marker, line_pieces(blocks, done)))
     else:
         pieces = _paragraphs(line_pieces(blocks, done))
     return _without_damage(pieces, start) if options.skip_damaged else pieces
@@ -51,6 +55,11 @@ def line_pieces(blocks: Iterable[Block], done: int = 0) -> Iterator[Piece]:
         if unfinished and done <= len(lines):
             yield Piece(unfinished, False, (*mark, len(lines) + 1))
         done = 0
+
+
+def _blank_if_marker(line: Piece) -> Piece:
+    """Makes a line with the end marker the only kind that ends a paragraph."""
+    return line._replace(dropped="empty" if line.text.strip(BLANKS) == END_OF_TEXT else None)
 
 
 def _paragraphs(lines: Iterator[Piece]) -> Iterator[Piece]:

@@ -51,6 +51,7 @@ class FirstReading(NamedTuple):
 
     files: Collection[str]  # Format version 1 read even the files of runs and of the cache, if a folder held some.
     containers: Collection[str]  # The kinds that were unpacked. Others were skipped, and HTML was read as it is.
+    version: int  # Of the format. In version 1, only two letters in a name were taken for a language.
 
 
 class Found(NamedTuple):

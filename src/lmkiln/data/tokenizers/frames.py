@@ -8,13 +8,14 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from lmkiln.data.reading.languages import own_code
+from lmkiln.config.languages import base_language, own_code, spelt_as
 from lmkiln.data.tokenizers.controls import Calibration, Controls, calibrated, spelling
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.util.errors import InputError, did_you_mean
 from lmkiln.util.files import read_json
 
 FRAMING_FILE = "framing.json"
+SPARE_TOKENS = 10
 Direction = tuple[str | None, str | None]  # The source's language and the target's, where they are known.
 
 _TAG = re.compile(r"[a-z]{2}_[A-Z]{2}|[a-z]{3}_[A-Z][a-z]{3}|>>\w+<<|<2[\w-]+>")
@@ -31,6 +32,7 @@ class Frame(BaseModel):
     prompt: list[int]  # What the decoder is given, before it predicts the target and the end token.
     controls: Controls = {}  # A simplifier's. Their tokens end `before`.
     calibration: Calibration = []
+    spare_tokens: int = SPARE_TOKENS  # By default an output ends at three times its source's tokens, and so many more.
 
     @property
     def name(self) -> str:
@@ -104,8 +106,9 @@ class Framer:
 
     def _t5_prefix(self, direction: Direction) -> str | None:
         """Returns the words that T5 was trained to translate this direction with, if it was."""
-        is_known = self.framing.family == "t5" and direction[0] == "en" and direction[1] in _T5_LANGUAGES
-        return f"translate English to {_T5_LANGUAGES[direction[1] or '']}:" if is_known else None
+        source, target = (base_language(code or "") for code in direction)
+        is_known = self.framing.family == "t5" and source == "en" and target in _T5_LANGUAGES
+        return f"translate English to {_T5_LANGUAGES[target]}:" if is_known else None
 
     def frame(self, direction: Direction, directions: list[Direction], prefix: str | None) -> Frame:
         """Returns the frame of one of a run's directions. Without a new prefix, one that was trained with is kept."""
@@ -150,6 +153,8 @@ class Framer:
         """Returns a finished model's frame: for a direction that it was trained on, or a published model's."""
         if not (frames := self.framing.frames):
             return self._published(source, target, prefix)
+        source = source and spelt_as(source, (frame.source for frame in frames))
+        target = target and spelt_as(target, (frame.target for frame in frames))
         found = [frame for frame in frames if target in (None, frame.target) and source in (None, frame.source)]
         # A model that is told only the target's language reads any source.
         if not found and self.framing.family == "lmkiln" and source in {frame.source for frame in frames}:
@@ -163,6 +168,7 @@ class Framer:
             raise InputError(f"This model has several directions: {', '.join(names)}. Choose with --target-language.")
         direction = found[0].source, found[0].target
         frame = found[0] if prefix is None else self.frame(direction, [(f.source, f.target) for f in frames], prefix)
+        frame = frame.model_copy(update={"spare_tokens": found[0].spare_tokens})
         return frame.controlled(found[0].controls, self.tokenizer)
 
     def _published(self, source: str | None, target: str | None, prefix: str | None) -> Frame:

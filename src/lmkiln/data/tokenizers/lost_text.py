@@ -3,6 +3,7 @@
 import unicodedata
 from collections import Counter
 
+from lmkiln.data.reading.text_files import END_OF_TEXT
 from lmkiln.data.tokenizers.survey import Survey
 from lmkiln.data.tokenizers.tokenizer import TextTokenizer
 from lmkiln.util.events import Reporter
@@ -33,6 +34,19 @@ def name_lost_text(tokenizer: TextTokenizer, surveyed: Survey, reporter: Reporte
             f"The tokenizer leaves these out of the text, so the model can neither see nor write them: "
             f"{', '.join(lost)}. If they matter, use a model with a byte-level tokenizer."
         )
+
+
+def name_end_markers(tokenizer: TextTokenizer, surveyed: Survey, reporter: Reporter) -> None:
+    """Gives a notice if the data spells out an end token. That stays text, whatever its writer meant."""
+    if not (surveyed.folder / "sample.json").exists():
+        return
+    text = _sample_text(surveyed)
+    for spelling in dict.fromkeys([END_OF_TEXT, tokenizer.spelling(tokenizer.end_id)]):
+        if text.count(spelling) > 1:
+            advice = "Each record gets an end token without it."
+            if spelling == END_OF_TEXT and surveyed.joins_records:
+                advice = "If it parts the documents of a text file, give --data.documents endoftext."
+            reporter.left_out(f"The data holds {spelling}, which is trained as text, not as a special token. {advice}")
 
 
 def _sample_text(surveyed: Survey) -> str:

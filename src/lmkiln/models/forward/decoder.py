@@ -9,6 +9,7 @@ from torch import Tensor
 from lmkiln.config.plan import Setup
 from lmkiln.models.builder import Model
 from lmkiln.models.configs import has_fast_forward, own_class_of
+from lmkiln.models.forward.distillation import Head
 from lmkiln.models.forward.inputs import Inputs
 from lmkiln.models.forward.objective import FastObjective, Objective
 from lmkiln.models.forward.output_loss import chunk_size, head_losses, linear_loss
@@ -43,6 +44,10 @@ class Qwen3Loss(FastObjective):
     def target_losses(self, inputs: Inputs) -> Tensor:
         """Returns the cross-entropy at each of the places that `inputs["positions"]` lists."""
         return self._losses_at(self._flat_hidden(inputs).index_select(0, inputs["positions"]), inputs["targets"])
+
+    def states_and_head(self, inputs: Inputs) -> tuple[Tensor, Head]:
+        states = self._flat_hidden(inputs).index_select(0, inputs["positions"])
+        return states, self._linear_head(self.model.lm_head.weight)
 
     def _losses_at(self, hidden: Tensor, targets: Tensor) -> Tensor:
         weight = self.model.lm_head.weight.to(hidden.dtype)

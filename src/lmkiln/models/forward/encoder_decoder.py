@@ -11,6 +11,7 @@ from lmkiln.config.plan import Setup
 from lmkiln.data.batching.batch import NO_TARGET
 from lmkiln.models.builder import Model
 from lmkiln.models.configs import own_class_of
+from lmkiln.models.forward.distillation import Head
 from lmkiln.models.forward.dropout import KeptRows
 from lmkiln.models.forward.inputs import Inputs
 from lmkiln.models.forward.objective import FastObjective, Objective, in_eval_mode
@@ -42,10 +43,18 @@ class MBartLoss(FastObjective):
 
     def __init__(self, model: Model, setup: Setup, smoothing: float) -> None:
         super().__init__(model, setup, model.config.dropout)
-        self._smoothing = smoothing
+        self.smoothing = smoothing
         self._activation = model.model.encoder.layers[0].activation_fn.forward
 
     def loss(self, inputs: Inputs) -> Tensor:
+        smoothing = self.smoothing if self.training else 0.0
+        return linear_loss(self._states(inputs), self.model.lm_head.weight, inputs["targets"], self.kernels, smoothing)
+
+    def states_and_head(self, inputs: Inputs) -> tuple[Tensor, Head]:
+        return self._states(inputs), self._linear_head(self.model.lm_head.weight)
+
+    def _states(self, inputs: Inputs) -> Tensor:
+        """Returns the decoder's final state at each target."""
         encoder = self.model.model.encoder
         decoder = self.model.model.decoder
         real = inputs["attention_mask"] > 0
@@ -57,9 +66,7 @@ class MBartLoss(FastObjective):
         for layer in decoder.layers:
             kept = inputs["positions"] if layer is decoder.layers[-1] else None
             stream = self._run(layer, (real, kept), stream, memory)
-        hidden = self._layer_norm(decoder.layer_norm, stream).to(self.dtype)
-        smoothing = self._smoothing if self.training else 0.0
-        return linear_loss(hidden, self.model.lm_head.weight, inputs["targets"], self.kernels, smoothing)
+        return self._layer_norm(decoder.layer_norm, stream).to(self.dtype)
 
     def _embed(self, side: Any, ids: Tensor) -> Tensor:
         positions = side.embed_positions.weight[side.embed_positions.offset :][: ids.shape[1]]
@@ -122,16 +129,14 @@ class StockSeq2SeqLoss(Objective):
 
     def __init__(self, model: Model, setup: Setup, smoothing: float) -> None:
         super().__init__(model, setup)
-        self._smoothing = smoothing
+        self.smoothing = smoothing
         self._output = model.get_output_embeddings()
         with in_eval_mode(model):
             self._is_plain = not own_class_of(model.config) and self._logits_are_plain()
 
     def loss(self, inputs: Inputs) -> Tensor:
-        named = {"input_ids": inputs["input_ids"], **inputs.extra}
-        smoothing = self._smoothing if self.training else 0.0
-        with self._stock_pass():
-            output = self._hidden(named) if self._is_plain else self.model(**named, use_cache=False).logits
+        smoothing = self.smoothing if self.training else 0.0
+        output = self._hidden_or_logits(inputs)
         if not self._is_plain:
             labels = inputs["labels"].flatten()
             return F.cross_entropy(
@@ -139,6 +144,18 @@ class StockSeq2SeqLoss(Objective):
             )
         hidden = output.flatten(0, 1).index_select(0, inputs["positions"]).to(self.dtype)
         return linear_loss(hidden, self._output.weight, inputs["targets"], self.kernels, smoothing)
+
+    def states_and_head(self, inputs: Inputs) -> tuple[Tensor, Head]:
+        states = self._hidden_or_logits(inputs).flatten(0, 1).index_select(0, inputs["positions"])
+        if not self._is_plain:
+            return states, lambda logits: logits
+        return states.to(self.dtype), self._linear_head(self._output.weight)
+
+    def _hidden_or_logits(self, inputs: Inputs) -> Tensor:
+        named = {"input_ids": inputs["input_ids"], **inputs.extra}
+        with self._stock_pass():
+            output: Tensor = self._hidden(named) if self._is_plain else self.model(**named, use_cache=False).logits
+        return output
 
     def _hidden(self, inputs: dict[str, Tensor]) -> Tensor:
         """Returns the output layer's input. A hook takes that, and gives the layer no positions in its place."""

@@ -12,6 +12,7 @@ from lmkiln.data.batching.batch import NO_TARGET, Batch
 from lmkiln.models.builder import Model
 from lmkiln.models.configs import Config, own_class_of
 from lmkiln.models.forward.decoder import Qwen3Loss
+from lmkiln.models.forward.distillation import Head
 from lmkiln.models.forward.inputs import Arrays, Inputs
 from lmkiln.models.forward.output_loss import frozen_losses, linear_loss
 from lmkiln.models.forward.projections import Projector
@@ -68,6 +69,9 @@ class LlamaLoss(Qwen3Loss):
         if self._is_on_cpu and (matrix := self._projector.frozen(self.model.lm_head.weight)):
             return frozen_losses(hidden, matrix, targets, self.kernels)
         return self._losses_at(hidden, targets)
+
+    def states_and_head(self, inputs: Inputs) -> tuple[Tensor, Head]:
+        return self.final_states(inputs)[0], self._linear_head(self.model.lm_head.weight)
 
     def final_states(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Returns the output layer's input at the places that `inputs["positions"]` lists, and the targets there."""

@@ -18,11 +18,13 @@ from lmkiln.models.activation_checkpoints import recomputed
 from lmkiln.models.builder import Model
 from lmkiln.models.compilation import compiled, layers_of
 from lmkiln.models.configs import own_class_of
+from lmkiln.models.forward.distillation import Head, Teacher
 from lmkiln.models.forward.dropout import KeptRows, quick_dropout
 from lmkiln.models.forward.inputs import Arrays, Inputs, arrays_of
 from lmkiln.models.kernels import flash
 from lmkiln.models.kernels.fused import FusedKernels
 from lmkiln.models.kernels.reference import TorchKernels
+from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 
 
@@ -31,6 +33,8 @@ class Objective(nn.Module):
 
     # Attention with a mask compiles anew when a length is no longer a multiple of this.
     length_multiple = 8
+    smoothing = 0.0  # Of the labels, in training.
+    teacher: Teacher | None = None
 
     def __init__(self, model: Model, setup: Setup) -> None:
         super().__init__()
@@ -44,7 +48,19 @@ class Objective(nn.Module):
         self._forwards: dict[type, Callable[..., Any]] = {}  # For each kind of layer, once they are taken over.
 
     def forward(self, batch: Batch) -> Tensor:
+        if self.teacher and self.training:
+            return self.distilled_loss(batch, self.teacher)
         return self.loss(self.inputs(batch))
+
+    def distilled_loss(self, batch: Batch, teacher: Teacher) -> Tensor:
+        return teacher.token_loss(self, batch)
+
+    def states_and_head(self, inputs: Inputs) -> tuple[Tensor, Head]:
+        """Returns the final state at each target, and the function that makes logits of such states."""
+        raise InputError("--teacher can't be mixed into a loss of your own. Leave it out.")
+
+    def _linear_head(self, weight: Tensor) -> Head:
+        return partial(self.kernels.matmuls.linear, weight=weight.to(self.dtype))
 
     def loss(self, inputs: Inputs) -> Tensor:
         """Returns the summed loss of a batch that is already on the device."""
@@ -69,7 +85,7 @@ class Objective(nn.Module):
         """Tells whether a pass does the same work for all inputs of the same shapes. A user's own code may not."""
         config = self.model.config
         skips_layers = any(value for name, value in vars(config).items() if name.endswith("layerdrop"))
-        return not (own_class_of(config) or skips_layers)
+        return not (own_class_of(config) or skips_layers or self.teacher)
 
     def compile_layers(self) -> None:
         """Compiles the layers and the kernels. The layers are alike, so they share one graph."""

@@ -12,6 +12,7 @@ from lmkiln.config.plan import Setup
 from lmkiln.data.batching.batch import Batch
 from lmkiln.models.builder import Model, backbone_of
 from lmkiln.models.configs import field_of, own_class_of
+from lmkiln.models.forward.distillation import Head
 from lmkiln.models.forward.inputs import Inputs, arrays_of
 from lmkiln.models.forward.objective import Objective, in_eval_mode
 from lmkiln.models.forward.output_loss import chunk_size, head_loss, head_losses, linear_loss
@@ -58,6 +59,11 @@ class StockLoss(Objective):
             hidden = self._flat_hidden(inputs).index_select(0, inputs["positions"])
             head = self._head or model.get_output_embeddings()
             return head_losses(hidden, head, inputs["targets"], chunk_size(model.config.vocab_size, model.device))
+
+    def states_and_head(self, inputs: Inputs) -> tuple[Tensor, Head]:
+        head = self._head or self.model.get_output_embeddings()
+        with self._stock_pass():
+            return self._flat_hidden(inputs).index_select(0, inputs["positions"]), self._stock_pass()(head)
 
     def _flat_hidden(self, inputs: Inputs) -> Tensor:
         """Returns each token's last hidden state, as [tokens, features]."""

@@ -100,7 +100,9 @@ class StockDecoder:
         is_own = bool(own_class_of(model.config))  # Such a model may know nothing of caches or padding.
         if is_own and len(windows) > 1:
             return [self.extend([x], count, options, for_rows(on_token, [row]))[0] for row, x in enumerate(windows)]
-        ids = [[tokenizer.end_id] * (longest - len(window)) + window for window in windows]
+        # Padding is penalised like any token, so it must be one that the text has anyway.
+        pads = [tokenizer.end_id if options.repetition_penalty == 1 else window[0] for window in windows]
+        ids = [[pad] * (longest - len(window)) + window for pad, window in zip(pads, windows, strict=True)]
         mask = [[0] * (longest - len(window)) + [1] * len(window) for window in windows]
         beams, samples = search_of(options)
         settings: dict[str, Any] = {}
@@ -113,6 +115,7 @@ class StockDecoder:
             do_sample=samples,
             num_beams=beams,
             no_repeat_ngram_size=options.no_repeat_ngram,
+            repetition_penalty=options.repetition_penalty,
             eos_token_id=sorted(self.stops),
             pad_token_id=tokenizer.end_id,
             use_cache=not is_own,

@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers import (
+    DynamicCache,
+    EncoderDecoderCache,
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    RepetitionPenaltyLogitsProcessor,
+)
 from transformers.modeling_outputs import BaseModelOutput
 
 from lmkiln.config.commands import DecodingOptions
@@ -50,7 +57,7 @@ class _BeamCache(EncoderDecoderCache):
 def output_limit(context: int, frame: Frame, source: Sequence[int], options: DecodingOptions) -> int:
     """Returns the most tokens that this source's output may have."""
     most = context - len(frame.prompt) - 1
-    return max(1, min(options.max_new_tokens or 3 * len(source) + 10, most))
+    return max(1, min(options.max_new_tokens or 3 * len(source) + frame.spare_tokens, most))
 
 
 def beams_for(options: DecodingOptions, best: int, sampling: dict[str, Any] | None) -> int:
@@ -79,7 +86,8 @@ def translate_ids(
     inputs = {name: tensor.to(model.device) for name, tensor in inputs.items()}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # Older versions lack the new name.
-        if beams == 1 and not (sampling or options.no_repeat_ngram or own_class_of(model.config)):
+        avoids_repeats = options.no_repeat_ngram or options.repetition_penalty != 1
+        if beams == 1 and not (sampling or avoids_repeats or own_class_of(model.config)):
             return [[(ids, None)] for ids in _greedy(model.eval(), tokenizer, limits, **inputs)]
         return _search(model.eval(), tokenizer, limits, inputs, options, beams, best, sampling)
 
@@ -164,11 +172,14 @@ def _search(
         **settings,
     )
     end_at_limit = _EndAtOwnLimit(torch.tensor(limits, device=model.device) + len(prompt), end_id)
+    processors: list[LogitsProcessor] = [end_at_limit]
+    if options.repetition_penalty != 1:  # A prompt may open with the end token, which must not be held against it.
+        processors.insert(0, RepetitionPenaltyLogitsProcessor(options.repetition_penalty, len(prompt)))
     with only_settings(model, config):
         result = model.generate(
             **inputs,
             past_key_values=_BeamCache(DynamicCache(), DynamicCache()),
-            logits_processor=LogitsProcessorList([end_at_limit]),
+            logits_processor=LogitsProcessorList(processors),
         )
     rows = [row[: row.index(end_id)] if end_id in row else row for row in result.sequences[:, len(prompt) :].tolist()]
     scores = result.sequences_scores.tolist() if beams > 1 and best > 1 else [None] * len(rows)

@@ -51,9 +51,9 @@ class ReportedRun:
     def score_names(self) -> list[str]:
         """Returns the metrics to show beside the loss: those that built-in tasks declare, and all of a user's own."""
         names = list(_BUILT_IN_SCORES)
-        if self.has_own_task:
-            for row in [self.summary, *self.validations]:
-                names += [key.removeprefix("valid_") for key in row if key.startswith("valid_")]
+        prefix = "valid_" if self.has_own_task else "valid_acc_"  # The second is that of --questions.
+        for row in [self.summary, *self.validations]:
+            names += [key.removeprefix("valid_") for key in row if key.startswith(prefix)]
         return [name for name in dict.fromkeys(names) if name not in _NOT_SCORES]
 
     def figures(self) -> dict[str, str]:

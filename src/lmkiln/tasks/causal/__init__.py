@@ -10,7 +10,7 @@ SPEC = TaskSpec(
     CausalBatches,
     CausalRecipe,
     summary="A decoder, like GPT, that continues text.",
-    shared_options=TEXT_OPTIONS,
+    shared_options=(*TEXT_OPTIONS, "teacher", "teacher_weight", "questions"),
     check_options=check_whole_rows,
     counts_repay_vocabulary=True,
     recognise=recognise_text,

@@ -15,7 +15,6 @@ from lmkiln.models.generation.decoder import Decoder, StockDecoder, continue_tex
 from lmkiln.models.generation.exported import ExportedDecoder
 from lmkiln.tasks import chat
 from lmkiln.tasks.causal.completing import complete
-from lmkiln.tasks.causal.multiple_choice import choose_endings, is_multiple_choice
 from lmkiln.tasks.causal.task import CausalBatches
 from lmkiln.tasks.chat.reader import holds_conversations
 from lmkiln.tasks.chat.replies import ChatReplier
@@ -23,6 +22,8 @@ from lmkiln.tasks.commands import About, ModelCommands, Prompt, Replier, evaluat
 from lmkiln.tasks.completions import Completion
 from lmkiln.tasks.prefer.evaluation import evaluate_pairs
 from lmkiln.tasks.prefer.recognition import holds_pairs
+from lmkiln.tasks.questions.reader import holds_questions, questions_in
+from lmkiln.tasks.questions.scores import Examiner
 from lmkiln.util.errors import InputError
 
 _FOR_ENCODER_DECODERS = ("source_language", "target_language", "prefix", "n_best", "score")
@@ -102,9 +103,9 @@ class DecoderCommands(ModelCommands):
         if holds_pairs(corpus):
             return evaluate_pairs(self, corpus, options)
         loaded = self.load(options.device)
-        if is_multiple_choice(corpus):
+        if holds_questions(corpus):
             length = row_length(loaded.model, options, CausalBatches.longest_default_row)
-            return choose_endings(loaded.model, loaded.tokenizer, corpus, length)
+            return Examiner(*loaded, self.spec.kind, length, self.reporter).scores(questions_in(corpus))
         has_template = bool(template_of(loaded.tokenizer.folder))
         chats = has_template and holds_conversations(corpus.files[0], corpus.options, self.reporter)
         return evaluate_task(chat.SPEC if chats else self.spec, loaded, corpus, options)

@@ -11,7 +11,7 @@ SPEC = TaskSpec(
     ChatBatches,
     ChatRecipe,
     summary="A decoder that answers, from conversations or prompts with responses.",
-    shared_options=("data.weights",),
+    shared_options=("data.weights", "questions"),
     recognise=recognise,
     records=shown_conversations,
     pipeline="text-generation",

@@ -11,6 +11,7 @@ from lmkiln.config.plan import Setup
 from lmkiln.data.batching.batch import Batch
 from lmkiln.models.builder import Model
 from lmkiln.models.forward.bert import FastEncoder
+from lmkiln.models.forward.distillation import Head, Teacher, mixed_cross_entropy
 from lmkiln.models.forward.frozen_below import FrozenBelow
 from lmkiln.models.forward.inputs import Inputs
 from lmkiln.models.forward.objective import Objective
@@ -42,6 +43,23 @@ class ClassifierLoss(Objective):
 
     def loss(self, inputs: Inputs) -> Tensor:
         return summed_loss(self._logits(inputs), inputs["labels"], self._deviation)
+
+    def states_and_head(self, inputs: Inputs) -> tuple[Tensor, Head]:
+        return self._logits(inputs), lambda logits: logits
+
+    def distilled_loss(self, batch: Batch, teacher: Teacher) -> Tensor:
+        """The teacher's classes are matched with the student's by name."""
+        inputs = self.inputs(batch)
+        logits = self._logits(inputs)
+        labels = inputs["labels"]
+        taught, _ = teacher.states_and_head(batch)
+        if labels.ndim == 1 and logits.shape[1] == 1:
+            return summed_loss(logits, labels.lerp(taught[:, 0].to(labels), teacher.weight), self._deviation)
+        numbers = {name: number for number, name in teacher.objective.model.config.id2label.items()}
+        taught = taught[:, [numbers[name] for _, name in sorted(self.model.config.id2label.items())]]
+        if labels.ndim == 2:
+            return summed_loss(logits, labels.lerp(taught.sigmoid().to(labels), teacher.weight))
+        return mixed_cross_entropy(logits, labels, taught.softmax(1), teacher.weight)
 
     def eval_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
         inputs = self.inputs(batch)

@@ -131,6 +131,21 @@ class ClassifyRecipe(Recipe):
             return FastClassifierLoss(model, plan.setup, encoder, plan.model.frozen_layers)
         return ClassifierLoss(model, plan.setup)
 
+    def teacher_objective(self, model: "Model", setup: Setup) -> "Objective":
+        from lmkiln.models.forward.bert import fast_encoder
+        from lmkiln.tasks.classify.loss import ClassifierLoss, FastClassifierLoss
+
+        taught = Labels.of_model(model.config)
+        labels = self.task.labels
+        if (set(taught.classes), taught.is_multi) != (set(labels.classes), labels.is_multi):
+            differing = sorted(set(taught.classes) ^ set(labels.classes))[:5]
+            raise InputError(
+                f"--teacher predicts {taught.describe()}, and the data has {labels.describe()}. Not in both: "
+                f"{', '.join(differing) or 'none'}. Give a teacher that was trained on these labels."
+            )
+        encoder = fast_encoder(model, setup)
+        return FastClassifierLoss(model, setup, encoder, frozen_layers=0) if encoder else ClassifierLoss(model, setup)
+
     def solve_head(self, objective: Any, plan: Plan, eval_step: EvalStep, has_time: Callable[[], bool]) -> None:
         from lmkiln.models.builder import output_layer
         from lmkiln.tasks.classify.head import solve_head

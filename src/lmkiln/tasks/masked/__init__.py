@@ -12,7 +12,7 @@ SPEC = TaskSpec(
     MaskedRecipe,
     summary="An encoder, like BERT, that fills in masked words.",
     options=MaskedOptions,
-    shared_options=TEXT_OPTIONS,
+    shared_options=(*TEXT_OPTIONS, "questions"),
     check_options=check_options,
     recognise=recognise_text,
     scores=("accuracy",),

@@ -4,12 +4,15 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from lmkiln.config.commands import PredictOptions
+from lmkiln.config.commands import EvaluateOptions, PredictOptions
 from lmkiln.config.limits import MAX_DOCUMENT_CHARACTERS
 from lmkiln.data.reading.corpus import Corpus
-from lmkiln.tasks.commands import About, ModelCommands
+from lmkiln.tasks.batch_source import BatchSource
+from lmkiln.tasks.commands import About, ModelCommands, row_length
 from lmkiln.tasks.masked.mask_filler import fill_masks
 from lmkiln.tasks.prediction import Texts, checked, lines_of, predictions, rounded, texts_of
+from lmkiln.tasks.questions.reader import holds_questions, questions_in
+from lmkiln.tasks.questions.scores import Examiner
 from lmkiln.tasks.trained_model import Loaded
 from lmkiln.util.errors import InputError
 
@@ -17,6 +20,13 @@ from lmkiln.util.errors import InputError
 class EncoderCommands(ModelCommands):
     def about(self, device: str) -> About:
         return About("predict", has_probabilities=True, example="It was a [MASK] day.")
+
+    def evaluate(self, corpus: Corpus, options: EvaluateOptions) -> dict[str, Any]:
+        if not holds_questions(corpus):
+            return super().evaluate(corpus, options)
+        loaded = self.load(options.device)
+        length = row_length(loaded.model, options, BatchSource.longest_default_row)
+        return Examiner(*loaded, self.spec.kind, length, self.reporter).scores(questions_in(corpus))
 
     def predict(self, inputs: Iterable[str | Sequence[str]] | Corpus, options: PredictOptions) -> Iterator[Any]:
         filler = _Filler(self.load(options.device), options.probabilities)

@@ -14,6 +14,7 @@ SPEC = TaskSpec(
     Seq2SeqRecipe,
     summary="An encoder-decoder that translates or summarises, from pairs of texts.",
     options=Seq2SeqOptions,
+    shared_options=("teacher", "teacher_weight"),
     check_options=check_pairs_are_given,
     scores=("bleu", "chrf", "sari", "rouge_l"),
     recognise=recognise,
@@ -21,4 +22,5 @@ SPEC = TaskSpec(
     pipeline="translation",
     next_command="generate {} --input FILE",
     commands="lmkiln.tasks.seq2seq.commands:EncoderDecoderCommands",
+    procedures={"backtranslate": "lmkiln.tasks.seq2seq.back_translation:BackTranslation"},
 )

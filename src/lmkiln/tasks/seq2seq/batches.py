@@ -20,7 +20,7 @@ from lmkiln.tasks.base import Example
 from lmkiln.tasks.batch_source import room_for_text
 from lmkiln.tasks.example_batches import EVALUATION_BATCH_TOKENS, ExampleBatches
 from lmkiln.tasks.seq2seq.options import Seq2SeqOptions, check_pairs
-from lmkiln.tasks.seq2seq.reader import ParallelRecords, Part, PartFinder
+from lmkiln.tasks.seq2seq.reader import ParallelRecords, Part, PartFinder, in_one_spelling
 from lmkiln.tasks.seq2seq.rows import pair_batch, runs_of
 from lmkiln.tasks.seq2seq.task import LAYOUT, Seq2Seq
 from lmkiln.tasks.seq2seq.treebank import Detokenized, looks_tokenized
@@ -67,11 +67,13 @@ class Seq2SeqBatches(ExampleBatches):
         options = self.options
         languages = (options.source_language or options.language, options.target_language or options.language)
         self.reporter.phase("finding the data", opaque=True)
-        finders = (
+        training, validation = (
             PartFinder(each, languages, self.reporter, preparation.first_reading, preparation.on_found)
             for each in preparation.readings()
         )
-        parts, valid_parts = self.parts(*finders)
+        parts, valid_parts = self.parts(training, validation)
+        if not training.only_short:
+            parts = in_one_spelling(parts)
         pairs = ParallelRecords(parts)
         self._directions = [direction for direction, _ in pairs.groups]
         self.task.is_paired = [is_paired for _, is_paired in pairs.groups]

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from lmkiln.config.commands import DecodingOptions, EvaluateOptions, GenerateOptions
+from lmkiln.config.languages import same_language
 from lmkiln.config.loader import flag
 from lmkiln.data.reading.corpus import Corpus
 from lmkiln.data.tokenizers.frames import Direction, Frame, Framer, Framing
 from lmkiln.models.generation.exported import ExportedTranslator
 from lmkiln.tasks.commands import About, ModelCommands, Prompt, plain_text, seed_of
 from lmkiln.tasks.completions import Completion
-from lmkiln.tasks.seq2seq.reader import Part, PartFinder
+from lmkiln.tasks.seq2seq.reader import Part, PartFinder, in_one_spelling
 from lmkiln.tasks.seq2seq.translation import StockTranslator, Translation, Translator
 from lmkiln.util.errors import InputError
 
@@ -78,7 +79,7 @@ class EncoderDecoderCommands(ModelCommands):
 
     def _evaluate(self, parts: Sequence[Part], options: EvaluateOptions) -> dict[str, Any]:
         """Every line counts, as it would for `score` on the output of `generate`."""
-        if len({part.direction for part in parts}) > 1:
+        if len({part.direction for part in in_one_spelling(parts)}) > 1:
             raise InputError("The data has several directions. Evaluate one at a time.")
         source_language, target_language = parts[0].direction
         records = [record.texts for part in parts for record in part.read() if record.texts]
@@ -87,7 +88,8 @@ class EncoderDecoderCommands(ModelCommands):
         translation = Translation(translator, frame, options, self.reporter)
         self.reporter.phase("evaluating")
         language = frame.target or target_language
-        metrics = options.metric or _default_metrics(frame, translates=(frame.source or source_language) != language)
+        translates = not same_language(frame.source or source_language, language)
+        metrics = options.metric or _default_metrics(frame, translates)
         scores = translation.score([texts[0] for texts in records], [texts[1:] for texts in records], metrics, language)
         translation.report_cuts()
         pairs = sorted(((texts[0], texts[1]) for texts in records), key=lambda pair: len(pair[1]))

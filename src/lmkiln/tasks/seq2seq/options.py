@@ -1,13 +1,25 @@
 """The options of the tasks that train an encoder-decoder."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from lmkiln.config import limits
 from lmkiln.config.limits import at_most
 from lmkiln.config.options import DataOptions, TrainOptions
-from lmkiln.config.values import Count, Language, Locations, Share, TextMetric, option
+from lmkiln.config.values import (
+    Amount,
+    Count,
+    Device,
+    Language,
+    Location,
+    Locations,
+    Options,
+    Seed,
+    Share,
+    TextMetric,
+    option,
+)
 from lmkiln.util.errors import InputError
 
 
@@ -37,10 +49,30 @@ class PairOptions(TrainOptions):
 
 class Seq2SeqDataOptions(PairDataOptions):
     detokenize: bool = option(False, "Undo Penn Treebank tokenisation in the pairs.")
+    subword_sampling: Share = option(0.0, "In training, split this share of the tokens into smaller ones, such as 0.1.")
 
 
 class Seq2SeqOptions(PairOptions):
     data: Seq2SeqDataOptions = Field(default_factory=Seq2SeqDataOptions)
+
+
+class BackTranslationOptions(Options):
+    source: Locations = option([], "A file of source lines.")
+    target: Locations = option([], "The file whose lines answer those of --source.")
+    monolingual: Locations = option([], "More text in the target language, with a sentence on each line.")
+    reverse: Location | None = option(None, "A model that translates the other way. By default one is trained.")
+    budget: Amount = option("10min", "A time for all stages together, or steps, tokens or epochs for each model.")
+    out: Location | None = option(None, "The folder for all stages. By default one under runs/.")
+    base: Location | None = option(None, "Start each model from this one.")
+    valid: Locations = option([], "A table of validation pairs. Without any, some real pairs are held out.")
+    valid_source: Locations = option([], "A file of source lines, for validation.")
+    valid_target: Locations = option([], "Their targets.")
+    source_language: Language | None = option(None, "Where the files' names don't say.")
+    target_language: Language | None = option(None, "Where the files' names don't say.")
+    config: Location | None = option(None, "A TOML file with any other options of `train seq2seq`, for each model.")
+    device: Device = option("auto", "auto, cpu, mps, cuda or cuda:N.")
+    launcher: Literal["local", "inline"] = option("local", "Train in supervised workers, or in the calling process.")
+    seed: Seed = option(0, "Seeds each model.")
 
 
 def check_pairs(options: PairOptions) -> None:

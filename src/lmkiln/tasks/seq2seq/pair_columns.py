@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lmkiln.config.languages import is_language, spelt_as
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.reading.columns import listed, matching
-from lmkiln.data.reading.languages import is_language
 from lmkiln.data.reading.rows import Unusable, read_rows, refusal, text_of
 from lmkiln.data.reading.table import Table, open_table
 from lmkiln.data.reading.types import BLANKS, Record, Row, SourceFile
@@ -22,7 +22,7 @@ Languages = tuple[str | None, str | None]
 
 
 def read_paired(
-    file: SourceFile, options: ReadOptions, reporter: Reporter, asked: Languages
+    file: SourceFile, options: ReadOptions, reporter: Reporter, asked: Languages, only_short: bool = False
 ) -> tuple[Languages, Iterator[Record]]:
     """Returns the languages and the pairs. The languages are those asked for, or those the columns are named for."""
     if file.format == "text" or file.holds_tokens:
@@ -31,14 +31,15 @@ def read_paired(
             "or if it is CSV, TSV or JSON Lines, say which with --data.format."
         )
     table, reading = open_table(file, options, reporter, _unnested)
-    columns = _columns(table, options.column, asked, reporter)
-    source, target = map(_language_of_column, columns)
+    columns = _columns(table, options.column, asked, reporter, only_short)
+    source, target = (_language_of_column(name, only_short) for name in columns)
     return (asked[0] or source, asked[1] or target), _records(file, reading, reporter, columns)
 
 
-def _language_of_column(name: str) -> str | None:
-    code = name.strip().lower()
-    return code if is_language(code) else None
+def _language_of_column(name: str, only_short: bool) -> str | None:
+    code = name.strip()
+    code = code.lower() if len(code) <= 3 else code
+    return code if is_language(code, only_short) else None
 
 
 def _unnested(row: Row) -> Row:
@@ -47,7 +48,9 @@ def _unnested(row: Row) -> Row:
     return row._replace(fields=inner) if isinstance(inner, dict) else row
 
 
-def _columns(table: Table, given: str | None, asked: Languages, reporter: Reporter) -> tuple[str, str]:
+def _columns(
+    table: Table, given: str | None, asked: Languages, reporter: Reporter, only_short: bool
+) -> tuple[str, str]:
     """Returns the source's column and the target's: those given, those named for languages, or the usual ones."""
     names = table.names
     fix = "Name them with --data.column SOURCE,TARGET."
@@ -57,14 +60,16 @@ def _columns(table: Table, given: str | None, asked: Languages, reporter: Report
             raise table.unclear("a pair needs two columns.", fix)
         return table.named(parts[0].strip(), "--data.column"), table.named(parts[1].strip(), "--data.column")
     # A column named `id` is seldom Indonesian, unless it is one of just two that are named like languages.
-    languages = [name for name in names if _language_of_column(name) not in (None, "id")]
+    languages = [name for name in names if _language_of_column(name, only_short) not in (None, "id")]
     if languages and len(names) == 2 and all(len(name.strip()) == 2 for name in names):
         languages = names
+    usual = next((pair for pair in _USUAL if all(matching(name, names) for name in pair)), None)
+    if usual:  # Beside those, columns such as `cat` and `lat` are not Catalan and Latin.
+        languages = [name for name in languages if len(name.strip()) == 2]
     if len(languages) >= 2:
         return _direction(table, languages, asked, reporter)
-    for usual in _USUAL:
-        if all(matching(name, names) for name in usual):
-            return matching(usual[0], names)[0], matching(usual[1], names)[0]
+    if usual:
+        return matching(usual[0], names)[0], matching(usual[1], names)[0]
     if len(names) != 2:
         raise InputError(f"{table.name}: no two columns plainly hold a source and a target.\n{listed(names)}\n{fix}")
     reporter.notice(f"The source is read from the column {names[0]!r}, and the target from {names[1]!r}.")
@@ -73,7 +78,9 @@ def _columns(table: Table, given: str | None, asked: Languages, reporter: Report
 
 def _direction(table: Table, languages: list[str], asked: Languages, reporter: Reporter) -> tuple[str, str]:
     """Returns two of the columns that are named for languages. Those not asked for are taken in the table's order."""
-    source, target = (table.named(code, "--source-language and --target-language") if code else None for code in asked)
+    flags = "--source-language and --target-language"
+    codes = [name.strip() for name in languages]
+    source, target = (table.named(spelt_as(code, codes), flags) if code else None for code in asked)
     rest = [name for name in languages if name not in (source, target)]
     if len(rest) > [source, target].count(None) > 0:
         raise table.unclear("it has several languages.", "Choose with --source-language and --target-language.")

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, zip_longest
 
+from lmkiln.config.languages import language_of, same_language, spelt_as, split_language
 from lmkiln.config.limits import MAX_DOCUMENT_CHARACTERS
 from lmkiln.config.options import ReadOptions
 from lmkiln.data.preparing.records import PlainRecords
 from lmkiln.data.reading import Record
 from lmkiln.data.reading.corpus import Corpus
-from lmkiln.data.reading.languages import language_of, split_language
 from lmkiln.data.reading.types import FirstReading
 from lmkiln.data.tokenizers.frames import Direction
 from lmkiln.tasks.seq2seq.pair_columns import read_paired
@@ -27,6 +27,7 @@ class Part:
     corpora: list[Corpus]
     read: Callable[[], Iterator[Record]]
     is_paired: bool = True
+    columns: str | None = None  # Tells the cache of a choice of columns that format version 1 would not have made.
 
     @property
     def group(self) -> tuple[Direction, bool]:
@@ -49,7 +50,9 @@ class ParallelRecords:
             number
             for number, (direction, is_paired) in enumerate(self.groups)
             if is_paired == part.is_paired
-            and all(mine in (None, theirs) for mine, theirs in zip(part.direction, direction, strict=True))
+            and all(
+                not mine or same_language(mine, theirs) for mine, theirs in zip(part.direction, direction, strict=True)
+            )
         ]
         if len(fitting) == 1:
             return fitting[0]
@@ -65,11 +68,25 @@ class ParallelRecords:
 
     @property
     def name(self) -> str:
-        return name_for(self._numbers, [(part.group, [each.name for each in part.corpora]) for part in self._parts])
+        parts = [(part.group, [each.name for each in part.corpora]) for part in self._parts]
+        return name_for(self._numbers, parts, *(part.columns for part in self._parts if part.columns))
 
     def __iter__(self) -> Iterator[Record]:
         for part, number in zip(self._parts, self._numbers, strict=True):
             yield from (record._replace(group=number) for record in part.read())
+
+
+def in_one_spelling(parts: Sequence[Part]) -> list[Part]:
+    """Returns the parts with each language spelt as it is first, so that en and eng_Latn make one direction."""
+    known: list[str] = []
+
+    def spelt(code: str | None) -> str | None:
+        if code:
+            code = spelt_as(code, known)
+            known.append(code)
+        return code
+
+    return [replace(part, direction=(spelt(part.direction[0]), spelt(part.direction[1]))) for part in parts]
 
 
 def _name(direction: Direction) -> str:
@@ -86,6 +103,11 @@ class PartFinder:
     first_reading: FirstReading | None = None
     on_found: Callable[[Corpus], None] = lambda corpus: None
 
+    @property
+    def only_short(self) -> bool:
+        """Whether the run began when only two letters in a name were taken for a language."""
+        return bool(self.first_reading and self.first_reading.version == 1)
+
     def _find(self, source: str, documents: str = "line") -> tuple[str | None, Corpus]:
         language, place = split_language(source)
         reading = self.reading.model_copy(update={"documents": documents})
@@ -95,7 +117,7 @@ class PartFinder:
 
     def _side(self, source: str, given: str | None) -> tuple[str | None, Corpus]:
         language, corpus = self._find(source)
-        return language or given or language_of(corpus.files[0].name), corpus
+        return language or given or language_of(corpus.files[0].name, self.only_short), corpus
 
     def aligned(self, sources: Sequence[str], targets: Sequence[str], references: Sequence[str] = ()) -> list[Part]:
         """Returns a part for each file of sources and its file of targets. References are further targets."""
@@ -115,9 +137,10 @@ class PartFinder:
         parts = []
         for _, corpus in map(self._find, sources):
             for file in corpus.files:
-                direction, _ = read_paired(file, corpus.options, self.reporter, self.languages)
+                direction, _ = read_paired(file, corpus.options, self.reporter, self.languages, self.only_short)
                 one = replace(corpus, files=[file])
-                parts.append(Part(direction, [one], partial(_table_records, one, self.languages)))
+                read = partial(_table_records, one, self.languages, self.only_short)
+                parts.append(Part(direction, [one], read, columns=None if self.only_short else "by any code"))
         return parts
 
     def monolingual(self, sources: Sequence[str], documents: str) -> list[Part]:
@@ -125,7 +148,7 @@ class PartFinder:
         parts = []
         for source in sources:
             given, corpus = self._find(source, documents)
-            languages = [given or self.languages[0] or language_of(file.name) for file in corpus.files]
+            languages = [given or self.languages[0] or language_of(file.name, self.only_short) for file in corpus.files]
             for language in dict.fromkeys(languages):
                 files = [file for file, each in zip(corpus.files, languages, strict=True) if each == language]
                 one = replace(corpus, files=files)
@@ -144,8 +167,8 @@ def aligned_records(corpora: Sequence[Corpus]) -> Iterator[Record]:
         yield Record(tuple(line.texts[0] for line in lines), dropped=lines[0].dropped or lines[1].dropped)
 
 
-def _table_records(corpus: Corpus, languages: Direction) -> Iterator[Record]:
-    _, records = read_paired(corpus.files[0], corpus.options, corpus.reporter, languages)
+def _table_records(corpus: Corpus, languages: Direction, only_short: bool = False) -> Iterator[Record]:
+    _, records = read_paired(corpus.files[0], corpus.options, corpus.reporter, languages, only_short)
     for record in islice(records, corpus.options.limit):
         yield Record(tuple(text[:MAX_DOCUMENT_CHARACTERS] for text in record.texts), dropped=record.dropped)
 

@@ -1,16 +1,20 @@
 """Builds an encoder-decoder, starts it, and chooses its best step."""
 
 from collections import Counter
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lmkiln.config.plan import Plan, Setup, Shape, Traits
+from lmkiln.data.tokenizers.frames import FRAMING_FILE, SPARE_TOKENS, Framing
 from lmkiln.scoring.texts import MAIN_FIGURE
 from lmkiln.tasks.base import Metrics
+from lmkiln.tasks.batch_source import Divided
 from lmkiln.tasks.recipe import Recipe
 from lmkiln.tasks.seq2seq.batches import Seq2SeqBatches
 from lmkiln.tasks.seq2seq.task import Seq2Seq
+from lmkiln.util.files import write_json
 
 if TYPE_CHECKING:
     from lmkiln.models.builder import Model
@@ -71,6 +75,14 @@ class Seq2SeqRecipe(Recipe):
 
         return seq2seq_loss(model, plan.setup, plan.label_smoothing) if plan else seq2seq_loss(model, Setup())
 
+    def teacher_objective(self, model: "Model", setup: Setup) -> "Objective":
+        from lmkiln.models.forward.encoder_decoder import seq2seq_loss
+
+        return seq2seq_loss(model, setup)
+
+    def divide_work(self, divided: Divided) -> None:
+        self.task.divided = divided
+
     def initialise_from_data(self, model: "Model", plan: Plan) -> None:
         from lmkiln.models.counted_start import start_translator
 
@@ -85,6 +97,15 @@ class Seq2SeqRecipe(Recipe):
         """Until the outputs are any good, their score is noise, and the loss decides."""
         score = metrics.get(MAIN_FIGURE[self.task.metric], 0) if all(self.task.is_paired) else 0
         return -score if score >= _LEAST_MEANINGFUL_SCORE else 0, metrics["loss"]
+
+    def add_files(self, folder: Path) -> None:
+        """Records each direction's frame, with room in its outputs for any target that was trained on."""
+        lengths = self.batches.data.store.lengths
+        spare = max([SPARE_TOKENS, *(target - 3 * source + SPARE_TOKENS for source, target in lengths)])
+        frames = map(self.task.frame, range(len(self.task.frames)))
+        roomy = [frame.model_copy(update={"spare_tokens": spare}) for frame in frames]
+        framing = Framing.of(self.task.tokenizer.folder).model_copy(update={"frames": roomy})
+        write_json(folder / FRAMING_FILE, framing.model_dump())
 
     def usage(self, context: int) -> str:
         spelt = {}

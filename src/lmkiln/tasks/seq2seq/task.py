@@ -16,7 +16,9 @@ from lmkiln.data.preparing.layouts import ExampleList, TwoRuns
 from lmkiln.data.preparing.ragged import Ragged
 from lmkiln.data.reading import Record
 from lmkiln.data.tokenizers.frames import Frame
+from lmkiln.data.tokenizers.subword_sampling import SubwordSampler
 from lmkiln.tasks.base import Example, ExampleTask, Key, Metrics, Result
+from lmkiln.tasks.batch_source import Divided, undivided
 from lmkiln.tasks.seq2seq.options import Seq2SeqOptions
 from lmkiln.tasks.seq2seq.rows import FrameParts, framed_batch, parts_of_frames
 
@@ -39,6 +41,7 @@ class Seq2Seq(ExampleTask):
     translates: bool
     metric: str
     controls: tuple[str, ...] = ()  # Those that each pair's label holds.
+    divided: Divided = staticmethod(undivided)
 
     @cached_property
     def frame_sizes(self) -> np.ndarray:
@@ -70,7 +73,20 @@ class Seq2Seq(ExampleTask):
 
     def sides(self, examples: ExampleList, keys: Sequence[Key]) -> tuple[Ragged, Ragged]:
         """Returns the sources and the targets."""
-        return examples.first, examples.second
+        if not self._sampler or examples.for_evaluation:
+            return examples.first, examples.second
+        sources = []
+        targets = []
+        for key, source, target in zip(keys, examples.first.tolist(), examples.second.tolist(), strict=True):
+            generator = np.random.default_rng(key)
+            sources.append(self._sampler(source, self.room, generator))
+            targets.append(self._sampler(target, self.room, generator))
+        return Ragged.of(sources), Ragged.of(targets)
+
+    @cached_property
+    def _sampler(self) -> SubwordSampler | None:
+        rate = getattr(self.options.data, "subword_sampling", 0)  # Not every task on pairs has the option.
+        return SubwordSampler(self.tokenizer, rate) if rate else None
 
     def frame(self, group: int) -> Frame:
         """Returns the frame that the finished model is used with."""
@@ -121,7 +137,9 @@ class Seq2Seq(ExampleTask):
 
         options = DecodingOptions(greedy=True, max_new_tokens=max_new_tokens)
         translator = StockTranslator(model, self.tokenizer)
-        return Translation(translator, frame, options, self.reporter, self.length, _DECODED_TOKENS_AT_ONCE)
+        return Translation(
+            translator, frame, options, self.reporter, self.length, _DECODED_TOKENS_AT_ONCE, self.divided
+        )
 
     def sample(self, model: "Model") -> str:
         valid = self.data.valid

@@ -16,6 +16,7 @@ from lmkiln.models.generation.decoder import inputs_at_once
 from lmkiln.models.generation.encoder_decoder import Output, output_limit, translate_ids
 from lmkiln.models.generation.exported import ExportedTranslator
 from lmkiln.scoring.texts import text_metrics
+from lmkiln.tasks.batch_source import Divided, undivided
 from lmkiln.tasks.seq2seq.rows import pair_batch, runs_of
 from lmkiln.util.events import Reporter
 
@@ -71,6 +72,7 @@ class Translation:
         reporter: Reporter,
         length: int | None = None,
         batch_tokens: int | None = None,
+        divided: Divided = undivided,
     ) -> None:
         """Sources are cut at `length`, by default the model's context. `batch_tokens` replaces a batch size in rows."""
         self._translator = translator
@@ -80,6 +82,7 @@ class Translation:
         self._reporter = reporter
         self._length = length or translator.context
         self._batch_tokens = batch_tokens
+        self._divided = divided
         self._cut_inputs = 0
         self._cut_outputs = 0
 
@@ -87,7 +90,8 @@ class Translation:
         self, sources: Sequence[str], references: Sequence[Sequence[str]], metrics: Sequence[str], language: str | None
     ) -> dict[str, Any]:
         """Returns these metrics of the sources' outputs against their references."""
-        return text_metrics(metrics, list(self.outputs(sources)), references, language, sources)
+        outputs = self._divided(lambda share: list(self.outputs(share)), list(sources))
+        return text_metrics(metrics, outputs, references, language, sources)
 
     def outputs(self, texts: Iterable[str | None], best: int = 1, sampling: Sampling = None) -> Iterator[Any]:
         """Yields each text's output, or with `best` above 1 a dict of its outputs and their scores."""

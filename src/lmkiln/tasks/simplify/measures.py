@@ -51,6 +51,13 @@ def parser_version(name: str) -> str:
         ) from None
 
 
+def changed_share(source: str, target: str) -> float:
+    """Returns the edit distance in characters, over the longer text's length."""
+    from rapidfuzz.distance import Levenshtein
+
+    return Levenshtein.normalized_distance(source[:_LONGEST_MEASURED], target[:_LONGEST_MEASURED])
+
+
 class Measurer:
     """Measures the controls of ACCESS (Martin et al., 2020), and packs each pair's into one number."""
 

@@ -3,8 +3,8 @@
 from pydantic import Field
 
 from lmkiln.config.commands import ControlValues
-from lmkiln.config.values import Location, option
-from lmkiln.tasks.seq2seq.options import Seq2SeqOptions
+from lmkiln.config.values import Location, Share, option
+from lmkiln.tasks.seq2seq.options import Seq2SeqDataOptions, Seq2SeqOptions
 
 
 class ControlOptions(ControlValues):
@@ -13,5 +13,10 @@ class ControlOptions(ControlValues):
     )
 
 
+class SimplifyDataOptions(Seq2SeqDataOptions):
+    least_change: Share = option(0.0, "Drop training pairs that differ in less than this share, such as 0.15.")
+
+
 class SimplifyOptions(Seq2SeqOptions):
+    data: SimplifyDataOptions = Field(default_factory=SimplifyDataOptions)
     control: ControlOptions = Field(default_factory=ControlOptions)

@@ -11,12 +11,11 @@ import numpy as np
 from lmkiln.config.plan import Plan, Traits
 from lmkiln.data.tokenizers import controls
 from lmkiln.data.tokenizers.controls import Controls
-from lmkiln.data.tokenizers.frames import FRAMING_FILE, Framing
+from lmkiln.data.tokenizers.frames import Framing
 from lmkiln.hub.names import locate
 from lmkiln.scoring.simplicity import compression, sari
 from lmkiln.tasks.seq2seq.recipe import Seq2SeqRecipe
 from lmkiln.tasks.simplify.task import Simplify
-from lmkiln.util.files import write_json
 
 if TYPE_CHECKING:
     from lmkiln.models.builder import Model
@@ -108,7 +107,3 @@ class SimplifyRecipe(Seq2SeqRecipe):
 
     def results(self) -> dict[str, Any]:
         return {"controls": self.task.defaults}
-
-    def add_files(self, folder: Path) -> None:
-        framing = Framing.of(self.task.tokenizer.folder).model_copy(update={"frames": [self.task.frame(0)]})
-        write_json(folder / FRAMING_FILE, framing.model_dump())

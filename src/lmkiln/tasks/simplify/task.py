@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from lmkiln.config.languages import base_language
 from lmkiln.config.plan import Plan
 from lmkiln.data.batching.length_groups import GroupedExamples
 from lmkiln.data.preparing.example_store import Examples
@@ -15,10 +16,11 @@ from lmkiln.data.tokenizers import controls
 from lmkiln.data.tokenizers.controls import Calibration, Controls
 from lmkiln.data.tokenizers.frames import Frame, Framing
 from lmkiln.tasks.seq2seq.batches import Seq2SeqBatches
-from lmkiln.tasks.seq2seq.reader import Part, PartFinder
+from lmkiln.tasks.seq2seq.reader import Part, PartFinder, in_one_spelling
 from lmkiln.tasks.seq2seq.rows import FrameParts
 from lmkiln.tasks.seq2seq.task import Seq2Seq
 from lmkiln.tasks.simplify import measures
+from lmkiln.tasks.simplify.near_copies import WithoutNearCopies
 from lmkiln.tasks.simplify.options import SimplifyOptions
 from lmkiln.tasks.simplify.reader import ControlledRecords
 from lmkiln.util.errors import InputError
@@ -79,7 +81,7 @@ class SimplifyBatches(Seq2SeqBatches):
 
     def parts(self, training: PartFinder, validation: PartFinder) -> tuple[list[Part], list[Part]]:
         parts, valid = super().parts(training, validation)
-        languages = sorted({code for part in parts + valid for code in part.direction if code})
+        languages = sorted({code for part in in_one_spelling(parts + valid) for code in part.direction if code})
         if len(languages) > 1:
             raise InputError(
                 f"A simplifier has one language, and this data has {', '.join(languages)}. See --language."
@@ -87,7 +89,7 @@ class SimplifyBatches(Seq2SeqBatches):
         if not languages:
             self.reporter.notice("The text is taken to be English. --language says otherwise.")
         language = next(iter(languages), "en")
-        self._language = language.replace("-", "_").partition("_")[0]
+        self._language = base_language(language)
         self._choose_controls()
         parts, valid = ([replace(part, direction=(language, language)) for part in each] for each in (parts, valid))
         return parts, valid
@@ -112,6 +114,11 @@ class SimplifyBatches(Seq2SeqBatches):
             raise InputError(f"This run has no {min(missing)} control. Leave out its value.")
         self.task.controls = names
         self._parser = parser if "depth" in names else None
+
+    def as_written(self, records: Records, valid: Records | None) -> tuple[Records, Records | None]:
+        records, valid = super().as_written(records, valid)
+        least_change = self.task.options.data.least_change
+        return WithoutNearCopies(records, least_change) if least_change else records, valid
 
     def labelled(self, records: Records) -> Records:
         return ControlledRecords(records, self.task.controls, self._language, self._parser, self.reporter)

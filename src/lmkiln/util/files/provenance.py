@@ -25,7 +25,7 @@ RUN_NAMES = re.compile(
     f"|{GIVEN_DATA.pattern}"
 )
 # Other programs add files to these for a run. They may be the user's too.
-_SHARED_RUN_FOLDERS = ("slurm", "tensorboard", "wandb")
+_SHARED_RUN_FOLDERS = ("slurm", "tensorboard", "wandb", "milestones")
 _IN_A_RUN_FOLDER = re.compile(
     r"checkpoints/step-\d+/(state\.json|(model|optimizer|best|average)\.safetensors)|slurm/try-again"
     r"|tokenizer/[^/]+|tensorboard/events\.out\.tfevents\.[^/]+\.lmkiln"
