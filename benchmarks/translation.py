@@ -1,4 +1,4 @@
-"""Translation from nothing: one model for two languages, what denoising adds, and the speed of an export."""
+"""Translation from nothing: two languages, denoising, back-translation, subword sampling, students and exports."""
 
 import argparse
 import json
@@ -67,6 +67,47 @@ class Bench:
             share = sum(language_of(line) == code for line in outputs) / len(outputs)
             print(f"{code}: BLEU {self.bleu(outputs, code):.1f}, {share:.1%} in that language")
 
+    def scored(self, name, label, facts):
+        """Choices are made on the validation set, and the test set is only reported."""
+        valid = self.translate(name, self.file("val.en"))
+        on_valid = sacrebleu.corpus_bleu(valid, [read_lines(self.file("val.de"))]).score
+        on_test = self.bleu(self.translate(name, self.file("test_2016_flickr.en")))
+        print(f"BLEU {on_test:.1f} (validation {on_valid:.1f})  {label}: {facts}", flush=True)
+
+    def few_pairs(self):
+        """Returns the options for the first 2,000 pairs. The other German lines go to more.de."""
+        english, german = (read_lines(self.file(f"train.{code}")) for code in ("en", "de"))
+        for name, lines in {"few.en": english[:2000], "few.de": german[:2000], "more.de": german[2000:]}.items():
+            (self.work / name).write_text("\n".join(lines) + "\n", encoding="utf-8")
+        return ["--source", self.work / "few.en", "--target", self.work / "few.de", "--budget", self.budget]
+
+    def few_alone(self):
+        self.scored("alone", "2,000 pairs", self.train("alone", "seq2seq", *self.few_pairs()))
+
+    def few_sampled(self):
+        facts = self.train("sampled", "seq2seq", *self.few_pairs(), "--data.subword-sampling", 0.1)
+        self.scored("sampled", "2,000 pairs, with subword sampling", facts)
+
+    def few_back_translated(self):
+        options = [*self.few_pairs(), "--monolingual", self.work / "more.de", "--out", self.work / "job", "--json"]
+        measured = measure([*LMKILN, "backtranslate", *options], self.work / "output")
+        facts = f"{json.loads(measured.stdout)['synthetic_pairs']:,} made-up pairs, {measured.seconds:.0f} s in all"
+        self.scored("job/forward", "2,000 pairs, with back-translation", facts)
+
+    def students(self):
+        """Each student has half of the teacher's layers, and a quarter of its time."""
+        pairs = self.direction("de")
+        teacher = self.work / "teacher"
+        self.scored("teacher", "teacher", self.train("teacher", "seq2seq", *pairs, "--budget", self.budget))
+        pairs += ["--budget", f"{float(self.budget.removesuffix('s')) / 4:.0f}s"]
+        half = ["--base", teacher, "--model.keep-layers", "half"]
+        self.scored("taught", "student", self.train("taught", "seq2seq", *pairs, *half, "--teacher", teacher))
+        self.scored("untaught", "its layers, with no teacher", self.train("untaught", "seq2seq", *pairs, *half))
+        config = json.loads((self.work / "taught/model/config.json").read_bytes())
+        shape = ["--tokenizer", teacher, "--model.width", config["d_model"], "--model.set"]
+        shape += [f"{name}={config[name]}" for name in ("encoder_layers", "decoder_layers")]
+        self.scored("alone", "its shape, from nothing", self.train("alone", "seq2seq", *pairs, *shape))
+
     def denoising(self):
         """The text to denoise is the whole training set's two sides, unaligned. The pairs are its first 2,000."""
         sides = [self.file("train.en"), self.file("train.vi")]
@@ -84,7 +125,8 @@ class Bench:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="Multi30k's folder, or for denoising ALT's")
-    parser.add_argument("parts", nargs="+", choices=["exported", "two_languages", "denoising"])
+    parts = ["exported", "two_languages", "denoising", "few_alone", "few_sampled", "few_back_translated", "students"]
+    parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--budget", default="240s", help="in seconds, such as 1200s")
     arguments = parser.parse_args()
     print(hardware(), flush=True)
