@@ -13,8 +13,8 @@ from common import LMKILN, hardware, measure, read_lines
 
 
 class Bench:
-    def __init__(self, data, work, budget):
-        self.data, self.work, self.budget = data, work, budget
+    def __init__(self, data, work, budget, options):
+        self.data, self.work, self.budget, self.options = data, work, budget, options
 
     def file(self, name):
         return next(self.data.glob(f"{name}*"))
@@ -74,6 +74,19 @@ class Bench:
         on_test = self.bleu(self.translate(name, self.file("test_2016_flickr.en")))
         print(f"BLEU {on_test:.1f} (validation {on_valid:.1f})  {label}: {facts}", flush=True)
 
+    def whole(self):
+        facts = self.train("whole", "seq2seq", *self.direction("de"), "--budget", self.budget, *self.options)
+        self.scored("whole", "all pairs", facts)
+
+    def frozen_parts(self):
+        """Takes the model of `whole` to French, with 2,000 pairs and 30 s."""
+        self.train("whole", "seq2seq", *self.direction("de"), "--budget", self.budget, *self.options)
+        pairs = [*self.direction("fr"), "--data.limit", 2000, "--base", self.work / "whole", "--budget", "30s"]
+        for name, frozen in {"nothing": [], "encoder": ["--freeze", "encoder"]}.items():
+            facts = self.train(name, "seq2seq", *pairs, *frozen)
+            outputs = self.translate(name, self.file("test_2016_flickr.en"), "--target-language", "fr")
+            print(f"BLEU {self.bleu(outputs, 'fr'):.1f}  with {name} frozen: {facts}", flush=True)
+
     def few_pairs(self):
         """Returns the options for the first 2,000 pairs. The other German lines go to more.de."""
         english, german = (read_lines(self.file(f"train.{code}")) for code in ("en", "de"))
@@ -82,7 +95,7 @@ class Bench:
         return ["--source", self.work / "few.en", "--target", self.work / "few.de", "--budget", self.budget]
 
     def few_alone(self):
-        self.scored("alone", "2,000 pairs", self.train("alone", "seq2seq", *self.few_pairs()))
+        self.scored("few", "2,000 pairs", self.train("few", "seq2seq", *self.few_pairs()))
 
     def few_sampled(self):
         facts = self.train("sampled", "seq2seq", *self.few_pairs(), "--data.subword-sampling", 0.1)
@@ -125,14 +138,19 @@ class Bench:
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="Multi30k's folder, or for denoising ALT's")
-    parts = ["exported", "two_languages", "denoising", "few_alone", "few_sampled", "few_back_translated", "students"]
+    parts = ["exported", "two_languages", "denoising", "whole", "frozen_parts", "students"]
+    parts += ["few_alone", "few_sampled", "few_back_translated"]
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--budget", default="240s", help="in seconds, such as 1200s")
+    parser.add_argument("--keep", type=Path, help="a folder to leave the runs in; a finished one is not trained again")
+    parser.add_argument("--options", nargs=argparse.REMAINDER, default=[], help="further options for `whole`")
     arguments = parser.parse_args()
     print(hardware(), flush=True)
     for part in arguments.parts:
         with tempfile.TemporaryDirectory() as scratch:
-            getattr(Bench(arguments.data, Path(scratch), arguments.budget), part)()
+            work = arguments.keep or Path(scratch)
+            work.mkdir(exist_ok=True)
+            getattr(Bench(arguments.data, work, arguments.budget, arguments.options), part)()
             sys.stdout.flush()
 
 

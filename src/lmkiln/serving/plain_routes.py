@@ -21,7 +21,16 @@ from lmkiln.util.errors import InputError
 router = APIRouter()
 open_router = APIRouter()  # Its routes need no key, and tell nothing of the model.
 
-_SAMPLING = ("max_new_tokens", "greedy", "temperature", "top_k", "top_p", "seed", "no_repeat_ngram", "repetition_penalty")
+_SAMPLING = (
+    "max_new_tokens",
+    "greedy",
+    "temperature",
+    "top_k",
+    "top_p",
+    "seed",
+    "no_repeat_ngram",
+    "repetition_penalty",
+)
 # What a request may set, for each use of a model. No option that names a file is among them.
 _OPTIONS = {
     "predict": ("probabilities",),
