@@ -27,7 +27,7 @@ LORA = {"lora.rank": 16}
 # Each has its options, and the memory that the plan may use as a multiple of the base's size in fp32.
 CASES = {
     "lora": (LORA, None),
-    "lora-tight": (LORA, 2.6),
+    "lora-tight": (LORA, 2.9),
     "lora-4-bits": (LORA | {"lora.bits": 4}, None),
     "lora-4-bits-tight": (LORA | {"lora.bits": 4}, 1.6),
     "full": ({}, None),

@@ -79,6 +79,8 @@ def pass_bytes(plan: Plan, device: Device, per_token: float, tokens: int, is_rec
         in_layer += size * (shape.parameters - shape.table_parameters) / shape.layers
         copies = 2.5 if plan.setup.precision == "int16" else 1  # It adds three packed ones, of half the size.
         in_output += copies * size * shape.width * shape.vocab_size
+    if device.is_cpu and is_recomputed:  # malloc keeps the layers' small blocks, and maps the output's large ones anew.
+        return round(_HEADROOM * (kept + in_layer) + in_output)
     return round(_HEADROOM * kept + max(_HEADROOM * in_layer, in_output))
 
 

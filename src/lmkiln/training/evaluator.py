@@ -14,6 +14,7 @@ from lmkiln.models.builder import Model
 from lmkiln.models.compilation import stance
 from lmkiln.models.forward.whole_batch import evaluated_loss
 from lmkiln.training.step import Stepper
+from lmkiln.util import machine
 from lmkiln.util.events import Reporter
 
 
@@ -90,6 +91,8 @@ class Evaluator:
     @contextmanager
     def _not_training(self) -> Iterator[None]:
         """Makes the weights whole, and keeps anything from being compiled for validating or decoding."""
+        if self._objective.setup.recompute_activations:  # Memory is short, and this work needs it in other sizes.
+            machine.return_freed_memory()
         with self._unsharded(), stance("force_eager", self._objective.is_compiled), self.device.fast_math():
             yield
 
