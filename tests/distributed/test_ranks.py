@@ -216,7 +216,7 @@ def test_every_node_exits_with_the_cause_and_none_restarts(kiln, text, fault, to
 def test_every_gpu_gets_a_rank_by_default_and_a_large_model_is_sharded(kiln, text):
     fault = """
         around("lmkiln.devices.selection:gpu_count")(lambda original: 2)
-        around("lmkiln.devices.device:Device.memory")(lambda original, device: 38_000_000)
+        around("lmkiln.devices.device:Device.memory")(lambda original, device: 33_000_000)
     """
     shape = ["--model.layers", "8", "--model.width", "128", "--data.length", "16", "--batch-tokens", "32"]
     plan = kiln("train", "causal", text, *shape, "--budget", "2steps", "--dry-run", "--json", fault=fault).json["plan"]

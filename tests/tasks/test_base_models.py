@@ -62,7 +62,7 @@ def test_lora_is_saved_merged_and_resumes_only_on_its_own_base(kiln, copied_run,
     checkpoint = load_file(max((kiln.folder / "run/checkpoints").glob("step-*")) / "model.safetensors")
     assert all("lora_" in name for name in checkpoint)
     save_file({name: 2 * x for name, x in before.items()}, base / "model/model.safetensors")
-    assert "weights of --base have changed" in kiln.refusal("resume", "run", "--budget", "40steps")
+    assert "--base or --teacher have changed" in kiln.refusal("resume", "run", "--budget", "40steps")
 
 
 def test_a_model_that_needs_its_own_code_or_a_network_is_refused(kiln, text, reference):

@@ -83,5 +83,7 @@ def test_multiple_choice_is_scored_plainly_and_by_length(reference, tmp_path):
     file = write_lines(tmp_path / "choices.jsonl", map(json.dumps, rows))
     assert lmkiln.evaluate(reference, file).items() >= {"accuracy": 0.5, "accuracy_norm": 1.0, "examples": 2}.items()
     write_lines(file, [json.dumps(rows[0]), json.dumps(rows[1] | {"label": ""})])
-    with pytest.raises(lmkiln.InputError, match="line 2: 'label' must be"):
+    assert lmkiln.evaluate(reference, file)["examples"] == 1  # Public test sets leave their answers blank.
+    write_lines(file, [json.dumps(rows[0]), json.dumps(rows[1] | {"label": 7})])
+    with pytest.raises(lmkiln.InputError, match="line 2"):
         lmkiln.evaluate(reference, file)

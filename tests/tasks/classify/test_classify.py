@@ -92,6 +92,5 @@ def test_the_glue_suite_prints_one_table_with_the_average(kiln, encoder):
     scores = {line.split()[0]: float(line.split()[1]) for line in table.splitlines()[1:]}
     assert list(scores) == ["cola", "sts-b", "average"] and scores["average"] > 30
     assert scores["average"] == pytest.approx((scores["cola"] + scores["sts-b"]) / 2, abs=0.11)
-    assert "no folder named for a GLUE task" in kiln.refusal(
-        "evaluate", encoder, "--suite", "glue", "--suite-data", "."
-    )
+    refusal = kiln.refusal("evaluate", encoder, "--suite", "glue", "--suite-data", ".")
+    assert "no folder named for a task of the suite: CoLA" in refusal
