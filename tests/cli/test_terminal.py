@@ -29,3 +29,15 @@ def test_text_from_data_cannot_steer_the_terminal(capsys):
     with display() as show:
         show({"kind": "notice", "text": "[red]a\x1b[2Jb"})
     assert capsys.readouterr().err == "Notice: [red]a\ufffd[2Jb\n"
+
+
+def test_a_validation_does_not_shorten_the_time_left(capsys):
+    def step(seconds, fraction, **more):
+        row = {"step": seconds, "seconds": seconds, "tokens": 100 * seconds, "loss": 1.0}
+        return {"kind": "step", **row, "fraction": fraction, "budget_seconds": 1000, **more}
+
+    with display() as show:
+        show(step(100, 0.1))
+        show(step(110, 0.11))
+        show(step(110, 0.12, valid_loss=2.0))  # It took ten seconds.
+    assert capsys.readouterr().err.splitlines()[-1].endswith("valid 2.000  100 tokens/s  14:50 left")

@@ -50,6 +50,7 @@ class _Status:
         self.fraction: float | None = None
         self._recent: deque[Event] = deque(maxlen=_STEPS_FOR_SPEED)
         self._valid = ""
+        self._pace = ""
 
     def update(self, event: Event) -> None:
         if event["kind"] == "phase":
@@ -57,6 +58,7 @@ class _Status:
             if self.phase not in _WITHIN_TRAINING:
                 self.fraction = None
                 self.numbers = ""
+                self._pace = ""
                 self._recent.clear()
         elif event["kind"] == "progress" and event["fraction"] is not None:
             self.fraction = event["fraction"]
@@ -64,11 +66,16 @@ class _Status:
             self._on_step(event)
 
     def _on_step(self, step: Event) -> None:
-        self._recent.append(step)
         self.fraction = step["fraction"]
         if "valid_loss" in step:
             self._valid = f"  valid {step['valid_loss']:.3f}"
-        self.numbers = f"step {step['step']:,}  loss {step['loss']:.3f}{self._valid}"
+        # A validation's time is in its step's fraction but not in its seconds, which would look like a burst of speed.
+        if "valid_loss" not in step or not self._pace:
+            self._measure_pace(step)
+        self.numbers = f"step {step['step']:,}  loss {step['loss']:.3f}{self._valid}{self._pace}"
+
+    def _measure_pace(self, step: Event) -> None:
+        self._recent.append(step)
         first = self._recent[0]
         seconds = step["seconds"] - first["seconds"]
         if seconds > 0:
@@ -76,7 +83,7 @@ class _Status:
             if step["budget_seconds"]:  # Small data can end the run sooner.
                 left = min(left, step["budget_seconds"] - step["seconds"])
             speed = format_count((step["tokens"] - first["tokens"]) / seconds)
-            self.numbers += f"  {speed} tokens/s  {format_seconds(left)} left"
+            self._pace = f"  {speed} tokens/s  {format_seconds(left)} left"
 
     @property
     def percent(self) -> str:

@@ -131,7 +131,12 @@ class ModelCommands:
         raise wrong_kind(self.place, ENCODER_DECODER)
 
     def load(self, device: str) -> Loaded:
-        return self.kept("model", device, lambda: load(self.place, self.spec.kind, device, self.reporter))
+        def first_load() -> Loaded:
+            loaded = load(self.place, self.spec.kind, device, self.reporter)
+            self.reporter.phase("running the model")
+            return loaded
+
+        return self.kept("model", device, first_load)
 
     def kept(self, name: str, device: str, make: Callable[[], T]) -> T:
         """Returns what `make` returned the first time, for a model that is called again and again."""
