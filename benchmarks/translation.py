@@ -67,16 +67,24 @@ class Bench:
             share = sum(language_of(line) == code for line in outputs) / len(outputs)
             print(f"{code}: BLEU {self.bleu(outputs, code):.1f}, {share:.1%} in that language")
 
-    def scored(self, name, label, facts):
+    def scored(self, name, label, facts, *options):
         """Choices are made on the validation set, and the test set is only reported."""
-        valid = self.translate(name, self.file("val.en"))
+        valid = self.translate(name, self.file("val.en"), *options)
         on_valid = sacrebleu.corpus_bleu(valid, [read_lines(self.file("val.de"))]).score
-        on_test = self.bleu(self.translate(name, self.file("test_2016_flickr.en")))
+        on_test = self.bleu(self.translate(name, self.file("test_2016_flickr.en"), *options))
         print(f"BLEU {on_test:.1f} (validation {on_valid:.1f})  {label}: {facts}", flush=True)
 
     def whole(self):
         facts = self.train("whole", "seq2seq", *self.direction("de"), "--budget", self.budget, *self.options)
         self.scored("whole", "all pairs", facts)
+        references = [read_lines(self.file("val.de"))]
+
+        def on_validation(penalty):
+            outputs = self.translate("whole", self.file("val.en"), "--length-penalty", penalty)
+            return sacrebleu.corpus_bleu(outputs, references).score
+
+        penalty = max((0.6, 1, 1.5), key=on_validation)
+        self.scored("whole", f"with a length penalty of {penalty}", facts, "--length-penalty", penalty)
 
     def frozen_parts(self):
         """Takes the model of `whole` to French, with 2,000 pairs and 30 s."""

@@ -73,7 +73,7 @@ class DecodingOptions(Options):
         None, "The most tokens to add: by default 100, or for an encoder-decoder enough for its kind of target."
     )
     greedy: bool = option(False, "Always take the likeliest token.")
-    beams: Beams | None = option(None, "Beam search's width: by default 4 for an encoder-decoder, and else off.")
+    beams: Beams | None = option(None, "Beam search's width: by default 4 for a seq2seq model, and else off.")
     length_penalty: Annotated[float, at_most(limits.MAX_LENGTH_PENALTY)] = option(
         1.0, "A beam's score is its log probability over its length to this power."
     )

@@ -58,6 +58,13 @@ def test_the_searched_controls_are_the_models_defaults(kiln, simplifier):
     assert assert_card_runs(kiln, simplifier, SOURCES[0]) == lmkiln.generate(simplifier, SOURCES[0])
 
 
+def test_a_simplifier_decodes_as_its_controls_were_tuned(simplifier):
+    unseen = ["By the mill a purple zebra quietly counts nine umbrellas.", "Hill owl river the the sees.", *SOURCES]
+    assert lmkiln.generate(simplifier, unseen) == lmkiln.generate(simplifier, unseen, greedy=True)
+    assert read_json(simplifier / "model/framing.json")["frames"][0]["beams"] == 1
+    assert read_json(simplifier / "model/generation_config.json")["num_beams"] == 1
+
+
 def test_lengths_are_calibrated_by_what_the_tokens_really_give(simplifier):
     calibration = calibration_from({0.7: 0.8, 0.25: 0.5, 0.5: 0.7, 0.6: 0.81, 1.0: 0.95}, 0.7)
     found = [calibrated(length, calibration) for length in (0.1, 0.4, 0.6, 0.8, 1.0)]

@@ -32,6 +32,7 @@ class Frame(BaseModel):
     prompt: list[int]  # What the decoder is given, before it predicts the target and the end token.
     controls: Controls = {}  # A simplifier's. Their tokens end `before`.
     calibration: Calibration = []
+    beams: int | None = None  # The default width of the search, if the controls were tuned for one.
     spare_tokens: int = SPARE_TOKENS  # By default an output ends at three times its source's tokens, and so many more.
 
     @property
@@ -168,7 +169,8 @@ class Framer:
             raise InputError(f"This model has several directions: {', '.join(names)}. Choose with --target-language.")
         direction = found[0].source, found[0].target
         frame = found[0] if prefix is None else self.frame(direction, [(f.source, f.target) for f in frames], prefix)
-        frame = frame.model_copy(update={"spare_tokens": found[0].spare_tokens})
+        measured = {name: getattr(found[0], name) for name in ("spare_tokens", "calibration", "beams")}
+        frame = frame.model_copy(update=measured)
         return frame.controlled(found[0].controls, self.tokenizer)
 
     def _published(self, source: str | None, target: str | None, prefix: str | None) -> Frame:

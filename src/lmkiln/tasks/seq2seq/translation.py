@@ -78,7 +78,7 @@ class Translation:
         self._translator = translator
         self._tokenizer = translator.tokenizer
         self.frame = frame
-        self._options = options
+        self._options = options.model_copy(update={"beams": options.beams or frame.beams})
         self._reporter = reporter
         self._length = length or translator.context
         self._batch_tokens = batch_tokens

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lmkiln.config.plan import Plan, Traits
+from lmkiln.config.plan import Plan, Shape, Traits
 from lmkiln.data.tokenizers import controls
 from lmkiln.data.tokenizers.controls import Controls
 from lmkiln.data.tokenizers.frames import Framing
@@ -32,6 +32,11 @@ class SimplifyRecipe(Seq2SeqRecipe):
     def traits(self) -> Traits:
         """SARI on a small sample is too noisy to pick a step by, until the data repeats."""
         return replace(super().traits(), tuning_share=0.15, keeps_best=False)
+
+    def model(self, shape: Shape) -> "Model":
+        model = super().model(shape)
+        model.generation_config.num_beams = 1  # Stock transformers then decodes as the frame says.
+        return model
 
     def initialise_from_data(self, model: "Model", plan: Plan) -> None:
         from lmkiln.models.token_starts import start_as_scale

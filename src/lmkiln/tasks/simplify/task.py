@@ -48,7 +48,8 @@ class Simplify(Seq2Seq):
         return {name: controls.value_of(controls.level_of(value)) for name, value in chosen.items()}
 
     def frame(self, group: int) -> Frame:
-        calibrated = self.frames[group].model_copy(update={"calibration": self.calibration})
+        """The controls are tuned greedily. Beam search would keep closer to the source than they ask."""
+        calibrated = self.frames[group].model_copy(update={"calibration": self.calibration, "beams": 1})
         return calibrated.controlled(self.defaults, self.tokenizer)
 
     @cached_property
