@@ -100,7 +100,15 @@ class Bench:
         english, german = (read_lines(self.file(f"train.{code}")) for code in ("en", "de"))
         for name, lines in {"few.en": english[:2000], "few.de": german[:2000], "more.de": german[2000:]}.items():
             (self.work / name).write_text("\n".join(lines) + "\n", encoding="utf-8")
-        return ["--source", self.work / "few.en", "--target", self.work / "few.de", "--budget", self.budget]
+        return [
+            "--source",
+            self.work / "few.en",
+            "--target",
+            self.work / "few.de",
+            "--budget",
+            self.budget,
+            *self.options,
+        ]
 
     def few_alone(self):
         self.scored("few", "2,000 pairs", self.train("few", "seq2seq", *self.few_pairs()))
@@ -151,7 +159,9 @@ def main():
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--budget", default="240s", help="in seconds, such as 1200s")
     parser.add_argument("--keep", type=Path, help="a folder to leave the runs in; a finished one is not trained again")
-    parser.add_argument("--options", nargs=argparse.REMAINDER, default=[], help="further options for `whole`")
+    parser.add_argument(
+        "--options", nargs=argparse.REMAINDER, default=[], help="further options for `whole` and `few_*`"
+    )
     arguments = parser.parse_args()
     print(hardware(), flush=True)
     for part in arguments.parts:
