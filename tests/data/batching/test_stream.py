@@ -95,10 +95,10 @@ def test_a_stream_goes_on_once_its_server_is_back(reader, server, monkeypatch):
     corpus = Corpus.find(urls, ReadOptions(), reader.reporter, download=False)
     recipe = shards.Sharder(corpus, named_tokenizer("bytes", reader.reporter), CleanOptions(), HoldOut())
     stream = TokenStream(recipe, reader.folder / "index")
-    threads = threading.active_count()
+    earlier = set(threading.enumerate())  # A count would also fall when one of these ends.
 
     def let_reading_ahead_end():
-        wait_until(lambda: threading.active_count() <= threads)
+        wait_until(lambda: set(threading.enumerate()) <= earlier)
 
     stream.shard(0)
     let_reading_ahead_end()
