@@ -85,5 +85,5 @@ def test_multiple_choice_is_scored_plainly_and_by_length(reference, tmp_path):
     write_lines(file, [json.dumps(rows[0]), json.dumps(rows[1] | {"label": ""})])
     assert lmkiln.evaluate(reference, file)["examples"] == 1  # Public test sets leave their answers blank.
     write_lines(file, [json.dumps(rows[0]), json.dumps(rows[1] | {"label": 7})])
-    with pytest.raises(lmkiln.InputError, match="line 2"):
+    with pytest.raises(lmkiln.InputError, match="line 2: 'label' must be"):
         lmkiln.evaluate(reference, file)
