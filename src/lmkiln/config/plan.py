@@ -78,6 +78,7 @@ class Shape(BaseModel):
     table_parameters: int = 0  # Those in embeddings and in the vocabulary's output layer.
     base_precision: FilePrecision | None = None  # Of a base under adapters. Older runs took every base for fp32.
     output_share: float = 1.0  # The share of positions that go through the vocabulary's output layer.
+    sampled_tokens: int = 0  # If any, training's softmax on a CPU is over so many, which are drawn anew in each step.
     dropout: float = 0.0
     has_stock_pass: bool = False  # Training calls the stock model, so the dropout has to be in its config.
     has_tuning_pass: bool = False  # A trained decoder of Llama's design goes through lmkiln's own forward pass.
@@ -110,6 +111,7 @@ class Rates(BaseModel):
     clip: float
     orthogonalising_rounds: Literal[3, 5] = 5
     updates_used_rows: bool = False  # On a CPU, a step leaves alone the embedding's rows that it didn't use.
+    updates_used_output_rows: bool = False  # So it does with the output layer's, of which a sampled softmax uses few.
 
 
 class Schedule(BaseModel):
@@ -256,6 +258,7 @@ class Plan(BaseModel):
             "model": f"{model.arch} {layers} x {model.width}, {format_count(model.parameters)}",
             "labels": model.labels,
             "start": f"counts of {format_count(self.bigram_tokens)} tokens" if self.bigram_tokens else None,
+            "softmax": f"over {model.sampled_tokens:,} sampled tokens" if model.sampled_tokens else None,
             "head": f"solved on up to {self.head_examples:,} examples" if self.head_examples else None,
             "frozen": f"{model.frozen_layers} layers" if model.frozen_layers else ", ".join(model.frozen_parts) or None,
             "context": f"{model.context:,}",

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lmkiln.models.builder import Model
-from lmkiln.models.cooccurrence import count_bigrams, count_partners, fit_bigrams, fit_partners, normalised
+from lmkiln.models.cooccurrence import fit_bigrams, fit_partners, normalised
 from lmkiln.models.initialisation import aimed_biases
-from lmkiln.models.kernels.matmuls import Matmuls
+from lmkiln.models.pair_counts import count_bigrams, count_partners
 
 _LOOKING_BACK = 6.0  # What a decoder's head adds to the attention score of the position that it is aimed at.
 _FIRST_OUTPUT_GAIN = 0.2  # It is low because what first reaches an encoder's output layer means nothing.
@@ -22,12 +22,12 @@ _COUNTED_SHARE = 0.9  # The random rest of a shared embedding keeps translations
 
 
 @torch.no_grad()
-def start_decoder(model: Model, passages: Iterable[np.ndarray], matmuls: Matmuls, seed: int) -> None:
+def start_decoder(model: Model, passages: Iterable[np.ndarray], seed: int) -> None:
     """Starts a Qwen3, whose blocks are still the identity, as the best bigram model that its width can hold."""
     embedding = model.get_input_embeddings().weight
     output = model.get_output_embeddings().weight
     torch.manual_seed(seed)
-    inputs, outputs = fit_bigrams(count_bigrams(passages, len(embedding)), embedding.shape[1], matmuls)
+    inputs, outputs = fit_bigrams(count_bigrams(passages, len(embedding)), embedding.shape[1])
     embedding.copy_(inputs)
     output.copy_(outputs)
     _aim_heads_back(model, inputs.mean(0))
@@ -49,14 +49,14 @@ def _aim_heads_back(model: Model, mean: Tensor) -> None:
 
 
 @torch.no_grad()
-def start_encoder(model: Model, passages: Iterable[np.ndarray], matmuls: Matmuls, seed: int) -> None:
+def start_encoder(model: Model, passages: Iterable[np.ndarray], seed: int) -> None:
     """Starts a ModernBERT with half of each vector saying what follows a token, and half what goes before it."""
     embedding = model.get_input_embeddings().weight
     output = model.get_output_embeddings().weight
     torch.manual_seed(seed)
-    counts = count_bigrams(passages, len(embedding))
-    seen = counts.sum(1)
-    fits = [fit_bigrams(table, embedding.shape[1] // 2, matmuls) for table in (counts.T.contiguous(), counts)]
+    table = count_bigrams(passages, len(embedding))
+    seen = table.row_sums(table.counts)
+    fits = [fit_bigrams(each, embedding.shape[1] // 2) for each in (table.transposed, table)]
     inputs, outputs = (torch.cat(halves, 1) for halves in zip(*fits, strict=True))
     embedding.copy_(normalised(inputs - seen @ inputs / seen.sum()).where(seen[:, None] > 0, embedding.cpu()))
     output.copy_(outputs - outputs.mean(0))

@@ -50,7 +50,7 @@ def distance_from_size(shape: Shape, size: int) -> float:
 
 def matrix_parameters(shape: Shape) -> int:
     """Returns how many weights a token is multiplied by, on average."""
-    output = round(shape.output_share * shape.width * shape.vocab_size)
+    output = round(shape.output_share * shape.width * (shape.sampled_tokens or shape.vocab_size))
     sides = 2 if shape.decoder_layers else 1  # A token goes through only one of them.
     return _layer_parameters(shape) // sides + output
 

@@ -20,6 +20,8 @@ from lmkiln.util import own_code
 from lmkiln.util.errors import InputError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from lmkiln.models.builder import Model
     from lmkiln.models.configs import Config
     from lmkiln.models.forward.objective import Objective
@@ -107,6 +109,7 @@ class Recipe:
         is_tuned = shape.initialisation == "tuned" and can_start_tuned(config, self.kind)
         real.initialisation = "tuned" if is_tuned else "base" if self.options.base else "stock"
         real.output_share = shape.output_share
+        real.sampled_tokens = shape.sampled_tokens
         real.has_stock_pass = has_stock_pass
         real.has_tuning_pass = self._has_tuning_pass(config)
         real.has_dropout_with_adapters = bool(self.options.lora.rank)
@@ -220,6 +223,10 @@ class Recipe:
 
     def initialise_from_data(self, model: "Model", plan: Plan) -> None:
         """Sets the weights that can be learnt without steps. It is called once, before the first checkpoint."""
+
+    def target_counts(self, plan: Plan) -> "np.ndarray":
+        """Returns how often each token is a target. Only a task that starts from counts is asked."""
+        raise NotImplementedError
 
     def solve_head(self, objective: Any, plan: Plan, eval_step: EvalStep, has_time: Callable[[], bool]) -> None:
         """Fits a new head to `plan.head_examples`, or as many as there is time for. Every rank calls it, once."""

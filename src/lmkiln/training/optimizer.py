@@ -59,7 +59,7 @@ class Optimizer:
         embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
         output = output_layer(model).weight
         self._is_sharded = any(map(is_sharded, self.parameters.values()))
-        self._table: str | None = None  # The embedding that is updated by rows.
+        self._tables: dict[str, _ParameterGroup] = {}  # Those that are updated by rows.
         for name, parameter in self.parameters.items():
             if id(parameter) in embeddings:
                 kind = "embedding"
@@ -72,16 +72,20 @@ class Optimizer:
                 self._stacks[tuple(parameter.shape)].append(name)
                 continue
             self.state[f"variance.{name}"] = torch.zeros_like(parameter)
-            if kind == "embedding" and parameter is not output and self._is_updated_by_rows(model, parameter):
-                self._table = name
+            if self._is_updated_by_rows(model, parameter):
+                self._tables[name] = self._groups[kind]
                 if group.size == 1:  # Several ranks sum dense gradients, and then find the same rows in them.
                     _use_sparse_gradients(model, parameter)
             else:
                 self._groups[kind].names.append(name)
 
-    def _is_updated_by_rows(self, model: Model, embedding: Tensor) -> bool:
+    def _is_updated_by_rows(self, model: Model, parameter: Tensor) -> bool:
         """Only a CPU gains from it. An accelerator would have to wait to learn which rows were used."""
-        return self._rates.updates_used_rows and embedding.is_cpu and embedding is model.get_input_embeddings().weight
+        if not (self._rates.updates_used_rows and parameter.is_cpu):
+            return False
+        if parameter is output_layer(model).weight:
+            return self._rates.updates_used_output_rows
+        return parameter is model.get_input_embeddings().weight
 
     def zero_gradients(self) -> None:
         for parameter in self.parameters.values():
@@ -125,8 +129,8 @@ class Optimizer:
             if names:
                 state = (self._state_of("momentum", names), self._state_of("variance", names))
                 self._adamw(parameters, gradients, *state, group, factor, update, excess)
-        if self._table:
-            self._update_used_rows(self._table, factor, update, excess)
+        for name in self._tables:
+            self._update_used_rows(name, factor, update, excess)
 
     def _having_gradients(self, names: list[str]) -> tuple[list[str], list[Tensor], list[Tensor]]:
         """Returns the names, weights and gradients of those among these parameters that the step used."""
@@ -162,14 +166,14 @@ class Optimizer:
         torch._foreach_add_(parameters, updates.unbind(), alpha=-lr * max(1, rows / columns) ** 0.5)
 
     def _update_used_rows(self, name: str, factor: float, update: int, excess: float | None) -> None:
-        """Takes AdamW's step on copies of the embedding's rows that have a gradient, and writes them back."""
+        """Takes AdamW's step on copies of the table's rows that have a gradient, and writes them back."""
         names, tables, gradients = self._having_gradients([name])
         if not names:
             return
         rows, gradient = _used_rows(gradients[0])
         tables += [*self._state_of("momentum", names), *self._state_of("variance", names)]
         weight, momentum, variance = (table.index_select(0, rows) for table in tables)
-        self._adamw([weight], [gradient], [momentum], [variance], self._groups["embedding"], factor, update, excess)
+        self._adamw([weight], [gradient], [momentum], [variance], self._tables[name], factor, update, excess)
         for table, updated in zip(tables, (weight, momentum, variance), strict=True):
             table.index_copy_(0, rows, updated)
 

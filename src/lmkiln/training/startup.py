@@ -15,6 +15,7 @@ from lmkiln.hub.names import locate
 from lmkiln.models import frozen
 from lmkiln.models.builder import Model
 from lmkiln.models.text_part import is_multimodal
+from lmkiln.models.token_sampler import TokenSampler
 from lmkiln.planning import memory
 from lmkiln.planning.memory_estimate import fixed_bytes
 from lmkiln.planning.new_run import NewRunPlanner
@@ -153,6 +154,8 @@ class Startup:
                 model = moved(model, device.torch)
             objective = task.recipe.objective(model, plan)
             objective.teacher = task.teacher(plan)
+            if plan.model.sampled_tokens and device.is_cpu:
+                objective.sampler = TokenSampler(task.recipe.target_counts(plan), plan.model.sampled_tokens)
             build = partial(Stepper, objective, plan, device, task.options.seed, self.reporter, self.group)
             return build() if is_guess else build(task, on_shrink=partial(self._record_plan, plan))
         except Exception as error:

@@ -155,6 +155,13 @@ class PreparedText(Prepared):
         starts = (index * len(tokens) // _PASSAGES for index in range(_PASSAGES))
         return (tokens[start : start + size] for start in starts)
 
+    def token_counts(self, total: int, size: int) -> np.ndarray:
+        """Returns how often each of `size` ids is in those passages."""
+        counts = np.zeros(size, np.int64)
+        for ids in self.passages(total):
+            counts += np.bincount(ids, minlength=size)
+        return counts
+
     def blocks(self, length: int) -> Blocks:
         """Returns the blocks of `length` in the order of training."""
         data = self._options.data

@@ -12,7 +12,7 @@ from lmkiln.models.configs import has_fast_forward, own_class_of
 from lmkiln.models.forward.distillation import Head
 from lmkiln.models.forward.inputs import Inputs
 from lmkiln.models.forward.objective import FastObjective, Objective
-from lmkiln.models.forward.output_loss import chunk_size, head_losses, linear_loss
+from lmkiln.models.forward.output_loss import chunk_size, head_losses
 from lmkiln.models.forward.stock_decoder import OwnModelLoss, StockLoss
 from lmkiln.models.kernels import flash
 from lmkiln.models.kernels.reference import Layout
@@ -39,7 +39,7 @@ class Qwen3Loss(FastObjective):
 
     def loss(self, inputs: Inputs) -> Tensor:
         hidden, targets = self._with_targets(self._flat_hidden(inputs), inputs)
-        return linear_loss(hidden, self.model.lm_head.weight, targets, self.kernels)
+        return self._output_loss(hidden, self.model.lm_head.weight, targets)
 
     def target_losses(self, inputs: Inputs) -> Tensor:
         """Returns the cross-entropy at each of the places that `inputs["positions"]` lists."""

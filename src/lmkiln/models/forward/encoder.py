@@ -14,7 +14,6 @@ from lmkiln.models.builder import Model
 from lmkiln.models.configs import first_position, has_fast_forward, own_class_of
 from lmkiln.models.forward.inputs import Inputs
 from lmkiln.models.forward.objective import FastObjective, Objective, in_eval_mode
-from lmkiln.models.forward.output_loss import linear_loss
 from lmkiln.models.kernels import flash
 from lmkiln.models.kernels.reference import Layout
 from lmkiln.models.lora import has_adapters
@@ -60,7 +59,7 @@ class ModernBertLoss(FastObjective, MaskedObjective):
         self._uses_flash = flash.can_attend(torch.device(setup.device), self.dtype, head_size)
 
     def loss(self, inputs: Inputs) -> Tensor:
-        return linear_loss(self._hidden(inputs), self.model.decoder.weight, inputs["targets"], self.kernels)
+        return self._output_loss(self._hidden(inputs), self.model.decoder.weight, inputs["targets"])
 
     def _logits(self, inputs: Inputs) -> Tensor:
         return self._project(self._hidden(inputs), self.model.decoder)

@@ -47,8 +47,7 @@ class MBartLoss(FastObjective):
         self._activation = model.model.encoder.layers[0].activation_fn.forward
 
     def loss(self, inputs: Inputs) -> Tensor:
-        smoothing = self.smoothing if self.training else 0.0
-        return linear_loss(self._states(inputs), self.model.lm_head.weight, inputs["targets"], self.kernels, smoothing)
+        return self._output_loss(self._states(inputs), self.model.lm_head.weight, inputs["targets"])
 
     def states_and_head(self, inputs: Inputs) -> tuple[Tensor, Head]:
         return self._states(inputs), self._linear_head(self.model.lm_head.weight)

@@ -21,9 +21,12 @@ from lmkiln.models.configs import own_class_of
 from lmkiln.models.forward.distillation import Head, Teacher
 from lmkiln.models.forward.dropout import KeptRows, quick_dropout
 from lmkiln.models.forward.inputs import Arrays, Inputs, arrays_of
+from lmkiln.models.forward.output_loss import linear_loss
+from lmkiln.models.forward.sampled_loss import sampled_loss
 from lmkiln.models.kernels import flash
 from lmkiln.models.kernels.fused import FusedKernels
 from lmkiln.models.kernels.reference import TorchKernels
+from lmkiln.models.token_sampler import TokenSample, TokenSampler
 from lmkiln.util.errors import InputError
 from lmkiln.util.events import Reporter
 
@@ -35,6 +38,8 @@ class Objective(nn.Module):
     length_multiple = 8
     smoothing = 0.0  # Of the labels, in training.
     teacher: Teacher | None = None
+    sampler: TokenSampler | None = None  # For a sampled softmax, which only lmkiln's own forward passes have.
+    sample: TokenSample | None = None  # The present step's.
 
     def __init__(self, model: Model, setup: Setup) -> None:
         super().__init__()
@@ -189,6 +194,15 @@ class FastObjective(Objective):
         weight = joined([base.weight for base in bases])
         output = self.kernels.matmuls.linear(hidden, weight, joined(biases) if biases else None)
         return lora.with_adapters(output, hidden, linears)
+
+    def _output_loss(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        """Returns the summed cross-entropy through the output layer. Only training samples or smooths it."""
+        if not self.training:
+            return linear_loss(hidden, weight, targets, self.kernels)
+        if not self.sample:
+            return linear_loss(hidden, weight, targets, self.kernels, self.smoothing)
+        is_sparse = self.model.get_input_embeddings().sparse  # The optimizer chooses it, for both tables.
+        return sampled_loss(hidden, weight, targets, self.sample, self.kernels, self.smoothing, is_sparse)
 
     def _layer_norm(self, norm: nn.LayerNorm, x: Tensor) -> Tensor:
         """Applies the norm in fp32, even where FSDP has gathered the weights in half precision."""

@@ -75,10 +75,12 @@ class CausalRecipe(Recipe):
             counted_rate_scale=0.45,
         )
 
+    def target_counts(self, plan: Plan) -> np.ndarray:
+        return self.batches.data.token_counts(plan.bigram_tokens, plan.model.vocab_size)
+
     def initialise_from_data(self, model: "Model", plan: Plan) -> None:
         from lmkiln.models.counted_start import start_decoder
-        from lmkiln.models.kernels.matmuls import matmuls_for
 
         if plan.bigram_tokens:
             passages = self.batches.data.passages(plan.bigram_tokens)
-            start_decoder(model, passages, matmuls_for(plan.setup.precision), self.options.seed)
+            start_decoder(model, passages, self.options.seed)

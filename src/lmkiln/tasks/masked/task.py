@@ -189,10 +189,13 @@ class MaskedRecipe(Recipe):
             return replace(traits, row_lengths=self.batches.data.row_lengths(added))
         return replace(traits, starts_from_counts=self.batches.data.can_be_counted)
 
+    def target_counts(self, plan: Plan) -> np.ndarray:
+        assert isinstance(self.batches, _PackedBatches)
+        return self.batches.data.token_counts(plan.bigram_tokens, plan.model.vocab_size)
+
     def initialise_from_data(self, model: "Model", plan: Plan) -> None:
         from lmkiln.models.counted_start import start_encoder
-        from lmkiln.models.kernels.matmuls import matmuls_for
 
         if plan.bigram_tokens and isinstance(self.batches, _PackedBatches):
             passages = self.batches.data.passages(plan.bigram_tokens)
-            start_encoder(model, passages, matmuls_for(plan.setup.precision), self.options.seed)
+            start_encoder(model, passages, self.options.seed)

@@ -1,6 +1,7 @@
 """Builds an encoder-decoder, starts it, and chooses its best step."""
 
 from collections import Counter
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -86,12 +87,22 @@ class Seq2SeqRecipe(Recipe):
     def initialise_from_data(self, model: "Model", plan: Plan) -> None:
         from lmkiln.models.counted_start import start_translator
 
+        if pairs := self._counted_pairs(plan):
+            start_translator(model, pairs, self.options.seed)
+
+    def target_counts(self, plan: Plan) -> np.ndarray:
+        pairs = self._counted_pairs(plan)
+        ids = np.fromiter(chain.from_iterable(target for _, target in pairs), np.int64)
+        counts = np.bincount(ids, minlength=plan.model.vocab_size)
+        counts[list(self.task.tokenizer.special_ids)] = len(pairs)  # Those that frame a target are not stored with it.
+        return counts
+
+    def _counted_pairs(self, plan: Plan) -> list[tuple[list[int], list[int]]]:
         examples = self.batches.ordered(plan)
         pairs: list[tuple[list[int], list[int]]] = []
         while len(pairs) < min(plan.bigram_tokens / plan.tokens_per_block, examples.per_epoch):
             pairs += self.batches.data.groups[0].texts(examples.entries(len(pairs), examples.per_epoch))
-        if pairs:
-            start_translator(model, pairs, self.options.seed)
+        return pairs
 
     def selection_metric(self, metrics: Metrics) -> tuple[float, ...]:
         """Until the outputs are any good, their score is noise, and the loss decides."""
