@@ -32,6 +32,22 @@ def bits_per_byte(model_folder, folder):
 
 
 @torch.no_grad()
+def bits_per_byte_in_full_context(model_folder, folder):
+    """The same long passages for every model, cut into rows that fill its own context and overlap by one token."""
+    tokenizer = AutoTokenizer.from_pretrained(model_folder)
+    model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32).eval()
+    context = model.config.max_position_embeddings
+    nats = size = 0
+    for text in passages(folder, count=30, characters=12_000):
+        encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        ids = torch.tensor(encoded["input_ids"])
+        for inputs, targets in zip(ids[:-1].split(context), ids[1:].split(context), strict=True):
+            nats += torch.nn.functional.cross_entropy(model(inputs[None]).logits[0], targets, reduction="sum").item()
+        size += len(text[encoded["offset_mapping"][0][1] :].encode())
+    return nats / size / math.log(2)
+
+
+@torch.no_grad()
 def masked_loss(model_folder, folder, count=1000, length=128):
     """On evenly spaced rows, with the same 15% of positions masked for every model."""
     tokenizer = AutoTokenizer.from_pretrained(model_folder)

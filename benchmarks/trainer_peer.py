@@ -32,14 +32,16 @@ def prepare(folder, vocabulary, work):
         )
         tokenizer.train_from_iterator(read_folder(folder), trainer)
         tokenizer.save(str(tokenizer_file))
-        documents = [np.array(tokenizer.encode(text + END).ids, np.int32) for text in read_folder(folder)]
+        encoded = tokenizer.encode_batch_fast([text + END for text in read_folder(folder)])
+        documents = [np.array(each.ids, np.int32) for each in encoded]
         np.save(token_file, np.concatenate(documents))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tokenizer_file), eos_token=END)
     return tokenizer, np.load(token_file)
 
 
 def prepare_with(tokenizer_folder, folder, work):
-    tokenizer, token_file = transformers.AutoTokenizer.from_pretrained(tokenizer_folder), work / "peer-given.npy"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_folder)
+    token_file = work / f"peer-given-{len(tokenizer)}.npy"
     if not token_file.exists():
         documents = (tokenizer(text)["input_ids"] + [tokenizer.eos_token_id] for text in read_folder(folder))
         np.save(token_file, np.concatenate([np.array(ids, np.int32) for ids in documents]))
@@ -64,6 +66,7 @@ def new_model(arguments, tokenizer):
         "hidden_size": arguments.width,
         "num_hidden_layers": arguments.layers,
         "num_attention_heads": arguments.heads or max(2, arguments.width // 64),
+        "max_position_embeddings": arguments.length,
         "bos_token_id": tokenizer.eos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
     }

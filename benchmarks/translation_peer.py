@@ -30,6 +30,10 @@ def main():
         parser.add_argument(name, type=Path)
     parser.add_argument("--seconds", type=float, default=240)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--decoder-layers", type=int, default=2)
+    parser.add_argument("--width", type=int, default=128)
+    parser.add_argument("--vocabulary", type=int, default=4096)
     parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--pairs", type=int, default=32)
     parser.add_argument("--rate", type=float, default=1.5e-3)
@@ -37,14 +41,15 @@ def main():
     arguments = parser.parse_args()
 
     sources, targets = read_lines(arguments.source), read_lines(arguments.target)
-    tokenizer = new_tokenizer(sources + targets, 4096)
+    tokenizer = new_tokenizer(sources + targets, arguments.vocabulary)
     encoded = tokenizer(sources, text_target=targets)
     rows = [dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)]
-    shape = {"layers": 2, "attention_heads": 4, "ffn_dim": 256}
+    shape = {"attention_heads": arguments.width // 32, "ffn_dim": 2 * arguments.width}
     sides = {f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in shape.items()}
+    sides |= {"encoder_layers": arguments.layers, "decoder_layers": arguments.decoder_layers}
     transformers.set_seed(arguments.seed)
     config = transformers.MBartConfig(
-        vocab_size=len(tokenizer), d_model=128, dropout=arguments.dropout, decoder_start_token_id=2, **sides
+        vocab_size=len(tokenizer), d_model=arguments.width, dropout=arguments.dropout, decoder_start_token_id=2, **sides
     )
     model = transformers.MBartForConditionalGeneration(config)
     collator = transformers.DataCollatorForSeq2Seq(tokenizer, model)
