@@ -7,7 +7,6 @@ from lmkiln.config.plan import Shape
 from lmkiln.models.builder import new_model
 from lmkiln.models.configs import new_config
 from lmkiln.models.counted_start import start_decoder, start_translator
-from lmkiln.models.kernels.matmuls import Matmuls
 from lmkiln.tasks.kinds import DECODER, ENCODER_DECODER
 
 SHAPE = Shape(arch="qwen3", layers=1, width=64, heads=2, mlp=64, context=16, vocab_size=60, parameters=0)
@@ -17,7 +16,7 @@ SHAPE = Shape(arch="qwen3", layers=1, width=64, heads=2, mlp=64, context=16, voc
 def test_a_stock_decoder_predicts_the_counted_pairs_and_looks_back(fields):
     ids = np.random.default_rng(0).choice([1, 7], 40_000, p=[0.75, 0.25]).cumsum() % 50
     model = new_model(new_config(SHAPE, None, fields, DECODER), tuned=True, seed=0, kind=DECODER)
-    start_decoder(model, [ids.astype(np.uint16)], Matmuls(), seed=0)
+    start_decoder(model, [ids.astype(np.uint16)], seed=0)
     model.set_attn_implementation("eager")
     output = model(torch.tensor([[*ids[:9], 20]]), output_attentions=True)
     probabilities = output.logits[0, -1].softmax(0)

@@ -178,7 +178,8 @@ class Traits:
     short_rows: int | None = 256  # The least that early rows are cut to.
     brief_run_rows: int | None = None  # For a run whose batch would hold few rows of the context's length.
     starts_from_counts: bool = False
-    counted_rate_scale: float = 1.0  # For the embedding and output layer, after such a start.
+    counted_rate_scales: tuple[float, float, float] = (1, 1, 1)  # After such a start: matrix, embedding, output.
+    samples_per_width: int = 0  # If a new model's softmax may be sampled, over how many tokens for each feature.
     keeps_best: bool = False
     freezes: bool = False  # Whether a trained model's lower layers are frozen when a time budget is short.
     solved_outputs: int = 0  # Of a new head that can be solved for, on a trained model's frozen features.

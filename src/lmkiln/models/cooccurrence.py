@@ -60,7 +60,9 @@ def _factorise(table: SparseTable, overall: Tensor, width: int) -> tuple[Tensor,
         torch.stack([row_means * row_weights, row_weights], 1),
         torch.stack([column_weights, column_means * column_weights], 1),
     )
-    left, values, right = table.svd(pmi * table.of_rows(row_weights) * table.of_columns(column_weights), width - 1, means)
+    left, values, right = table.svd(
+        pmi * table.of_rows(row_weights) * table.of_columns(column_weights), width - 1, means
+    )
     inputs = left / row_weights[:, None] * values.sqrt()
     outputs = right / column_weights[:, None] * values.sqrt()
     scale = _rms(inputs)
@@ -89,7 +91,17 @@ class _Adam:
     def step(self, gradient: Tensor, lr: float) -> None:
         beta1, beta2 = self._betas
         fixed = {"amsgrad": False, "maximize": False, "fused": True}
-        adam([self._weight], [gradient], *self._state, beta1=beta1, beta2=beta2, lr=lr, weight_decay=0, eps=1e-12, **fixed)
+        adam(
+            [self._weight],
+            [gradient],
+            *self._state,
+            beta1=beta1,
+            beta2=beta2,
+            lr=lr,
+            weight_decay=0,
+            eps=1e-12,
+            **fixed,
+        )
 
 
 class _Part:
@@ -117,7 +129,9 @@ class _Part:
 
         # Each seen pair pulls its two vectors together, and each row pushes the drawn tokens away by as much in all.
         corrections = sample.log_chances.index_fill(0, sample.tokens, torch.inf)
-        lacking = (table.of_rows(log_totals) + table.of_columns(corrections) - table.products(hidden, outputs)).sigmoid()
+        lacking = (
+            table.of_rows(log_totals) + table.of_columns(corrections) - table.products(hidden, outputs)
+        ).sigmoid()
         pulls = self._shares * lacking
         pushes = table.row_sums(pulls) + self._prior_shares
         d_hidden = pushes[:, None] * (probabilities @ drawn) - table.times(pulls, outputs)

@@ -35,7 +35,9 @@ class SparseTable:
 
     @cached_property
     def transposed(self) -> "SparseTable":
-        columns, rows, counts = (x.index_select(0, self._order_by_column) for x in (self.rows, self.columns, self.counts))
+        columns, rows, counts = (
+            x.index_select(0, self._order_by_column) for x in (self.rows, self.columns, self.counts)
+        )
         return SparseTable(rows, columns, counts, self.width, self.height)
 
     def every_nth_row(self, first: int, step: int) -> "SparseTable":

@@ -60,12 +60,17 @@ class OptimizationRules:
         """
         given = self.options.optimizer
         is_tuned = shape.initialisation == "tuned"
+        is_sampled = shape.sampled_tokens > 0
         name = self._optimizer_name(shape)
         self.reasons["rates"] = "matrix/embedding/output, " + ("given" if given.lr else "scaled to width and batch")
 
         matrix, embedding, output, vector = self._unscaled_rates(shape, name)
         scale *= (ANCHOR_WIDTH / shape.width) ** 0.5 * (batch / ANCHOR_BATCH) ** 0.15
-        counted_scale = self.traits.counted_rate_scale if is_counted else 1
+        if is_counted:
+            matrix_scale, embedding_scale, output_scale = self.traits.counted_rate_scales
+            matrix *= matrix_scale
+            embedding *= embedding_scale
+            output *= output_scale
         matrix_lr = given.matrix_lr or given.lr or matrix * scale
         betas = given.betas or (0.8 if is_tuned else 0.9, 0.95)
         clip = given.clip
@@ -74,8 +79,8 @@ class OptimizationRules:
         rates = Rates(
             name=name,
             matrix_lr=matrix_lr,
-            embedding_lr=given.embedding_lr or given.lr or embedding * scale * counted_scale,
-            output_lr=given.output_lr or given.lr or output * scale * counted_scale * self.traits.output_rate_scale,
+            embedding_lr=given.embedding_lr or given.lr or embedding * scale,
+            output_lr=given.output_lr or given.lr or output * scale * self.traits.output_rate_scale,
             vector_lr=given.lr or vector * scale,
             momentum=0.9 if batch < 32768 else 0.95,
             betas=(betas[0], betas[1]),
@@ -83,7 +88,8 @@ class OptimizationRules:
             clip=clip,
             orthogonalising_rounds=3 if shape.width <= 256 else 5,
             # AdamW that was asked for by name or by rate is the plain one.
-            updates_used_rows=bool(self.base) and not (shape.began_tuned or given.name or given.lr),
+            updates_used_rows=is_sampled or (bool(self.base) and not (shape.began_tuned or given.name or given.lr)),
+            updates_used_output_rows=is_sampled,
         )
         size = self.traits.weight_size
         if size and (suited := suited_to_weights(rates, self.options, shape, size, batch, steps)):

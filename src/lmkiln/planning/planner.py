@@ -15,7 +15,7 @@ from lmkiln.planning.batches import BatchRules
 from lmkiln.planning.fine_tuning import FineTuningRules
 from lmkiln.planning.optimization import OptimizationRules
 from lmkiln.planning.repeats import most_passes
-from lmkiln.planning.scaling import ANCHOR_TOKENS, LARGEST_COUNTED_VOCABULARY, MANY_PASSES
+from lmkiln.planning.scaling import ANCHOR_TOKENS, MANY_PASSES
 from lmkiln.planning.shapes import distance_from_size, flops_per_token, matrix_parameters, new_shape
 from lmkiln.planning.validation import plan_validation
 from lmkiln.util.errors import InputError
@@ -24,6 +24,12 @@ from lmkiln.util.own_code import short
 _WIDTHS = (64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
 _MOST_TOKENS_PER_WEIGHT = 10  # For long runs. nanochat trains on 8 to 12.
 _MOST_WEIGHTS_PER_DATA_TOKEN = 6  # An estimate of where a model only learns its data by heart.
+_COUNTING_FLOPS_PER_WEIGHT = (
+    5e4  # Counting takes about as long as this much training, for each weight of the embedding.
+)
+_MOST_COUNTED_WEIGHTS = 2**24  # Counting holds up the first step, and these take about half a minute.
+_MOST_COUNTED_WEIGHTS_OFF_CPU = 1.1 * 2**20  # An accelerator would stand idle meanwhile.
+_MOST_SAMPLED_SHARE = 0.3  # Of the vocabulary. Sampling more saves too little time to repay its noise.
 
 
 @dataclass
@@ -50,7 +56,8 @@ class Planner:
 
     def plan(self, setup: Setup, flops: float | None) -> Plan:
         """Returns the plan. `flops` is all that a time budget buys, and other budgets don't use it."""
-        shape = self._shape(flops)
+        is_cpu = setup.device == "cpu"
+        shape = self._shape(flops, is_cpu)
         tuning = FineTuningRules(self.options, self.traits, self.data_tokens, self.reasons)
         frozen_layers = tuning.frozen_layers(shape, self._bought_tokens(shape, flops)) if self.base else 0
         shape.frozen_layers = frozen_layers
@@ -74,7 +81,9 @@ class Planner:
             raise InputError(f"Rows of {longest} tokens are longer than the model's context of {shape.context}.")
 
         self.reasons["tokens"] = f"{_rounded(passes)} passes over {format_count(self.data_tokens)} tokens"
-        counted = self._counted_tokens(shape, tokens, length)
+        counted = self._counted_tokens(shape, tokens, length, is_cpu)
+        if shape.sampled_tokens:
+            self.reasons["softmax"] = "all of the vocabulary would take most of a step; validation uses all"
         rate_scale = tuning.rate_scale(shape, tokens) if fine_tuning else 1.0
         rates = optimization.rates(shape, batch, tokens / batch, is_counted=counted > 0, scale=rate_scale)
         stages = self._batches.stages(shape, batch, length, passes)
@@ -140,13 +149,13 @@ class Planner:
         passes = most_passes(self.options, self.traits, self.data_tokens, self.base)
         return PassLimit(passes=passes, is_expected=is_expected)
 
-    def _shape(self, flops: float | None) -> Shape:
+    def _shape(self, flops: float | None, is_cpu: bool) -> Shape:
         """Returns the base's shape, the one that was asked for, or the widest that the budget trains well."""
         given = self.options.model
         if self.base:
             self.reasons["model"] = "from --base"
             return self.base.model_copy(update={"output_share": self.traits.output_share})
-        shape_at = partial(new_shape, self.options, self.traits, self.vocab_size)
+        shape_at = partial(self._new_shape, is_cpu)
         widths = [given.width] if given.width else _WIDTHS
         if given.size:
             depths = [given.layers] if given.layers else range(1, 129)
@@ -155,7 +164,7 @@ class Planner:
             return min(shapes, key=partial(distance_from_size, size=given.size))
 
         shapes = [shape_at(width, given.layers) for width in widths]
-        affordable = [shape for shape in shapes if self._trains_well(shape, self._trained_tokens(shape, flops))]
+        affordable = [shape for shape in shapes if self._trains_well(shape, flops, is_cpu)]
         shape = affordable[-1] if affordable else shapes[0]
         if given.width:
             self.reasons["model"] = "given"
@@ -166,26 +175,39 @@ class Planner:
             self.reasons["model"] = "the smallest shape"
         return shape
 
-    def _trains_well(self, shape: Shape, tokens: float) -> bool:
+    def _new_shape(self, is_cpu: bool, width: int, layers: int | None) -> Shape:
+        """Returns the task's usual shape, with a sampled softmax where that pays.
+
+        Only a CPU gains from one. An accelerator would have to wait to learn which targets were not drawn.
+        """
+        shape = new_shape(self.options, self.traits, self.vocab_size, width, layers)
+        samples = self.traits.samples_per_width * shape.width
+        if is_cpu and samples <= _MOST_SAMPLED_SHARE * self.vocab_size:
+            shape.sampled_tokens = samples
+        return shape
+
+    def _trains_well(self, shape: Shape, flops: float | None, is_cpu: bool) -> bool:
         """Tells whether the run has enough tokens, and the data enough text, for so many weights."""
+        tokens = self._trained_tokens(shape, flops)
         weights: float = matrix_parameters(shape)
-        if self._repays_counting(shape, tokens):  # An output layer that is fitted to counts has less left to learn.
+        if self._repays_counting(shape, tokens, is_cpu) and not shape.sampled_tokens:
+            # An output layer that is fitted to counts has less left to learn.
             weights -= 0.75 * shape.output_share * shape.width * shape.vocab_size
         weights /= self.traits.signal
         tokens_per_weight = max(1.2, min(_MOST_TOKENS_PER_WEIGHT, 1.9 * (tokens / ANCHOR_TOKENS) ** 0.25))
         return tokens >= tokens_per_weight * weights and weights <= _MOST_WEIGHTS_PER_DATA_TOKEN * self.data_tokens
 
-    def _repays_counting(self, shape: Shape, tokens: float) -> bool:
+    def _repays_counting(self, shape: Shape, tokens: float, is_cpu: bool) -> bool:
         """Tells whether the model should start from counts of neighbouring tokens."""
         is_possible = self.traits.starts_from_counts and shape.initialisation == "tuned"
-        is_quick = shape.vocab_size < 1.1 * LARGEST_COUNTED_VOCABULARY and shape.width <= 256
-        counting_flops = 120 * shape.vocab_size**2 * shape.width
-        is_cheap = counting_flops < 0.2 * tokens * flops_per_token(shape, 0)
+        weights = shape.vocab_size * shape.width
+        is_quick = weights <= (_MOST_COUNTED_WEIGHTS if is_cpu else _MOST_COUNTED_WEIGHTS_OFF_CPU)
+        is_cheap = _COUNTING_FLOPS_PER_WEIGHT * weights < 0.25 * tokens * flops_per_token(shape, 0)
         return is_possible and is_quick and is_cheap and tokens <= MANY_PASSES * self.data_tokens
 
-    def _counted_tokens(self, shape: Shape, tokens: float, length: int) -> int:
+    def _counted_tokens(self, shape: Shape, tokens: float, length: int, is_cpu: bool) -> int:
         """Returns how many of the data's tokens are counted for the model's start, which may be none."""
-        if not self._repays_counting(shape, tokens):
+        if not self._repays_counting(shape, tokens, is_cpu):
             return 0
         self.reasons["start"] = "counting relates the tokens sooner than steps would"
         # These bound the time that counting takes. A pair of texts costs the square of its length.

@@ -13,7 +13,6 @@ ANCHOR_WIDTH = 128
 
 MANY_PASSES = 2.5  # From so many passes over the data, a run is guarded against overfitting. An estimate.
 FEWEST_STEPS = 1000  # A batch grows to keep a device busy only while about this many steps are left.
-LARGEST_COUNTED_VOCABULARY = 4096  # The cost of counting grows with its square, and holds up the first step.
 
 
 def power_of_two(value: float, lowest: int, highest: int) -> int:

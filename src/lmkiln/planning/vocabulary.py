@@ -7,24 +7,32 @@ from lmkiln.config.hardware import Hardware
 from lmkiln.config.options import TrainOptions
 from lmkiln.config.units import format_bytes, parse_duration
 from lmkiln.devices.expected_hardware import expected_hardware
-from lmkiln.planning.scaling import ANCHOR_BATCH, ANCHOR_TOKENS, FEWEST_STEPS, LARGEST_COUNTED_VOCABULARY, power_of_two
+from lmkiln.planning.scaling import ANCHOR_BATCH, ANCHOR_TOKENS, FEWEST_STEPS, MANY_PASSES, power_of_two
 
 _CHARACTERS_PER_TOKEN = 3.5  # An estimate, since there is no tokenizer yet.
-_COUNTING_REPAYS_FROM_TOKENS = 4e5  # An estimate: a shorter run can't afford to count a large vocabulary.
+_COUNTING_REPAYS_FROM_TOKENS = 3e5  # An estimate: a shorter run can't afford to count a large vocabulary.
+_MOST_COUNTED_OFF_CPU = 4096  # An accelerator's softmax is not sampled, so a larger one slows each step.
 
 
-def vocabulary_size(options: TrainOptions, characters: int, counts_repay: bool = False) -> tuple[int, str]:
-    """Returns the size and the reason. `counts_repay` says that the task's new models start from counts."""
+def vocabulary_size(options: TrainOptions, characters: int, counted_size: int = 0) -> tuple[int, str]:
+    """Returns the size and the reason. `counted_size` suits the task's new models that start from counts."""
     tokens, hardware = _expected_tokens(options, characters)
     by_budget = power_of_two(2048 * (tokens / ANCHOR_TOKENS) ** 0.42, 1024, 32768)
-    rules_out_counts = options.data.stream or options.data.weights or options.optimizer.lr or options.model.arch
-    if counts_repay and not rules_out_counts and tokens >= _COUNTING_REPAYS_FROM_TOKENS:
-        by_budget = max(by_budget, LARGEST_COUNTED_VOCABULARY)  # Counting pays for the rarer tokens.
     by_text = power_of_two(1.2 * characters**0.5, 512, 32768)
+    if counted_size and _may_count(options) and tokens >= _COUNTING_REPAYS_FROM_TOKENS:
+        # Counting learns rare tokens from all of the text, and a sampled softmax makes them cost nothing.
+        is_sampled = hardware.kind == "cpu" and not (options.teacher or options.model.set)
+        by_budget = max(by_budget, counted_size if is_sampled else _MOST_COUNTED_OFF_CPU)
+        if is_sampled and tokens <= MANY_PASSES * characters / _CHARACTERS_PER_TOKEN:
+            by_text = min(32768, 2 * by_text)
     if by_text < by_budget:
         return by_text, f"{format_bytes(characters)} of text would leave a larger one's tokens too rare"
     where = "" if hardware.kind == "cpu" else f" on {hardware.describe()}"
     return by_budget, f"a larger output layer would not repay its cost in {options.budget}{where}"
+
+
+def _may_count(options: TrainOptions) -> bool:
+    return not (options.data.stream or options.data.weights or options.optimizer.lr or options.model.arch)
 
 
 def _expected_tokens(options: TrainOptions, characters: int) -> tuple[float, Hardware]:

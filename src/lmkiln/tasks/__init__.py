@@ -73,7 +73,7 @@ def _spec_of_class(task: type[BaseTask]) -> TaskSpec:
     """A subclass of a built-in task keeps all that was tuned around that."""
     built_in = {spec.task: spec for spec in TASKS.values()}
     if parent := next((each for each in task.__mro__ if each in built_in), None):
-        return replace(built_in[parent], task=task, counts_repay_vocabulary=False)
+        return replace(built_in[parent], task=task, counted_vocabulary=0)
     if issubclass(task, ExampleTask):
         return TaskSpec(task, OwnExampleBatches, OwnExampleRecipe, shared_options=("data.weights",))
     pipeline = "fill-mask" if task.role == "encoder" else "text-generation"

@@ -224,8 +224,15 @@ class Recipe:
     def initialise_from_data(self, model: "Model", plan: Plan) -> None:
         """Sets the weights that can be learnt without steps. It is called once, before the first checkpoint."""
 
+    @property
+    def may_sample_softmax(self) -> bool:
+        """Whether the model is sure to be a new one, trained by lmkiln's own recipe and forward pass."""
+        options = self.options
+        is_other_model = options.base or options.model.arch or options.model.set
+        return not (is_other_model or options.optimizer.lr or options.teacher or self._needs_stock_pass())
+
     def target_counts(self, plan: Plan) -> "np.ndarray":
-        """Returns how often each token is a target. Only a task that starts from counts is asked."""
+        """Returns about how often each token is a target. Only a task whose softmax may be sampled is asked."""
         raise NotImplementedError
 
     def solve_head(self, objective: Any, plan: Plan, eval_step: EvalStep, has_time: Callable[[], bool]) -> None:

@@ -35,7 +35,7 @@ class TaskSpec:
     recognise: Callable[[FileSample], Claim | None] = lambda sample: None  # Whether a file is this task's data.
     records: Callable[[Corpus], Iterable[ShownRecord]] | None = None  # For `lmkiln records`, if not plain text.
     extras: Mapping[str, str] = field(default_factory=dict)  # Each module that it needs, with the extra that has it.
-    counts_repay_vocabulary: bool = False  # A new model starts from counts, which make a larger vocabulary pay.
+    counted_vocabulary: int = 0  # If a new model starts from counts, the least vocabulary that then pays on a CPU.
     scores: tuple[str, ...] = ()  # The metrics that the report shows beside the loss.
     pipeline: str | None = None  # The Hub's name for what the finished model does.
     library: str = "transformers"  # The one that the Hub should say loads it.

@@ -80,7 +80,7 @@ def open_data(folder: RunFolder, options: TrainOptions, reporter: Reporter, *, r
     """Returns the run's task with its data, which is prepared unless the cache has it."""
     known = folder.identity() if read_only or folder.plan() else None
     spec = find_task(options.task)
-    vocabulary = partial(vocabulary_size, options, counts_repay=spec.counts_repay_vocabulary)
+    vocabulary = partial(vocabulary_size, options, counted_size=spec.counted_vocabulary)
     snapshots = pinned(folder, options, reporter, read_only)
     asked = options.model_copy(update={option: each.name for option, each in snapshots.items()})
     options = asked

@@ -23,6 +23,7 @@ from lmkiln.util.errors import InputError
 from lmkiln.util.files import staged
 
 _PASSAGES = 8
+_COUNTED_TOKENS = 2**21  # Enough to tell how common the tokens are.
 
 
 class PreparedText(Prepared):
@@ -155,10 +156,10 @@ class PreparedText(Prepared):
         starts = (index * len(tokens) // _PASSAGES for index in range(_PASSAGES))
         return (tokens[start : start + size] for start in starts)
 
-    def token_counts(self, total: int, size: int) -> np.ndarray:
-        """Returns how often each of `size` ids is in those passages."""
+    def token_counts(self, size: int) -> np.ndarray:
+        """Returns how often each of `size` ids is in a sample of the text."""
         counts = np.zeros(size, np.int64)
-        for ids in self.passages(total):
+        for ids in self.passages(min(self.tokens, _COUNTED_TOKENS)):
             counts += np.bincount(ids, minlength=size)
         return counts
 

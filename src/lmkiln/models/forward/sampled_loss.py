@@ -1,7 +1,8 @@
 """A cross-entropy in which each target competes with a sample of the vocabulary, and not with all of it.
 
 Each logit is lowered by the log of its token's chance of being drawn. The weights that minimise this loss are then
-those that minimise the full one, so the model is used as any other.
+those that minimise the full one, so the model is used as any other. This loss is far lower than the full one, so only
+its gradient is used, and the value that is returned estimates the full one's.
 """
 
 from typing import Any
@@ -31,7 +32,9 @@ def sampled_loss(
     undrawn = (places == len(sample.tokens)).nonzero()[:, 0]
     used = torch.cat([sample.tokens, ids[undrawn]])
     rows = F.embedding(used, weight, sparse=is_sparse)
-    loss: Tensor = apply(_SampledLoss, hidden, rows, -sample.log_chances[used], places, undrawn, kernels, smoothing)
+    offsets = -sample.log_chances[used]
+    target_offsets = -sample.log_chances[ids].where(targets >= 0, 0)
+    loss: Tensor = apply(_SampledLoss, hidden, rows, offsets, target_offsets, places, undrawn, kernels, smoothing)
     return loss
 
 
@@ -47,6 +50,7 @@ class _SampledLoss(torch.autograd.Function):
         hidden: Tensor,
         rows: Tensor,
         offsets: Tensor,
+        target_offsets: Tensor,
         places: Tensor,
         undrawn: Tensor,
         kernels: TorchKernels,
@@ -65,9 +69,10 @@ class _SampledLoss(torch.autograd.Function):
         d_hidden = multiply(d_logits, matrix).index_add_(0, undrawn, (d_own * own_rows).to(hidden.dtype))
         d_rows = torch.cat([multiply(d_logits.T, hidden)[:drawn].float(), d_own * own_hidden])
         ctx.save_for_backward(d_hidden, d_rows)
-        return losses.sum()
+        # In the full loss, the other tokens count as they did here, and the target has no offset.
+        return (losses + target_offsets + ((-target_offsets).expm1() * (-losses).exp()).log1p()).sum()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         d_hidden, d_rows = ctx.saved_tensors
-        return d_hidden * scale, d_rows * scale, None, None, None, None, None
+        return d_hidden * scale, d_rows * scale, None, None, None, None, None, None

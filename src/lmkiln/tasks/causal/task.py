@@ -67,16 +67,18 @@ class CausalRecipe(Recipe):
 
     def traits(self) -> Traits:
         """These numbers are judged together, by the decoder's race in benchmarks/race.py."""
+        can_count = self.batches.data.can_be_counted
         return Traits(
             batch_scale=1 if self.options.base else 1.5,
             # Only rotary positions are known to work beyond the rows that trained them.
             brief_run_rows=None if self.options.base or self.options.model.arch else 128,
-            starts_from_counts=self.batches.data.can_be_counted,
-            counted_rate_scale=0.45,
+            starts_from_counts=can_count,
+            counted_rate_scales=(1, 0.135, 0.225),
+            samples_per_width=4 if can_count and self.may_sample_softmax else 0,
         )
 
     def target_counts(self, plan: Plan) -> np.ndarray:
-        return self.batches.data.token_counts(plan.bigram_tokens, plan.model.vocab_size)
+        return self.batches.data.token_counts(plan.model.vocab_size)
 
     def initialise_from_data(self, model: "Model", plan: Plan) -> None:
         from lmkiln.models.counted_start import start_decoder

@@ -21,4 +21,5 @@ SPEC = replace(
     records=None,
     pipeline="text2text-generation",
     next_command="train seq2seq --source FILE --target FILE --base {}",
+    counted_vocabulary=0,
 )

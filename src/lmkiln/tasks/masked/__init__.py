@@ -19,4 +19,5 @@ SPEC = TaskSpec(
     pipeline="fill-mask",
     next_command='predict {} --text "It was a [MASK] day."',
     commands="lmkiln.tasks.masked.commands:EncoderCommands",
+    counted_vocabulary=4096,
 )

@@ -182,16 +182,18 @@ class MaskedRecipe(Recipe):
             ENCODER_TRAITS,
             output_share=self.task.masker.rate,
             signal=0.5,
-            counted_rate_scale=0.45,
+            counted_rate_scales=(0.5, 0.09, 0.11),
             short_rows=None if added else 32,  # Special tokens would take more of a cut block's room.
         )
         if isinstance(self.batches, _RecordBatches):
             return replace(traits, row_lengths=self.batches.data.row_lengths(added))
-        return replace(traits, starts_from_counts=self.batches.data.can_be_counted)
+        if not self.batches.data.can_be_counted:
+            return traits
+        return replace(traits, starts_from_counts=True, samples_per_width=4 if self.may_sample_softmax else 0)
 
     def target_counts(self, plan: Plan) -> np.ndarray:
         assert isinstance(self.batches, _PackedBatches)
-        return self.batches.data.token_counts(plan.bigram_tokens, plan.model.vocab_size)
+        return self.batches.data.token_counts(plan.model.vocab_size)
 
     def initialise_from_data(self, model: "Model", plan: Plan) -> None:
         from lmkiln.models.counted_start import start_encoder

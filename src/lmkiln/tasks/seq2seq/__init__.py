@@ -23,4 +23,5 @@ SPEC = TaskSpec(
     next_command="generate {} --input FILE",
     commands="lmkiln.tasks.seq2seq.commands:EncoderDecoderCommands",
     procedures={"backtranslate": "lmkiln.tasks.seq2seq.back_translation:BackTranslation"},
+    counted_vocabulary=4096,
 )

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from lmkiln.models.forward.trial_model import TrialModel
 
 _LEAST_MEANINGFUL_SCORE = 2  # Of 100.
+_TOKENS_FOR_TARGET_COUNTS = 300_000
+_SOURCE_WEIGHT = 0.3  # A source's token starts near its translation, so it must be drawn to be told apart from it.
 
 
 class Seq2SeqRecipe(Recipe):
@@ -36,6 +38,7 @@ class Seq2SeqRecipe(Recipe):
         for (first, second), count in self.batches.data.store.lengths.items():
             sides = np.array([first, second or first]) + task.frame_sizes.max(0)
             lengths[int(np.minimum(sides, task.length).sum())] += count
+        can_count = task.translates and all(task.is_paired)
         return Traits(
             arch="mbart",
             head_size=32,
@@ -49,7 +52,8 @@ class Seq2SeqRecipe(Recipe):
             dropout_from_passes=5,
             smooths_labels=True,
             label_smoothing=task.options.label_smoothing,
-            starts_from_counts=task.translates and all(task.is_paired),
+            starts_from_counts=can_count,
+            samples_per_width=8 if can_count and self.may_sample_softmax else 0,
             keeps_best=True,
             validation_cost=3.0,
             row_lengths=lengths,
@@ -87,20 +91,21 @@ class Seq2SeqRecipe(Recipe):
     def initialise_from_data(self, model: "Model", plan: Plan) -> None:
         from lmkiln.models.counted_start import start_translator
 
-        if pairs := self._counted_pairs(plan):
+        if pairs := self._first_pairs(plan, plan.bigram_tokens):
             start_translator(model, pairs, self.options.seed)
 
     def target_counts(self, plan: Plan) -> np.ndarray:
-        pairs = self._counted_pairs(plan)
-        ids = np.fromiter(chain.from_iterable(target for _, target in pairs), np.int64)
-        counts = np.bincount(ids, minlength=plan.model.vocab_size)
+        pairs = self._first_pairs(plan, _TOKENS_FOR_TARGET_COUNTS)
+        sources, targets = (np.fromiter(chain.from_iterable(side), np.int64) for side in zip(*pairs, strict=True))
+        size = plan.model.vocab_size
+        counts = np.bincount(targets, minlength=size) + _SOURCE_WEIGHT * np.bincount(sources, minlength=size)
         counts[list(self.task.tokenizer.special_ids)] = len(pairs)  # Those that frame a target are not stored with it.
         return counts
 
-    def _counted_pairs(self, plan: Plan) -> list[tuple[list[int], list[int]]]:
+    def _first_pairs(self, plan: Plan, tokens: int) -> list[tuple[list[int], list[int]]]:
         examples = self.batches.ordered(plan)
         pairs: list[tuple[list[int], list[int]]] = []
-        while len(pairs) < min(plan.bigram_tokens / plan.tokens_per_block, examples.per_epoch):
+        while len(pairs) < min(tokens / plan.tokens_per_block, examples.per_epoch):
             pairs += self.batches.data.groups[0].texts(examples.entries(len(pairs), examples.per_epoch))
         return pairs
 

@@ -18,4 +18,5 @@ SPEC = replace(
     recognise=recognise_without_inviting,
     extras=dict.fromkeys(("rapidfuzz", "spacy", "wordfreq"), "simplify"),
     next_command="generate {} --input FILE --control.length 0.8",
+    counted_vocabulary=0,
 )
