@@ -31,6 +31,9 @@ class Decoder:
     def score(self, model):
         return judge.bits_per_byte(model, self.valid)
 
+    def other_scores(self, model):
+        return {"in full context": judge.bits_per_byte_in_full_context(model, self.valid)}
+
     def held_out(self):
         return judge.passages(self.valid)
 
@@ -47,6 +50,9 @@ class Encoder(Decoder):
 
     def score(self, model):
         return judge.masked_loss(model, self.valid)
+
+    def other_scores(self, model):
+        return {}
 
 
 class Translation:
@@ -65,6 +71,9 @@ class Translation:
 
     def score(self, model):
         return judge.bleu(model, read_lines(self.file("test_2016_flickr.en")), self.held_out())
+
+    def other_scores(self, model):
+        return {}
 
     def held_out(self):
         return read_lines(self.file("test_2016_flickr.de"))
@@ -119,8 +128,10 @@ def main():
             heat = entries(race, Path(scratch), seed, arguments.seconds or budget, peer_seconds, peers)
             for name, model, measured, facts in heat:
                 scores[name].append(score := race.score(model))
+                others = race.other_scores(model)
+                beside = "".join(f", {value:.3f} {where}" for where, value in others.items())
                 print(
-                    f"{score:.3f} {race.metric}  {name}, seed {seed}: {facts['seconds']:.0f} s, "
+                    f"{score:.3f} {race.metric}{beside}  {name}, seed {seed}: {facts['seconds']:.0f} s, "
                     f"{facts['tokens'] / 1e6:.2f}M tokens, {measured.peak_bytes / 1e9:.2f} GB",
                     flush=True,
                 )
@@ -128,7 +139,7 @@ def main():
                     facts["curve"] = in_bits_per_byte(facts["curve"], model, race.held_out())
                     facts |= {"task": race.task, "long": arguments.long, "name": name, "seed": seed}
                     with arguments.results.open("a", encoding="utf-8") as file:
-                        print(json.dumps(facts | {"metric": race.metric, "score": score}), file=file)
+                        print(json.dumps(facts | {"metric": race.metric, "score": score} | others), file=file)
     for name, found in scores.items():
         print(f"{spread(found, '.3f')}  {name}")
 

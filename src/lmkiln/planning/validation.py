@@ -7,6 +7,7 @@ from lmkiln.config.options import TrainOptions
 from lmkiln.config.plan import Shape, Traits, Validation
 from lmkiln.config.units import parse_duration
 from lmkiln.planning.scaling import MANY_PASSES
+from lmkiln.planning.shapes import matrix_parameters
 
 _PATIENCE = 6  # Validations with no better model. An estimate, for a run that validates up to 16 times.
 _TUNING_TRIALS = 16
@@ -27,7 +28,12 @@ def plan_validation(
     repeats_often = passes > MANY_PASSES
     keep_best = repeats_often or traits.keeps_best
     sample = _sample_tokens(options, traits, tokens, has_base)
-    cost = min(sample, valid_tokens or sample) * traits.validation_cost
+    token_cost = traits.validation_cost
+    if shape.sampled_tokens and not _decodes(traits):  # Validation goes through all of the output layer.
+        token_cost *= matrix_parameters(shape.model_copy(update={"sampled_tokens": 0})) / matrix_parameters(shape)
+        if parse_duration(options.budget).is_time:
+            sample = min(sample, max(8192, round(0.015 * tokens / token_cost)))
+    cost = min(sample, valid_tokens or sample) * token_cost
     if keep_best:
         fewest = 4 if repeats_often and not _decodes(traits) else 2
         times = min(16, max(fewest, int(0.05 * tokens / cost)))

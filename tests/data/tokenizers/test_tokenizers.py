@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -10,10 +11,12 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer
 
 import lmkiln
-from lmkiln.data.tokenizers.tokenizer import SPLIT_PATTERN, TextTokenizer, _split_at_spaces
+from lmkiln.data.tokenizers.tokenizer import SPLIT_PATTERN, TextTokenizer
+from lmkiln.data.tokenizers.word_table import word_edges
 
 AWKWARD = [
-    *" \t\r\n\x0b\x0c\x1c\x85\xa0\u2028",
+    *" \t\r\n\x0b\x0c\x1c\x85\xa0\u1680\u2028\u3000\0",
+    "incomprehensibilities",
     "The",
     " the",
     "'s",
@@ -40,13 +43,37 @@ def test_any_text_survives_and_gets_the_ids_that_stock_transformers_gives(ours_a
     assert ids == stock(text)["input_ids"] and ours.decode(ids) == text and ours.end_id not in ids
 
 
-@settings(derandomize=True, deadline=None, max_examples=200, database=None)
-@given(ending=st.lists(st.sampled_from([" ", " ", "\n", "\n", "The", ".", "'s", "1"]), max_size=20).map("".join))
-def test_long_plain_text_splits_as_the_pattern_does(ending):
-    text = "word " * 200 + "word" + ending
+TEXTS = st.lists(st.lists(st.sampled_from([*AWKWARD, " ", " ", "\n"]), max_size=20).map("".join), max_size=4)
+
+
+@settings(derandomize=True, deadline=None, max_examples=600, database=None)
+@given(texts=TEXTS)
+def test_words_split_as_the_pattern_does(texts):
+    joined = "".join(texts).encode()
+    edges = word_edges(np.frombuffer(joined, np.uint8), np.cumsum([0, *(len(text.encode()) for text in texts)]))
+    words = [joined[start:end].decode() for start, end in pairwise(edges)]
     pattern = pre_tokenizers.Split(Regex(SPLIT_PATTERN), "isolated")
-    in_pieces = [match for piece in _split_at_spaces(text) for match, _ in pattern.pre_tokenize_str(piece)]
-    assert in_pieces == [match for match, _ in pattern.pre_tokenize_str(text)]
+    in_words, in_texts = ([x for text in each for x, _ in pattern.pre_tokenize_str(text)] for each in (words, texts))
+    assert in_words == in_texts
+
+
+@settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@given(texts=TEXTS)
+def test_many_texts_at_once_get_the_ids_that_stock_transformers_gives(ours_and_stock, texts):
+    ours, stock = ours_and_stock
+    texts = [*texts, " ".join(sentences(100)), *texts]
+    assert ours.ids(texts) == stock(texts)["input_ids"]
+
+
+def test_a_full_table_of_words_gives_the_same_ids(reference, ours_and_stock, monkeypatch):
+    monkeypatch.setattr("lmkiln.data.tokenizers.word_table._SLOT_BITS", 2)
+    monkeypatch.setattr("lmkiln.data.tokenizers.word_table._MOST_BYTES", 10_000)
+    ours = TextTokenizer(reference / "model")
+    for seed in range(5):
+        words = np.random.default_rng(seed).integers(1, 20, 300)
+        text = " ".join("ab"[seed % 2] * 15 + "c" * size if size < 3 else "d" * size for size in words)
+        text += "".join(f" {chr(97 + seed)}{chr(97 + n % 26)}{chr(97 + n // 26)}" for n in range(50))
+        assert ours.ids([text]) == ours_and_stock[1]([text])["input_ids"]
 
 
 def test_ten_lines_get_a_smaller_vocabulary(tmp_path):

@@ -6,8 +6,6 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, compress
-from operator import not_
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from lmkiln.data.cache.manifest import BOOKKEEPING
 from lmkiln.data.tokenizers.long_texts import enough_of
+from lmkiln.data.tokenizers.word_table import WordTable
 from lmkiln.util.files import checksum, name_for, read_json
 from lmkiln.util.machine import thread_count
 
@@ -25,12 +24,9 @@ SPLIT_PATTERN = (
 )
 # No match of SPLIT_PATTERN crosses the edge of one of these words. Python alone counts \x1c-\x1f as space.
 WORD = re.compile(r"[^\S\x1c-\x1f]*+[\S\x1c-\x1f]++(?:[^\S\x1c-\x1f]*[\r\n])?|\s+")
-_UNUSUAL_SPACES = ["\0", *(each for each in map(chr, range(0x3001)) if each.isspace() and each not in " \n")]
 MARIAN_FILES = ("source-tokenizer.json", "target-tokenizer.json")  # It splits the two sides differently.
-# These two bound the memory of the table of encoded words.
-_MOST_WORDS = 500_000
-_LONGEST_WORD = 40
-_MOST_THREADS_FOR_WORDS = 8  # An estimate of where the library's own threads overtake one Python loop.
+_FEWEST_CHARACTERS_FOR_WORDS = 2000  # For less text, the table of words takes longer than the library.
+_MOST_THREADS_FOR_WORDS = 32  # An estimate of where the library's own threads overtake the table's one.
 
 
 @dataclass(frozen=True)
@@ -100,7 +96,6 @@ class TextTokenizer:
         self.dtype = np.dtype("<u2" if self.size <= 2**16 else "<u4")
         self.name = name_for(*map(checksum, files), end, self.start_id)
         self._by_word = _splits_as_ours(self._backend) and thread_count() <= _MOST_THREADS_FOR_WORDS
-        self._words: dict[str, str] = {}  # Packed ids as Latin-1, because strings join faster than bytes.
 
     @property
     def is_byte_level(self) -> bool:
@@ -169,21 +164,13 @@ class TextTokenizer:
 
     def encode(self, texts: Sequence[str], target: bool = False) -> list[bytes]:
         """Returns each text's ids, packed as `dtype`, with no special tokens added."""
-        if not self._by_word:
-            return self._encode_whole(texts, target)
-        # Most words have been seen before, and looking one up is several times faster than encoding it.
-        if len(self._words) > _MOST_WORDS:
-            self._words.clear()
-        split = list(map(_split_at_spaces, texts))
-        found = [list(map(self._words.get, words)) for words in split]
-        unseen = (compress(words, map(not_, ids)) for words, ids in zip(split, found, strict=True))
-        new = list(set(chain.from_iterable(unseen)))
-        fresh = {word: ids.decode("latin-1") for word, ids in zip(new, self._encode_whole(new), strict=True)}
-        self._words.update((word, ids) for word, ids in fresh.items() if len(word) <= _LONGEST_WORD)
-        return [
-            "".join([known or fresh[word] for known, word in zip(ids, words, strict=True)]).encode("latin-1")
-            for words, ids in zip(split, found, strict=True)
-        ]
+        if self._by_word and sum(map(len, texts)) >= _FEWEST_CHARACTERS_FOR_WORDS:
+            return self._word_table.encode(texts)
+        return self._encode_whole(texts, target)
+
+    @cached_property
+    def _word_table(self) -> WordTable:
+        return WordTable(self._encode_whole, self.dtype)
 
     def _encode_whole(self, texts: Sequence[str], target: bool = False) -> list[bytes]:
         """Encodes with the library alone, without the table of words."""
@@ -201,15 +188,6 @@ class TextTokenizer:
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         return str(self._backend.decode(list(ids), skip_special_tokens=not keep_special))
-
-
-def _split_at_spaces(text: str) -> list[str]:
-    """Returns pieces whose edges no match of SPLIT_PATTERN crosses. Plain text needs no regular expression for that."""
-    if len(text) < 1000 or any(character in text for character in _UNUSUAL_SPACES):
-        return WORD.findall(text)
-    marked = text.replace(" ", "\0 ").replace("\n", "\n\0").replace(" \0", " ").replace("\n\0\0", "\n")
-    pieces = marked.replace("\n\0\n", "\n\n").replace("\n\0\n", "\n\n").split("\0")
-    return list(filter(None, pieces))
 
 
 def loaded_backend(file: Path) -> Tokenizer:
