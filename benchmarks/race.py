@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 class Decoder:
     task, metric, peer_script = "causal", "bits per byte", "trainer_peer.py"
     # For each time that the Trainer gets: lmkiln's, and the Trainer's settings in docs/performance.md.
-    heats = ((240, 48, "--rate 4e-3"), (1200, 400, "--layers 3 --width 192 --vocabulary 4096 --rate 2e-3"))
+    heats = ((240, 16, "--rate 3e-3"), (1200, 200, "--layers 3 --width 192 --vocabulary 4096 --rate 2e-3"))
 
     def __init__(self, data):
         self.train, self.valid = data / "train", data / "valid"
@@ -41,8 +41,8 @@ class Decoder:
 class Encoder(Decoder):
     task, metric = "masked", "masked loss"
     heats = (
-        (240, 60, "--masked 0.3 --rows 16 --length 128 --rate 1.5e-3"),
-        (1200, 400, "--masked 0.3 --rows 16 --length 128 --layers 3 --width 192 --heads 6 --rate 1e-3"),
+        (240, 16, "--masked 0.3 --rows 16 --length 128 --rate 4e-3"),
+        (1200, 150, "--masked 0.3 --rows 16 --length 128 --layers 3 --width 192 --heads 6 --rate 1e-3"),
     )
 
     def peer_options(self, work, run):
@@ -57,7 +57,7 @@ class Encoder(Decoder):
 
 class Translation:
     task, metric, peer_script = "seq2seq", "BLEU", "translation_peer.py"
-    heats = ((240, 40, "--rate 1.5e-3"), (1200, 400, "--pairs 64 --rate 2e-3 --dropout 0.1"))
+    heats = ((240, 24, "--rate 1.5e-3"), (1200, 200, "--pairs 64 --rate 2e-3 --dropout 0.1"))
 
     def __init__(self, data):
         self.file = lambda name: next(data.glob(f"{name}*"))

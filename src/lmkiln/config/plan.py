@@ -179,6 +179,7 @@ class Traits:
     brief_run_rows: int | None = None  # For a run whose batch would hold few rows of the context's length.
     starts_from_counts: bool = False
     counted_rate_scales: tuple[float, float, float] = (1, 1, 1)  # After such a start: matrix, embedding, output.
+    counted_signal: float | None = None  # If a token teaches more after such a start.
     samples_per_width: int = 0  # If a new model's softmax may be sampled, over how many tokens for each feature.
     keeps_best: bool = False
     freezes: bool = False  # Whether a trained model's lower layers are frozen when a time budget is short.

@@ -12,7 +12,7 @@ from torch.optim.adam import adam
 from lmkiln.models.pair_counts import SparseTable
 from lmkiln.models.token_sampler import TokenSample, TokenSampler
 
-_PASSES = 8  # How often refining goes over the table.
+_PASSES = 6  # How often refining goes over the table.
 _PARTS = 16  # How many steps a pass takes.
 _PRIOR_COUNT = 20  # How many sightings of a token it takes to outweigh the overall frequencies.
 _SAMPLED_COLUMNS = 384

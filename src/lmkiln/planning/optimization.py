@@ -15,6 +15,7 @@ _STOCK_RATE = 3e-3  # AdamW's, for a new model with the stock initialisation.
 _WARMUP_SHARE = 0.03
 _FLAT_SHARE = 0.4
 _FLAT_SHARE_AFTER_COUNTING = 0.15
+_SMALL_SHARE_OF_COUNTED = 0.08  # Up to here, a task's rates after counting are at their lowest.
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,10 @@ class OptimizationRules:
             return 0.0
         return round(min(0.1, max(0, 0.1 * (self.passes - 1))), 2)
 
-    def rates(self, shape: Shape, batch: int, steps: float, is_counted: bool, scale: float = 1.0) -> Rates:
+    def rates(self, shape: Shape, batch: int, steps: float, counted_tokens: int, scale: float = 1.0) -> Rates:
         """Returns the optimizer's settings, with rates that weren't given times `scale`.
 
-        `is_counted` says that the model starts from counts.
+        `counted_tokens` is how much text the model's start is counted from, if any.
         """
         given = self.options.optimizer
         is_tuned = shape.initialisation == "tuned"
@@ -66,8 +67,8 @@ class OptimizationRules:
 
         matrix, embedding, output, vector = self._unscaled_rates(shape, name)
         scale *= (ANCHOR_WIDTH / shape.width) ** 0.5 * (batch / ANCHOR_BATCH) ** 0.15
-        if is_counted:
-            matrix_scale, embedding_scale, output_scale = self.traits.counted_rate_scales
+        if counted_tokens:
+            matrix_scale, embedding_scale, output_scale = self._counted_scales(batch * steps / counted_tokens)
             matrix *= matrix_scale
             embedding *= embedding_scale
             output *= output_scale
@@ -98,6 +99,11 @@ class OptimizationRules:
                 self.reasons["optimizer"] = "orthogonal updates for the adapters"
             return suited
         return rates
+
+    def _counted_scales(self, trained_share: float) -> list[float]:
+        """Returns what lowers the rates, so that steps over a share of the counted text don't undo what it taught."""
+        growth = max(1, self.traits.signal * trained_share / _SMALL_SHARE_OF_COUNTED) ** 0.5
+        return [min(1, growth * scale) for scale in self.traits.counted_rate_scales]
 
     def _is_our_base(self, shape: Shape) -> bool:
         """Tells whether all the weights of a model that lmkiln initialised are being trained further."""

@@ -85,7 +85,7 @@ class Planner:
         if shape.sampled_tokens:
             self.reasons["softmax"] = "all of the vocabulary would take most of a step; validation uses all"
         rate_scale = tuning.rate_scale(shape, tokens) if fine_tuning else 1.0
-        rates = optimization.rates(shape, batch, tokens / batch, is_counted=counted > 0, scale=rate_scale)
+        rates = optimization.rates(shape, batch, tokens / batch, counted_tokens=counted, scale=rate_scale)
         stages = self._batches.stages(shape, batch, length, passes)
         schedule = optimization.schedule(shape, rates, is_counted=counted > 0)
         validation, self.reasons["validation"] = plan_validation(
@@ -190,10 +190,12 @@ class Planner:
         """Tells whether the run has enough tokens, and the data enough text, for so many weights."""
         tokens = self._trained_tokens(shape, flops)
         weights: float = matrix_parameters(shape)
-        if self._repays_counting(shape, tokens, is_cpu) and not shape.sampled_tokens:
-            # An output layer that is fitted to counts has less left to learn.
-            weights -= 0.75 * shape.output_share * shape.width * shape.vocab_size
-        weights /= self.traits.signal
+        signal = self.traits.signal
+        if self._repays_counting(shape, tokens, is_cpu):
+            signal = self.traits.counted_signal or signal
+            if not shape.sampled_tokens:  # An output layer that is fitted to counts has less left to learn.
+                weights -= 0.75 * shape.output_share * shape.width * shape.vocab_size
+        weights /= signal
         tokens_per_weight = max(1.2, min(_MOST_TOKENS_PER_WEIGHT, 1.9 * (tokens / ANCHOR_TOKENS) ** 0.25))
         return tokens >= tokens_per_weight * weights and weights <= _MOST_WEIGHTS_PER_DATA_TOKEN * self.data_tokens
 
@@ -203,7 +205,9 @@ class Planner:
         weights = shape.vocab_size * shape.width
         is_quick = weights <= (_MOST_COUNTED_WEIGHTS if is_cpu else _MOST_COUNTED_WEIGHTS_OFF_CPU)
         is_cheap = _COUNTING_FLOPS_PER_WEIGHT * weights < 0.25 * tokens * flops_per_token(shape, 0)
-        return is_possible and is_quick and is_cheap and tokens <= MANY_PASSES * self.data_tokens
+        # Steps over text that repeats soon learn all that its counts say. A translator is slow to find its alignments.
+        says_more = tokens <= MANY_PASSES * self.data_tokens or self.traits.has_two_sides
+        return is_possible and is_quick and is_cheap and says_more
 
     def _counted_tokens(self, shape: Shape, tokens: float, length: int, is_cpu: bool) -> int:
         """Returns how many of the data's tokens are counted for the model's start, which may be none."""

@@ -182,6 +182,7 @@ class MaskedRecipe(Recipe):
             ENCODER_TRAITS,
             output_share=self.task.masker.rate,
             signal=0.5,
+            counted_signal=0.7,
             counted_rate_scales=(0.5, 0.09, 0.11),
             short_rows=None if added else 32,  # Special tokens would take more of a cut block's room.
         )
