@@ -79,8 +79,10 @@ def new_model(arguments, tokenizer):
         pad_token_id=tokenizer.pad_token_id,
         cls_token_id=None,
         sep_token_id=None,
-        layer_types=["full_attention"] * arguments.layers,
+        layer_types=["sliding_attention" if arguments.window else "full_attention"] * arguments.layers,
+        local_attention=arguments.window or arguments.length,
         global_rope_theta=1000.0,
+        local_rope_theta=1000.0,
         sparse_prediction=True,
     )
     return transformers.ModernBertForMaskedLM(config)
@@ -157,6 +159,7 @@ def main():
     parser.add_argument("--width", type=int, default=128)
     parser.add_argument("--heads", type=int)
     parser.add_argument("--masked", type=float, help="train an encoder, masking this share")
+    parser.add_argument("--window", type=int, help="an encoder's layers attend only to so many tokens nearby")
     parser.add_argument("--tokenizer", help="a folder; without it, one is trained")
     parser.add_argument("--vocabulary", type=int, default=2048)
     parser.add_argument("--rows", type=int, default=8)

@@ -34,6 +34,27 @@ def test_the_vocabulary_follows_the_budget_and_the_text():
     assert size("24h", 10**10) > size("10min", 10**10) > size("10min", 10**5)
 
 
+@pytest.mark.parametrize(
+    ("given", "characters", "expected"),
+    [
+        ({"vocab_for": "cpu"}, 5e7, 16384),
+        ({"vocab_for": "cpu"}, 2e5, 512),
+        ({"vocab_for": "cpu", "data": {"stream": True}}, 5e7, 1024),
+        ({"vocab_for": "mps"}, 5e7, 4096),
+    ],
+)
+def test_a_short_run_gets_a_large_vocabulary_where_it_counts_and_samples(given, characters, expected):
+    assert vocabulary_size(options_for(budget="16s", **given), characters, counted_size=16384)[0] == expected
+
+
+@pytest.mark.parametrize(("device", "is_on"), [("cpu", True), ("cuda", False)])
+def test_only_a_cpu_samples_and_counts_a_large_model(device, is_on):
+    traits = Traits(starts_from_counts=True, samples_per_width=4)
+    options = options_for(budget="100M-tokens", model={"width": 384})
+    plan = Planner(options, 10**9, 32768, lambda shape: shape, traits=traits).plan(Setup(device=device), None)
+    assert (plan.model.sampled_tokens > 0, plan.bigram_tokens > 0) == (is_on, is_on)
+
+
 def test_given_values_hold_for_the_whole_run():
     plan = plan_for(1e13, budget="1h", batch_tokens=3072, data={"length": 384}, model={"layers": 5, "width": 80})
     assert [(stage.tokens, stage.length) for stage in plan.stages] == [(3072, 384)]
