@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 class Decoder:
     task, metric, peer_script = "causal", "bits per byte", "trainer_peer.py"
     # For each time that the Trainer gets: lmkiln's, and the Trainer's settings in docs/performance.md.
-    heats = ((240, 16, "--rate 3e-3"), (1200, 200, "--layers 3 --width 192 --vocabulary 4096 --rate 2e-3"))
+    heats = ((240, 16, "--rate 3e-3"), (1200, 200, "--layers 4 --rate 2.5e-3"))
 
     def __init__(self, data):
         self.train, self.valid = data / "train", data / "valid"
@@ -57,7 +57,7 @@ class Encoder(Decoder):
 
 class Translation:
     task, metric, peer_script = "seq2seq", "BLEU", "translation_peer.py"
-    heats = ((240, 24, "--rate 1.5e-3"), (1200, 200, "--pairs 64 --rate 2e-3 --dropout 0.1"))
+    heats = ((240, 24, "--rate 1.5e-3"), (1200, 200, "--layers 3 --pairs 64 --rate 1.5e-3 --dropout 0.1"))
 
     def __init__(self, data):
         self.file = lambda name: next(data.glob(f"{name}*"))

@@ -85,22 +85,27 @@ class _Adam:
 
     def __init__(self, weight: Tensor, betas: tuple[float, float]) -> None:
         self._weight = weight
-        self._state = ([torch.zeros_like(weight)], [torch.zeros_like(weight)], [], [torch.zeros(())])
+        self._momentum = torch.zeros_like(weight)
+        self._variance = torch.zeros_like(weight)
+        self._steps = torch.zeros(())
         self._betas = betas
 
     def step(self, gradient: Tensor, lr: float) -> None:
-        beta1, beta2 = self._betas
-        fixed = {"amsgrad": False, "maximize": False, "fused": True}
         adam(
             [self._weight],
             [gradient],
-            *self._state,
-            beta1=beta1,
-            beta2=beta2,
+            [self._momentum],
+            [self._variance],
+            [],
+            [self._steps],
+            fused=True,
+            amsgrad=False,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
             lr=lr,
             weight_decay=0,
             eps=1e-12,
-            **fixed,
+            maximize=False,
         )
 
 

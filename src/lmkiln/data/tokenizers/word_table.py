@@ -78,7 +78,7 @@ class WordTable:
         slots = (hashes >> np.uint64(64 - _SLOT_BITS)).astype(np.int64)
 
         cached = self._slots.take(slots, 0)
-        numbers = cached[:, 2].astype(np.int64)
+        numbers: np.ndarray = cached[:, 2].astype(np.int64)
         missed = np.flatnonzero((cached[:, 0] != low) | (cached[:, 1] != high) | (lengths == _KEY_BYTES))
         bounds = zip(starts[missed].tolist(), edges[missed + 1].tolist(), strict=True)
         numbers[missed] = self._numbers_of([padded[start:end] for start, end in bounds])
