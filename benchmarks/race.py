@@ -41,8 +41,8 @@ class Decoder:
 class Encoder(Decoder):
     task, metric = "masked", "masked loss"
     heats = (
-        (240, 16, "--masked 0.3 --rows 16 --length 128 --rate 4e-3"),
-        (1200, 150, "--masked 0.3 --rows 16 --length 128 --layers 3 --width 192 --heads 6 --rate 1e-3"),
+        (240, 16, "--masked 0.3 --rows 16 --length 128 --heads 4 --window 8 --rate 3e-3"),
+        (1200, 150, "--masked 0.3 --rows 16 --length 128 --layers 3 --heads 4 --window 8 --rate 2e-3"),
     )
 
     def peer_options(self, work, run):
