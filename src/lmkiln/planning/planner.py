@@ -24,10 +24,9 @@ from lmkiln.util.own_code import short
 _WIDTHS = (64, 96, 128, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096)
 _MOST_TOKENS_PER_WEIGHT = 10  # For long runs. nanochat trains on 8 to 12.
 _MOST_WEIGHTS_PER_DATA_TOKEN = 6  # An estimate of where a model only learns its data by heart.
-_COUNTING_FLOPS_PER_WEIGHT = (
-    5e4  # Counting takes about as long as this much training, for each weight of the embedding.
-)
-_MOST_COUNTED_WEIGHTS = 2**24  # Counting holds up the first step, and these take about half a minute.
+# These four are estimates. Counting takes about as long as this much training, for each weight of the embedding.
+_COUNTING_FLOPS_PER_WEIGHT = 5e4
+_MOST_COUNTED_WEIGHTS = 2**24  # Counting holds up the first step.
 _MOST_COUNTED_WEIGHTS_OFF_CPU = 1.1 * 2**20  # An accelerator would stand idle meanwhile.
 _MOST_SAMPLED_SHARE = 0.3  # Of the vocabulary. Sampling more saves too little time to repay its noise.
 

@@ -124,10 +124,11 @@ class Stepper:
             self.objective.train()
         self._zero_gradients()
         # Dropout depends on the step alone, so there is no random state to save.
-        seed = (self._seed * 1_000_003 + step + (self.group.rank << 40)) % 2**63
+        shared_seed = (self._seed * 1_000_003 + step) % 2**63
+        seed = (shared_seed + (self.group.rank << 40)) % 2**63
         self.device.seed(seed)
         if sampler := self.objective.sampler:  # All ranks draw alike, so their number doesn't change the result.
-            self.objective.sample = sampler.draw((self._seed * 1_000_003 + step) % 2**63)
+            self.objective.sample = sampler.draw(shared_seed)
         parts = self.micro_batches.for_training(rows)
         share = 1 / max(1, self._targets)
         scale = self.loss_scale.value if self.loss_scale else 1

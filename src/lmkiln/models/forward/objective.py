@@ -197,12 +197,11 @@ class FastObjective(Objective):
 
     def _output_loss(self, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         """Returns the summed cross-entropy through the output layer. Only training samples or smooths it."""
-        if not self.training:
-            return linear_loss(hidden, weight, targets, self.kernels)
-        if not self.sample:
-            return linear_loss(hidden, weight, targets, self.kernels, self.smoothing)
+        smoothing = self.smoothing if self.training else 0.0
+        if not (self.training and self.sample):
+            return linear_loss(hidden, weight, targets, self.kernels, smoothing)
         is_sparse = self.model.get_input_embeddings().sparse  # The optimizer chooses it, for both tables.
-        return sampled_loss(hidden, weight, targets, self.sample, self.kernels, self.smoothing, is_sparse)
+        return sampled_loss(hidden, weight, targets, self.sample, self.kernels, smoothing, is_sparse)
 
     def _layer_norm(self, norm: nn.LayerNorm, x: Tensor) -> Tensor:
         """Applies the norm in fp32, even where FSDP has gathered the weights in half precision."""
