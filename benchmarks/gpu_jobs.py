@@ -13,6 +13,9 @@ SPECIAL = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>", "mas
 QWEN3 = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}
 QWEN3 |= {"num_key_value_heads": 8, "tie_word_embeddings": True}
 TINY = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+# With the stock initialisation, the first token's state hardly depends on the text, unlike a trained model's. A head
+# that is solved on it magnifies every rounding, so that no two precisions take the same path, even on one CPU.
+TINY_BERT = TINY | {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "initializer_range": 0.2}
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,8 @@ SMALL = {
     "causal": Size(500, 2000, 40, 1024, 120, NEW_AND_TINY),
     "masked": Size(500, 2000, 40, 1024, 120, NEW_AND_TINY),
     "seq2seq": Size(500, 2000, 8, 1024, 120, NEW_AND_TINY),
-    "classify": Size(500, 2000, 12, 512, 120),
+    # At the automatic rate it soon fits nearly all, and which few examples it then gets wrong is down to rounding.
+    "classify": Size(500, 2000, 12, 512, 120, "--optimizer.lr 2e-4"),
     "chat": Size(500, 2000, 12, 1024, 120, "--lora.rank 4"),
 }
 
@@ -99,7 +103,7 @@ def write_base(task, size, folder):
     torch.manual_seed(0)
     is_small = size.vocabulary < 1000
     if task == "classify":  # BERT-base's shape is the default.
-        settings = TINY | {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0} if is_small else {}
+        settings = TINY_BERT if is_small else {}
         model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=size.vocabulary, **settings))
     else:
         settings = TINY | {"num_key_value_heads": 1, "head_dim": 32} if is_small else QWEN3

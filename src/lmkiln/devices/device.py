@@ -9,7 +9,7 @@ from typing import TypeVar
 import psutil
 import torch
 
-from lmkiln.config.hardware import Hardware, Kind
+from lmkiln.config.hardware import Hardware, Kind, kind_of_card
 from lmkiln.config.plan import Precision
 from lmkiln.devices.cuda_graph import Recorder
 from lmkiln.util import machine
@@ -66,8 +66,12 @@ class Device:
         self.efficient_batch_tokens = Hardware(_KINDS.get(self.torch.type, "large")).busy_batch
         self.largest_micro_batch_tokens = 4096 if self.is_cpu else 65536
         self.compile_repays_after_seconds = 1200 if self.is_cpu else 120
-        self.compile_gain = 1.6 if self._is_cuda else 1.0
-        self.compile_seconds = 20.0 if self._is_cuda else 0.0  # On an H100, benchmarks/gpu.py's jobs took 12 to 15.
+        # On an H100, compiling took 11 to 20 s and made a small new decoder 2.5 times as fast. Others may gain less.
+        self.compile_gain = 2.0 if self._is_cuda else 1.0
+        self.compile_seconds = 20.0 if self._is_cuda else 0.0
+        # A small card often has a slow processor beside it, as in a notebook, which takes longer to compile.
+        if self._is_cuda and kind_of_card(self.describe()) == "large":
+            self.compile_repays_after_seconds = 60
 
         self.wants_few_shapes = not self.is_cpu
         self.keeps_attention_scores = not (self.is_cpu or self._is_cuda)  # It has no fused kernel for training.

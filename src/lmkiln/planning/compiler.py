@@ -35,7 +35,7 @@ def choose_compiler(draft: SetupDraft, seconds: float, has_kernels: bool, fixed_
         draft.reasons["compiler"] = "the budget repays compiling"
         use_compiler(draft, "torch.compile")
     else:
-        draft.reasons["compiler"] = "the budget is too short to repay compiling"
+        draft.reasons["compiler"] = "the run is too short to repay compiling"
 
 
 def use_compiler(draft: SetupDraft, compiler: Compiler) -> None:

@@ -13,6 +13,7 @@ from lmkiln.util.clock import AwakeClock
 # A pass's speed over that of a plain matmul. These are estimates, which only pick the model that is then timed.
 _GUESSED_EFFICIENCY = {"fp32": 0.5, "int16": 0.6, "bf16": 0.25, "fp16": 0.25}
 _TIME_IN_PASSES = 0.8  # An estimate. The rest of a time budget goes to the optimizer, validation and saving.
+_LEAST_SHARE_OF_NOMINAL = 0.2  # An estimate of the speed of a small GPU, or of a large one on small batches.
 
 
 class NewRunPlanner:
@@ -47,9 +48,11 @@ class NewRunPlanner:
         if self._budget.is_time:
             seconds = self._budget.amount
             plan = self._planner.plan(setup, seconds * speed)
+            if not self._device.is_cpu:  # A GPU often reaches the limit on passes sooner than it could compile.
+                seconds = min(seconds, _flops_of(plan) / (_LEAST_SHARE_OF_NOMINAL * speed))
         else:
             plan = self._planner.plan(setup, None)
-            seconds = plan.expected_tokens * flops_per_token(plan.model, plan.block_length) / speed
+            seconds = _flops_of(plan) / speed
         has_kernels = self._task.recipe.has_fused_kernels(plan.model)
         choose_precision(self._draft, seconds, may_time=self._budget.is_time)
         choose_compiler(self._draft, seconds, has_kernels, fixed_shapes=not self._planner.traits.row_lengths)
@@ -82,3 +85,7 @@ class NewRunPlanner:
             seconds = max(seconds - self._device.compile_seconds, seconds / 4)
         share = _TIME_IN_PASSES - self._planner.traits.tuning_share
         return self._planner.plan(setup, self._group.broadcast(speed * share * seconds))
+
+
+def _flops_of(plan: Plan) -> float:
+    return plan.expected_tokens * flops_per_token(plan.model, plan.block_length)

@@ -63,7 +63,7 @@ class Replayer:
     def add_gradients(self, batch: Batch, weight: float) -> Tensor:
         """Adds the gradients of the loss times `weight`. Returns the loss, which the next call overwrites."""
         arrays = self._objective.arrays(batch, rounded=True) | {"weight": np.array(weight, np.float32)}
-        key = (batch.is_packed, *(array.shape for array in arrays.values()))
+        key = (self._objective.minds_packing and batch.is_packed, *(array.shape for array in arrays.values()))
         if key in self._seen and key not in self._recordings:
             self._record(key, batch, arrays)
         recording = self._recordings.get(key)

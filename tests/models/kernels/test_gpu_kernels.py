@@ -11,7 +11,7 @@ from lmkiln.models.forward.inputs import Inputs, arrays_of
 from lmkiln.models.kernels.reference import Layout, TorchKernels
 
 pytest.importorskip("triton")
-from lmkiln.models.kernels.gpu import short_attention
+from lmkiln.models.kernels.gpu import document_attention, short_attention
 from lmkiln.models.kernels.gpu.kernels import GpuKernels
 
 IS_INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
@@ -24,6 +24,7 @@ def kernels(request, monkeypatch):
     torch.manual_seed(0)
     if IS_INTERPRETED:
         monkeypatch.setattr(short_attention, "can_attend", lambda _device, _rows, length, size: length <= 128)
+        monkeypatch.setattr(document_attention, "can_attend", lambda _device: True)
     return GpuKernels(request.param)
 
 
@@ -57,18 +58,22 @@ def test_cross_entropy(kernels, size, padding, smoothing):
 
 @pytest.mark.parametrize(
     ("length", "size", "key_heads", "causal"),
-    [(20, 32, 2, False), (128, 64, 2, False), (50, 64, 2, True), (150, 128, 1, True)],
+    [
+        *[(20, 32, 2, False), (128, 64, 2, False), (50, 64, 2, True)],
+        *[(150, 128, 1, True), (7, 64, 1, True), (333, 64, 2, True), (256, 32, 2, True), (300, 64, 2, False)],
+    ],
 )
 def test_attention_on_packed_rows(kernels, length, size, key_heads, causal):
     opens = np.zeros((3, length), bool)
     opens[0, [length // 4, length // 2]] = opens[1, -1] = True
     batch = Batch(opens * 0, opens * 0, starts_of(opens))
     frequencies = 100.0 ** -torch.linspace(0, 1, size // 2, device=DEVICE)
-    layout = Layout(Inputs.of(batch, arrays_of(batch), DEVICE), frequencies, causal)
     qkv = torch.randn(3 * length, (2 + 2 * key_heads) * size)
     gains = list(torch.rand(2, size) + 0.5) * causal
 
     def work(each, qkv, *gains):
+        arrays = arrays_of(batch, with_boundaries=each is kernels, rounded=True)
+        layout = Layout(Inputs.of(batch, arrays, DEVICE), frequencies, causal)
         return each.attention(qkv, gains or (None, None), layout, 2, 1e-6)
 
     assert_agrees(kernels, work, [qkv], gains)

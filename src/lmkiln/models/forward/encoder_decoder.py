@@ -40,6 +40,7 @@ class MBartLoss(FastObjective):
     """Runs a faster forward pass over stock mBART's own parameters, with joined projections and fused kernels."""
 
     _parts = ("_before_attention", "_between_attentions", "_after_attention")
+    minds_packing = False
 
     def __init__(self, model: Model, setup: Setup, smoothing: float) -> None:
         super().__init__(model, setup, model.config.dropout)
@@ -125,6 +126,8 @@ class StockSeq2SeqLoss(Objective):
 
     Where its logits are plainly a matmul with the output layer, that is taken out of the pass and done in chunks.
     """
+
+    minds_packing = False
 
     def __init__(self, model: Model, setup: Setup, smoothing: float) -> None:
         super().__init__(model, setup)

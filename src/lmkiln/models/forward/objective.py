@@ -36,6 +36,7 @@ class Objective(nn.Module):
 
     # Attention with a mask compiles anew when a length is no longer a multiple of this.
     length_multiple = 8
+    minds_packing = True  # Whether a pass does other work when a row holds several documents, or padding.
     smoothing = 0.0  # Of the labels, in training.
     teacher: Teacher | None = None
     sampler: TokenSampler | None = None  # For a sampled softmax, which only lmkiln's own forward passes have.

@@ -15,6 +15,7 @@ from lmkiln.models.kernels import flash
 from lmkiln.models.kernels.matmuls import matmuls_for
 
 Gains = tuple[Tensor, Tensor] | tuple[None, None]  # Of the queries' and keys' norms, if they have any.
+Span = tuple[Tensor, Tensor]  # For each token, a first place and the place after the last.
 
 
 class Layout:
@@ -41,6 +42,16 @@ class Layout:
     def ends(self) -> Tensor | None:
         """The column after each token's document, for the CPU's kernels. Causal attention needs none."""
         return None if self.causal else torch.from_numpy(self._batch.ends)
+
+    @cached_property
+    def spans(self) -> tuple[Span, Span]:
+        """The keys that each query sees, and the queries that see each key, as places in the flattened batch."""
+        assert self.boundaries is not None
+        places = torch.arange(self.starts.numel(), dtype=torch.int32, device=self.starts.device)
+        documents = torch.searchsorted(self.boundaries, places, right=True)
+        first = self.boundaries[documents - 1]
+        end = self.boundaries[documents]
+        return ((first, places + 1), (places, end)) if self.causal else ((first, end), (first, end))
 
     @cached_property
     def mask(self) -> Tensor | None:

@@ -35,6 +35,8 @@ def summed_loss(logits: Tensor, labels: Tensor, deviation: float = 1.0) -> Tenso
 class ClassifierLoss(Objective):
     """Calls the stock model, and gives the `summed_loss` of its logits."""
 
+    minds_packing = False
+
     def __init__(self, model: Model, setup: Setup) -> None:
         super().__init__(model, setup)
         self._deviation: float = getattr(model.config, "score_deviation", None) or 1.0

@@ -1,1 +1,1 @@
-"""Triton kernels, for the three places where torch.compile's own leave most of a GPU's speed unused."""
+"""Triton kernels, for the places where torch.compile's own leave most of a GPU's speed unused."""

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from lmkiln.models.compilation import compiled
-from lmkiln.models.kernels.gpu import short_attention
+from lmkiln.models.kernels.gpu import document_attention, short_attention
 from lmkiln.models.kernels.gpu.cross_entropy import cross_entropy
+from lmkiln.models.kernels.gpu.document_attention import DocumentAttention
 from lmkiln.models.kernels.gpu.rotary import SplitHeads
 from lmkiln.models.kernels.gpu.short_attention import ShortAttention
 from lmkiln.models.kernels.reference import Gains, Layout, TorchKernels, apply
@@ -24,10 +25,15 @@ class GpuKernels(TorchKernels):
             return super().attention(qkv, gains, layout, heads, eps)
         query, key, value = apply(SplitHeads, qkv, *gains, layout.cos, layout.sin, heads, eps)
         rows, length = layout.starts.shape
-        if key.shape[1] < heads or not short_attention.can_attend(qkv.device, rows, length, layout.head_size):
-            return self.attend(query, key, value, layout)
-        mixed: Tensor = apply(ShortAttention, query, key, value, layout.starts, layout.starts, layout.causal)
-        return mixed.flatten(1)
+        mixed: Tensor
+        if key.shape[1] == heads and short_attention.can_attend(qkv.device, rows, length, layout.head_size):
+            parts = (x.flatten(1) for x in (query, key, value))
+            mixed = apply(ShortAttention, layout.starts, layout.starts, layout.causal, heads, *parts)
+        elif layout.boundaries is not None and document_attention.can_attend(qkv.device):
+            mixed = apply(DocumentAttention, query, key, value, *layout.spans).flatten(1)
+        else:
+            mixed = self.attend(query, key, value, layout)
+        return mixed
 
     def padded_attention(
         self, own: Tensor, other: Tensor | None, real: Tensor | None, heads: int, causal: bool
@@ -40,8 +46,9 @@ class GpuKernels(TorchKernels):
         # The keys that pad are in a group of their own.
         query_groups = torch.zeros(rows, queries, dtype=torch.bool, device=own.device)
         key_groups = query_groups if real is None else ~real
-        flat = (x.view(-1, heads, width // heads) for x in parts)
-        mixed: Tensor = apply(ShortAttention, *flat, query_groups.view(torch.int8), key_groups.view(torch.int8), causal)
+        groups = (query_groups.view(torch.int8), key_groups.view(torch.int8))
+        joined = (x.flatten(0, 1) for x in (own, other) if x is not None)
+        mixed: Tensor = apply(ShortAttention, *groups, causal, heads, *joined)
         return mixed.view(rows, queries, width)
 
     def compile(self) -> None:

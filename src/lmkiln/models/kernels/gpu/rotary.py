@@ -127,5 +127,6 @@ class SplitHeads(torch.autograd.Function):
             rows = None if gain is None else cos.new_empty(ctx.blocks * heads, head_size)
             _backward[(heads, ctx.blocks)](part, d_output.contiguous(), d_part, gain, rows, cos, sin, *ctx.settings)
             d_gains.append(None if rows is None else rows.sum(0).to(gain.dtype))
-        d_parts[2].copy_(d_outputs[2])
+        # torch copies strided tensors an element at a time, so wider elements go faster.
+        d_parts[2].view(torch.int64).copy_(d_outputs[2].contiguous().view(torch.int64))
         return d_qkv, *d_gains, None, None, None, None

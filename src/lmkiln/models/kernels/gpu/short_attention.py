@@ -3,6 +3,7 @@
 The flash kernels work in tiles of 128 and keep several buffers, so that on sentences most of their time is waste.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,8 +30,8 @@ def _load(tensor, stride, length, SIZE: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _store(tensor, tile, length, SIZE: tl.constexpr, BLOCK: tl.constexpr):
-    addresses, exists = _head_of(tensor, tl.num_programs(0) * SIZE, length, SIZE, BLOCK)
+def _store(tensor, stride, tile, length, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    addresses, exists = _head_of(tensor, stride, length, SIZE, BLOCK)
     tl.store(addresses, tile, mask=exists)
 
 
@@ -51,6 +52,7 @@ def _weights(q, k, query_groups, key_groups, queries, keys, causal, scale, BLOCK
 @triton.jit(do_not_specialize=_VARYING)
 def _forward(
     output,
+    output_stride,
     query,
     key,
     value,
@@ -70,7 +72,7 @@ def _forward(
     k = _load(key, key_stride, keys, SIZE, BLOCK)
     v = _load(value, value_stride, keys, SIZE, BLOCK)
     weights = _weights(q, k, query_groups, key_groups, queries, keys, causal, scale, BLOCK)
-    _store(output, tl.dot(weights.to(v.dtype), v), queries, SIZE, BLOCK)
+    _store(output, output_stride, tl.dot(weights.to(v.dtype), v), queries, SIZE, BLOCK)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -79,6 +81,10 @@ def _backward(
     d_query,
     d_key,
     d_value,
+    d_output_stride,
+    d_query_stride,
+    d_key_stride,
+    d_value_stride,
     query,
     key,
     value,
@@ -97,13 +103,13 @@ def _backward(
     q = _load(query, query_stride, queries, SIZE, BLOCK)
     k = _load(key, key_stride, keys, SIZE, BLOCK)
     v = _load(value, value_stride, keys, SIZE, BLOCK)
-    d_mixed = _load(d_output, tl.num_programs(0) * SIZE, queries, SIZE, BLOCK)
+    d_mixed = _load(d_output, d_output_stride, queries, SIZE, BLOCK)
     weights = _weights(q, k, query_groups, key_groups, queries, keys, causal, scale, BLOCK)
-    _store(d_value, tl.dot(tl.trans(weights.to(v.dtype)), d_mixed), keys, SIZE, BLOCK)
+    _store(d_value, d_value_stride, tl.dot(tl.trans(weights.to(v.dtype)), d_mixed), keys, SIZE, BLOCK)
     d_weights = tl.dot(d_mixed, tl.trans(v))
     d_scores = (weights * (d_weights - tl.sum(weights * d_weights, 1)[:, None]) * scale).to(q.dtype)
-    _store(d_query, tl.dot(d_scores, k), queries, SIZE, BLOCK)
-    _store(d_key, tl.dot(tl.trans(d_scores), q), keys, SIZE, BLOCK)
+    _store(d_query, d_query_stride, tl.dot(d_scores, k), queries, SIZE, BLOCK)
+    _store(d_key, d_key_stride, tl.dot(tl.trans(d_scores), q), keys, SIZE, BLOCK)
 
 
 def can_attend(device: torch.device, rows: int, length: int, head_size: int) -> bool:
@@ -113,38 +119,47 @@ def can_attend(device: torch.device, rows: int, length: int, head_size: int) -> 
     return head_size in (32, 64) and length <= longest and rows < 2**16
 
 
-def _launch(kernel: Any, results: list[Tensor], inputs: tuple[Tensor, ...], causal: bool) -> None:
+def _parts(joined: Sequence[Tensor]) -> list[Tensor]:
+    """Returns views of the queries, the keys and the values."""
+    width = sum(x.shape[1] for x in joined) // 3
+    return [part for x in joined for part in x.split(width, dim=1)]
+
+
+def _launch(kernel: Any, results: list[Tensor], inputs: Sequence[Tensor], causal: bool, heads: int) -> None:
     """Runs one program for each head of each row."""
-    query, key, value, query_groups, key_groups = inputs
+    query_groups, key_groups, *joined = inputs
+    parts = _parts(joined)
     rows, queries = query_groups.shape
     keys = key_groups.shape[1]
-    _, heads, size = query.shape
+    size = parts[0].shape[1] // heads
     block = max(_SMALLEST_BLOCK, triton.next_power_of_2(max(queries, keys)))
-    sizes = (query.stride(0), key.stride(0), value.stride(0), queries, keys)
-    kernel[(heads, rows)](*results, *inputs, *sizes, int(causal), size**-0.5, size, block, num_warps=block // 16)
+    written = (*results, *(x.stride(0) for x in results))
+    read = (*parts, query_groups, key_groups, *(x.stride(0) for x in parts))
+    kernel[(heads, rows)](*written, *read, queries, keys, int(causal), size**-0.5, size, block, num_warps=block // 16)
 
 
 class ShortAttention(torch.autograd.Function):
-    """Attends on tensors of [rows * length, heads, head size].
+    """Attends on tensors of [rows * length, features], which hold the queries, keys and values in that order.
 
-    A query sees the keys in its row that have the same group as it has. The groups are [rows, length], and not
-    negative.
+    Those that come joined get a joined gradient, with no copy. A query sees the keys in its row that have the same
+    group as it has. The groups are [rows, length], and not negative.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, query_groups: Tensor, key_groups: Tensor, causal: bool
+        ctx: Any, query_groups: Tensor, key_groups: Tensor, causal: bool, heads: int, *joined: Tensor
     ) -> Tensor:
-        inputs = (query, key, value, query_groups.contiguous(), key_groups.contiguous())
+        inputs = (query_groups.contiguous(), key_groups.contiguous(), *joined)
         ctx.save_for_backward(*inputs)
-        ctx.causal = causal
+        ctx.settings = (causal, heads)
+        query = _parts(joined)[0]
         output = query.new_empty(query.shape)
-        _launch(_forward, [output], inputs, causal)
+        _launch(_forward, [output], inputs, causal, heads)
         return output
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
-        gradients = [x.new_empty(x.shape) for x in inputs[:3]]
-        _launch(_backward, [d_outputs[0].contiguous(), *gradients], inputs, ctx.causal)
-        return *gradients, None, None, None
+        gradients = [x.new_empty(x.shape) for x in inputs[2:]]
+        _launch(_backward, [d_outputs[0].contiguous(), *_parts(gradients)], inputs, *ctx.settings)
+        return None, None, None, None, *gradients
