@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import posix_only
 
+import lmkiln
 from lmkiln.config.plan import Setup
 from lmkiln.devices import compilers, selection
 from lmkiln.devices.device import DTYPES, Device
@@ -107,6 +108,25 @@ def test_a_run_from_before_fp16_goes_on_as_it_was(choose):
 
 def test_varying_shapes_are_compiled_on_a_gpu(choose):
     assert choose(H100, seconds=600)[0].compiler == "torch.compile"
+
+
+@pytest.mark.parametrize(("flops", "compiler"), [(5e13, "eager"), (1e7, "torch.compile")])
+def test_a_run_that_its_data_ends_early_is_not_compiled(flops, compiler, text, monkeypatch, tmp_path):
+    class SlowOrFast(Card):
+        def __init__(self, _name, local_ranks):
+            super().__init__("cpu", local_ranks)
+            self.is_cpu = False
+            self.nominal_flops = flops
+            self.compile_repays_after_seconds = 120
+            self.memory = lambda: 2**33
+            self.memory_in_use = lambda: 0
+            self.seed = torch.manual_seed
+            self.release_memory = lambda: None
+
+    monkeypatch.setattr("lmkiln.planning.setup.Device", SlowOrFast)
+    pretend_system(monkeypatch, "linux", triton=True)
+    result = lmkiln.train("causal", text, budget="10min", dry_run=True, launcher="inline", out=tmp_path / "run")
+    assert result["plan"]["setup"]["compiler"] == compiler
 
 
 def test_a_run_that_gave_up_its_precision_or_its_gpu_gets_them_back(choose):

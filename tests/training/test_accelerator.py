@@ -109,10 +109,19 @@ def assert_same_learning(run, plain, tolerance):
 @pytest.mark.parametrize("kind", ["chat", "classify", "seq2seq"])
 def test_300_steps_make_at_most_16_shapes_with_little_padding(kind, accelerator, monkeypatch, tmp_path):
     parts = []
-    each_pass(monkeypatch, lambda _, part, step: parts.append(part))
+    recordings = []
+
+    def watch(stepper, part, _step):
+        parts.append(part)
+        recordings.append(stepper.replayer.recordings)
+
+    each_pass(monkeypatch, watch)
     run = train(kind, tmp_path, "run", budget="300steps", device=accelerator(), layers=1)
     assert len(metrics(run)) == 300
-    assert len({(part.input_ids.shape, part.labels.shape) for part in parts}) <= 16
+    padded_shapes = {(part.input_ids.shape, part.labels.shape) for part in parts}
+    assert len(padded_shapes) <= 16
+    if kind == "classify":  # The others' graphs also depend on how many targets a batch has.
+        assert 0 < recordings[-1] <= len(padded_shapes)
     shapes = set()
     size = 0
     for _, rows in groupby(lmkiln.batches(run), itemgetter("step")):
