@@ -1,8 +1,10 @@
 import itertools
 
+import numpy as np
 import pytest
 from support import sentences, write_lines
 
+import lmkiln
 from lmkiln.config.loader import build
 from lmkiln.config.plan import Setup, Shape, Traits
 from lmkiln.config.units import parse_duration
@@ -39,12 +41,31 @@ def test_the_vocabulary_follows_the_budget_and_the_text():
     [
         ({"vocab_for": "cpu"}, 5e7, 16384),
         ({"vocab_for": "cpu"}, 2e5, 512),
-        ({"vocab_for": "cpu", "data": {"stream": True}}, 5e7, 1024),
+        ({"vocab_for": "cpu", "optimizer": {"lr": 1e-3}}, 5e7, 1024),
         ({"vocab_for": "mps"}, 5e7, 4096),
     ],
 )
 def test_a_short_run_gets_a_large_vocabulary_where_it_counts_and_samples(given, characters, expected):
-    assert vocabulary_size(options_for(budget="16s", **given), characters, counted_size=16384)[0] == expected
+    assert vocabulary_size(options_for(budget="16s", **given), characters, True, counted_size=16384)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "given", "counts"),
+    [
+        ("masked", {}, True),
+        ("masked", {"data.pack": False}, False),
+        ("masked", {"data.weights": [1]}, False),
+        ("seq2seq", {"source_language": "en", "target_language": "de"}, True),
+        ("seq2seq", {"language": "en"}, False),
+    ],
+)
+def test_only_data_that_will_be_counted_gets_the_larger_vocabulary(task, given, counts, tmp_path):
+    random = np.random.default_rng(0)
+    words = ["".join(letters) for letters in random.choice(list("etaoinshrdlu"), (3000, 6))]
+    text = write_lines(tmp_path / "text.txt", map(" ".join, random.choice(words, (20_000, 12))))
+    data = {"data.sources": [text]} if task == "masked" else {"source": text, "target": text}
+    prepared = lmkiln.prepare(task, **data, **given, budget="16s", vocab_for="cpu", launcher="inline")
+    assert (prepared["vocab_size"] > 1100) == counts
 
 
 @pytest.mark.parametrize(("device", "is_on"), [("cpu", True), ("cuda", False)])

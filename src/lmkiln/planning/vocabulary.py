@@ -14,12 +14,15 @@ _COUNTING_REPAYS_FROM_TOKENS = 3e5  # An estimate: a shorter run can't afford to
 _MOST_COUNTED_OFF_CPU = 4096  # An accelerator's softmax is not sampled, so a larger one slows each step.
 
 
-def vocabulary_size(options: TrainOptions, characters: int, counted_size: int = 0) -> tuple[int, str]:
+def vocabulary_size(
+    options: TrainOptions, characters: int, can_be_counted: bool = False, counted_size: int = 0
+) -> tuple[int, str]:
     """Returns the size and the reason. `counted_size` suits the task's new models that start from counts."""
     tokens, hardware = _expected_tokens(options, characters)
     by_budget = power_of_two(2048 * (tokens / ANCHOR_TOKENS) ** 0.42, 1024, 32768)
     by_text = power_of_two(1.2 * characters**0.5, 512, 32768)
-    if counted_size and _may_count(options) and tokens >= _COUNTING_REPAYS_FROM_TOKENS:
+    has_own_start = not (options.optimizer.lr or options.model.arch)  # Either gives the stock initialisation.
+    if counted_size and can_be_counted and has_own_start and tokens >= _COUNTING_REPAYS_FROM_TOKENS:
         # Counting learns rare tokens from all of the text, and a sampled softmax makes them cost nothing.
         is_sampled = hardware.kind == "cpu" and not (options.teacher or options.model.set)
         by_budget = max(by_budget, counted_size if is_sampled else _MOST_COUNTED_OFF_CPU)
@@ -29,10 +32,6 @@ def vocabulary_size(options: TrainOptions, characters: int, counted_size: int = 
         return by_text, f"{format_bytes(characters)} of text would leave a larger one's tokens too rare"
     where = "" if hardware.kind == "cpu" else f" on {hardware.describe()}"
     return by_budget, f"a larger output layer would not repay its cost in {options.budget}{where}"
-
-
-def _may_count(options: TrainOptions) -> bool:
-    return not (options.data.stream or options.data.weights or options.optimizer.lr or options.model.arch)
 
 
 def _expected_tokens(options: TrainOptions, characters: int) -> tuple[float, Hardware]:

@@ -39,15 +39,16 @@ class PreparedText(Prepared):
         corpus, valid = preparation.find()
         _check_kinds(options, corpus, valid)
         surveyed = survey(corpus, valid, options.data.stream, reporter)
+        self._options = options
+        self.is_stream = options.data.stream
         self.basis = preparation.basis(
             [corpus],
             [valid] if valid else [],
             surveyed,
             needs,
             partial(extended_tokenizer, special=special_tokens, reporter=reporter),
+            can_be_counted=self.can_be_counted,
         )
-        self._options = options
-        self.is_stream = options.data.stream
         # The id between documents. Token files are one continuous stream, and have none.
         self.separator = None if corpus.holds_tokens else self.tokenizer.end_id
         self.store: Store | None = None

@@ -28,7 +28,8 @@ from lmkiln.util.files.provenance import record_of
 _COPY_OVERLAP = 0.99  # It is refused.
 _NOTABLE_OVERLAP = 0.005  # It gets a notice.
 
-VocabularyRule = Callable[[int], tuple[int, str]]  # From the characters of text to a size and its reason.
+# From the characters of text, and whether a new model could start from counts of it, to a size and its reason.
+VocabularyRule = Callable[[int, bool], tuple[int, str]]
 
 
 @dataclass
@@ -89,12 +90,13 @@ class Preparation:
         needs: TokenizerNeeds,
         extend: Callable[[TextTokenizer], TextTokenizer] = lambda tokenizer: tokenizer,
         languages: int = 1,
+        can_be_counted: bool = False,
     ) -> Basis:
         """Makes the tokenizer and saves it in the run. A resumed run loads that copy instead."""
         _check_overlap(surveyed.overlap, self.reporter)
         if self.known:
             return Basis(corpora, surveyed, self._saved_tokenizer(), "", self.known)
-        tokenizer, reason = self._make_tokenizer(surveyed, needs, languages)
+        tokenizer, reason = self._make_tokenizer(surveyed, needs, languages, can_be_counted)
         tokenizer = extend(tokenizer)
         name_lost_text(tokenizer, surveyed, self.reporter)
         name_end_markers(tokenizer, surveyed, self.reporter)
@@ -114,7 +116,9 @@ class Preparation:
         except Exception as error:  # tokenizers raises plain Exception.
             raise DamagedFile(folder, str(error), advice) from None
 
-    def _make_tokenizer(self, surveyed: Survey, needs: TokenizerNeeds, languages: int) -> tuple[TextTokenizer, str]:
+    def _make_tokenizer(
+        self, surveyed: Survey, needs: TokenizerNeeds, languages: int, can_be_counted: bool
+    ) -> tuple[TextTokenizer, str]:
         """Returns the tokenizer that the user named or else a new one, and the reason for its size."""
         options = self.options
         reporter = self.reporter
@@ -131,7 +135,7 @@ class Preparation:
             size = options.vocab_size
             reason = "given"
         else:
-            size, reason = self.vocabulary(surveyed.size * languages)
+            size, reason = self.vocabulary(surveyed.size * languages, can_be_counted)
         tokenizer = new_tokenizer(surveyed, size, reporter, needs, options.tokenizer or "bpe", options.lowercase)
         if tokenizer.size < size:
             reason = f"all that this text supports, of the {size:,} wanted"

@@ -51,7 +51,9 @@ class Seq2SeqBatches(ExampleBatches):
         languages = 2 if task.translates else 1  # Two languages share few words, and so need more tokens.
         extend = partial(self._with_frames, surveyed)
         valid_corpora = valid.corpora if valid else []
-        basis = preparation.basis(records.corpora, valid_corpora, surveyed, self.kind.tokenizer, extend, languages)
+        basis = preparation.basis(
+            records.corpora, valid_corpora, surveyed, self.kind.tokenizer, extend, languages, self.can_be_counted
+        )
         task.tokenizer = basis.tokenizer
         task.frames = Framing.of(basis.tokenizer.folder).frames
         if [(frame.source, frame.target) for frame in task.frames] != self._directions:
@@ -62,6 +64,11 @@ class Seq2SeqBatches(ExampleBatches):
         valid = self.labelled(valid) if valid else None
         self.data = PreparedExamples(preparation, basis, records, valid, surveyed, self.encoding, weights)
         self.valid = self.data.valid
+
+    @property
+    def can_be_counted(self) -> bool:
+        """Whether counting which words go together would find their translations."""
+        return self.task.translates and all(self.task.is_paired)
 
     def _read(self, preparation: Preparation) -> tuple[Records, Records | None]:
         options = self.options

@@ -38,7 +38,7 @@ class Seq2SeqRecipe(Recipe):
         for (first, second), count in self.batches.data.store.lengths.items():
             sides = np.array([first, second or first]) + task.frame_sizes.max(0)
             lengths[int(np.minimum(sides, task.length).sum())] += count
-        can_count = task.translates and all(task.is_paired)
+        can_count = self.batches.can_be_counted
         return Traits(
             arch="mbart",
             head_size=32,
