@@ -46,6 +46,14 @@ def test_unused_fields_are_named_even_from_the_cache(kiln, task, named):
         assert ("'summary'" in told) == (task == "causal")
 
 
+@pytest.mark.parametrize("extra", [{}, {"notes": "Ask Ann about it"}])
+def test_a_tagger_names_only_fields_that_the_file_has(kiln, extra):
+    tagged = [{"tokens": ["Ann", word], "tags": ["B-PER", "O"]} | extra for word in " ".join(sentences(20)).split()]
+    write_lines(kiln.folder / "tagged rows.jsonl", map(json.dumps, tagged))
+    told = notices(kiln.here("prepare", "tag", "tagged rows.jsonl", "--tokenizer", "bytes"))
+    assert told.count("text that is not used") == told.count("'notes'") == len(extra)
+
+
 @pytest.mark.parametrize(
     ("task", "expected"),
     [

@@ -131,7 +131,9 @@ class TagBatches(OwnExampleBatches):
     def encoding(self, records: Records, for_validation: bool) -> Encoding:
         encoding = super().encoding(records, for_validation)
         piece_length = self.task.length if self._has_few_texts else None
-        return replace(encoding, key=[*encoding.key, self.task.tags.names, piece_length], piece_length=piece_length)
+        key = [*encoding.key, self.task.tags.names, piece_length]
+        # The records' fields are the reader's own, and it names the file's unused ones itself.
+        return replace(encoding, key=key, piece_length=piece_length, name_left_out=lambda: None)
 
     def dry_batch(self, rows: int, length: int) -> Batch:
         ids = np.random.default_rng(0).integers(0, self.task.tokenizer.size, (rows, length))
