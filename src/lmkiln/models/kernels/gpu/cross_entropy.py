@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# The quickest on an H100, for vocabularies of 8,000 to 150,000.
+# On an H100, these came within a tenth of the quickest sizes tried, for vocabularies of 8,000 to 150,000.
 BLOCK = 8192
 WARPS = 16
 _RUN = tl.constexpr(8)  # The logits that a thread loads at once.

@@ -16,7 +16,7 @@ from lmkiln.models.kernels.reference import Span
 _LOG2_E = tl.constexpr(1.4426950408889634)  # A GPU has an instruction for powers of two.
 _UNSEEN = tl.constexpr(-1e30)  # With minus infinity, a query that sees no key of a tile would get NaN.
 # A program holds so many tokens, and goes through the others that they meet so many at a time.
-# These were the quickest on an H100, for heads of 32 to 128.
+# On an H100, these came within a tenth of the quickest sizes tried, for heads of 32 to 128.
 _OWN = tl.constexpr(64)
 _OTHER = tl.constexpr(32)
 
