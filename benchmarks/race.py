@@ -42,7 +42,7 @@ class Encoder(Decoder):
     task, metric = "masked", "masked loss"
     heats = (
         (240, 16, "--masked 0.3 --rows 16 --length 128 --layers 3 --width 96 --heads 3 --window 4 --rate 3e-3"),
-        (1200, 150, "--masked 0.3 --rows 16 --length 128 --layers 3 --heads 4 --window 8 --rate 2e-3"),
+        (1200, 150, "--masked 0.3 --rows 32 --length 128 --layers 4 --heads 4 --window 8 --rate 2.5e-3"),
     )
 
     def peer_options(self, work, run):
